@@ -1,0 +1,46 @@
+#pragma once
+
+// The contract between generated code and the runtime. Saved models depend on it, so the table only ever grows at its
+// end, and `kAbiVersion` grows with it.
+
+#include <cstdint>
+
+namespace treadle::abi {
+
+constexpr uint32_t kAbiVersion = 1;
+constexpr const char* kEntryName = "treadle_main";
+
+struct Context;
+
+/// Zero is success. After any other status the cause is in the context.
+using Status = int32_t;
+
+/// Runs iterations [begin, end) of a parallel loop.
+using Task = Status (*)(Context* context, const void* closure, int64_t begin, int64_t end);
+
+/// `dims` holds the dimensions of all inputs, one input after another.
+using Entry = Status (*)(Context* context, const void* const* inputs, const int64_t* dims, const void* weights);
+
+/// Functions that return memory return null on failure, with the cause in the context.
+struct Table {
+  /// Runs `count` iterations, handing a thread at least `grain` of them at a time.
+  Status (*parallel)(Context*, Task task, const void* closure, int64_t count, int64_t grain);
+  int64_t (*threads)(Context*);
+  /// Memory on the calling thread's scratch stack. `release` frees a block and all later ones.
+  void* (*scratch)(Context*, int64_t bytes);
+  void (*release)(Context*, void* block);
+  /// The arena segment with this number. It is valid until the call ends, or the number is asked for again.
+  void* (*segment)(Context*, int64_t number, int64_t bytes);
+  void* (*output)(Context*, int64_t number, const int64_t* shape);
+  /// Records an error. Each "{}" in `message` stands for one of `values`.
+  void (*fail)(Context*, const char* message, const int64_t* values);
+  /// Follows each kernel, with the work that it did. Profiles and timeouts hang on it.
+  Status (*checkpoint)(Context*, int64_t kernel, int64_t flops, int64_t bytes);
+};
+
+/// The part of a call's context that generated code may read.
+struct Context {
+  const Table* table;
+};
+
+}  // namespace treadle::abi

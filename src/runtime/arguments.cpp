@@ -1,0 +1,95 @@
+#include "runtime/arguments.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle {
+namespace {
+
+std::string names_of(const std::vector<TensorInfo>& tensors) {
+  return tensors.empty() ? "none" : join(tensors, [](const TensorInfo& tensor) { return quote(tensor.name); });
+}
+
+/// The first input axis with this name: the one that binds the symbol.
+std::pair<size_t, size_t> first_use(const Signature& signature, const std::string& name) {
+  for (size_t input = 0;; ++input) {
+    const std::vector<Dimension>& shape = signature.inputs[input].shape;
+    const auto found = std::ranges::find(shape, name, &Dimension::name);
+    if (found != shape.end()) return {input, found - shape.begin()};
+  }
+}
+
+std::pair<const char*, const char*> address_range(const TensorView& view) {
+  const char* low = static_cast<const char*>(view.data);
+  const int64_t count = element_count(view.shape);
+  if (view.strides.empty() || count == 0) return {low, low + (count * size_of(view.dtype))};
+  const char* high = low + size_of(view.dtype);
+  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * size_of(view.dtype);
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
+}
+
+}  // namespace
+
+size_t index_of(const std::vector<TensorInfo>& tensors, std::string_view name, std::string_view role) {
+  const auto found = std::ranges::find(tensors, name, &TensorInfo::name);
+  if (found == tensors.end()) fail("the model has no {0} {1}; its {0}s are {2}", role, quote(name), names_of(tensors));
+  return found - tensors.begin();
+}
+
+void check_inputs(const Signature& signature, std::span<const TensorView> inputs) {
+  if (inputs.size() != signature.inputs.size()) {
+    fail("the model takes {} input{} ({}), but got {}", signature.inputs.size(),
+         signature.inputs.size() == 1 ? "" : "s", names_of(signature.inputs), inputs.size());
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const TensorInfo& expected = signature.inputs[i];
+    const TensorView& given = inputs[i];
+    if (given.dtype != expected.dtype) {
+      fail("input {}: expected dtype {}, but got {}", quote(expected.name), str(expected.dtype), str(given.dtype));
+    }
+    const auto fits = [](const Dimension& d, int64_t size) { return d.size < 0 || d.size == size; };
+    if (!std::ranges::equal(expected.shape, given.shape, fits)) {
+      fail("input {}: expected shape {}, but got {}", quote(expected.name), str(expected.shape), str(given.shape));
+    }
+    element_count(given.shape);
+    for (size_t axis = 0; axis < given.shape.size(); ++axis) {
+      const Dimension& dimension = expected.shape[axis];
+      if (dimension.size >= 0) continue;
+      const auto [input, first_axis] = first_use(signature, dimension.name);
+      const int64_t bound = inputs[input].shape[first_axis];
+      if (bound == given.shape[axis]) continue;
+      fail("input {}: dimension {} is {} here, but {} in input {}", quote(expected.name), quote(dimension.name),
+           given.shape[axis], bound, quote(signature.inputs[input].name));
+    }
+  }
+}
+
+void check_outputs(const Signature& signature, std::span<const std::optional<TensorView>> outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::optional<TensorView>& given = outputs[i];
+    if (!given) continue;
+    const TensorInfo& expected = signature.outputs[i];
+    if (given->dtype != expected.dtype) {
+      fail("output {}: the result has dtype {}, but the array given for it has {}", quote(expected.name),
+           str(expected.dtype), str(given->dtype));
+    }
+    for (size_t j = 0; j < i; ++j) {
+      const std::optional<TensorView>& other = outputs[j];
+      if (!other || !other->is_plain() || !given->is_plain() || !overlap(*other, *given)) continue;
+      fail("the arrays given for outputs {} and {} overlap", quote(signature.outputs[j].name), quote(expected.name));
+    }
+  }
+}
+
+bool overlap(const TensorView& a, const TensorView& b) {
+  const auto [a_low, a_high] = address_range(a);
+  const auto [b_low, b_high] = address_range(b);
+  return std::max(a_low, b_low) < std::min(a_high, b_high);
+}
+
+}  // namespace treadle

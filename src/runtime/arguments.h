@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "runtime/image.h"
+#include "support/tensor.h"
+
+namespace treadle {
+
+/// The position of `name` among `tensors`. If it is absent, the error lists the names; `role` is "input" or "output".
+size_t index_of(const std::vector<TensorInfo>& tensors, std::string_view name, std::string_view role);
+
+/// Checks the count, dtypes and shapes of a call's inputs, and that each named dimension has one size.
+void check_inputs(const Signature& signature, std::span<const TensorView> inputs);
+
+/// Checks the dtypes of the caller's own output arrays, and that no two of them overlap.
+void check_outputs(const Signature& signature, std::span<const std::optional<TensorView>> outputs);
+
+/// Whether the address ranges of two arrays meet.
+bool overlap(const TensorView& a, const TensorView& b);
+
+}  // namespace treadle

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/abi.h"
+#include "runtime/thread_pool.h"
+#include "support/bytes.h"
+
+namespace treadle {
+
+/// What one kernel did during a call.
+struct KernelProfile {
+  int64_t calls = 0;
+  double seconds = 0;
+  int64_t flops = 0;
+  int64_t bytes = 0;  ///< The sizes of the tensors that it reads and writes.
+};
+
+/// What a single call adds to its context.
+struct Call {
+  /// Provides the memory for an output, given its number and shape. May throw an `Error`.
+  std::function<void*(int64_t, const int64_t*)> output;
+  std::vector<KernelProfile>* profile = nullptr;  ///< If set, has an entry per kernel to add to.
+  std::optional<double> timeout;                  ///< In seconds.
+};
+
+/// Everything that generated code needs from the runtime. It serves one call at a time, and keeps its arena between
+/// them.
+class Context : abi::Context {
+ public:
+  explicit Context(std::shared_ptr<ThreadPool> pool);
+
+  /// Runs an entry point, and raises the first failure that it reports as an `Error`.
+  void run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
+           const Call& call = {});
+
+ private:
+  friend struct Services;
+  using Clock = std::chrono::steady_clock;
+
+  std::shared_ptr<ThreadPool> pool_;
+  std::vector<Bytes> segments_;
+  const Call* call_ = nullptr;
+  Clock::time_point start_;
+  Clock::time_point last_checkpoint_;
+  std::mutex error_mutex_;
+  std::string error_;
+};
+
+}  // namespace treadle

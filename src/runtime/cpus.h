@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace treadle {
+
+/// The tightest CPU quota, in whole CPUs rounded up, on a process's cgroup or any cgroup above it. `membership` is a
+/// file in the format of /proc/self/cgroup, and `root` is where cgroups (version 1 or 2) are mounted.
+std::optional<int> cgroup_cpu_quota(const std::string& membership, const std::string& root);
+
+/// How many threads this process can keep busy: the physical cores in its affinity mask, within its cgroup's quota.
+int usable_cpus();
+
+}  // namespace treadle

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <stdexcept>
+
+namespace treadle {
+
+/// Any failure that input can cause. The message names the place and the cause in the user's terms.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> text, Args&&... args) {
+  throw Error(fmt::format(text, std::forward<Args>(args)...));
+}
+
+/// Reports a broken invariant of Treadle itself.
+template <class... Args>
+[[noreturn]] void bug(fmt::format_string<Args...> text, Args&&... args) {
+  throw Error("internal error (please report it): " + fmt::format(text, std::forward<Args>(args)...));
+}
+
+/// Runs `work`, and puts `place` in front of any error that it raises.
+template <class Work>
+decltype(auto) at_place(const std::string& place, Work&& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail("{}: {}", place, error.what());
+  }
+}
+
+}  // namespace treadle

@@ -1,0 +1,94 @@
+#include "support/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+#include "support/error.h"
+
+namespace treadle {
+namespace {
+
+/// Marks the memory of a mapped file, which the system can read again at any time.
+struct Unmap {
+  size_t size;
+  void operator()(char* data) const { munmap(data, size); }
+};
+
+Bytes read_stream(const std::string& path, int descriptor) {
+  std::string contents;
+  char block[1 << 16];
+  while (const ssize_t count = read(descriptor, block, sizeof block)) {
+    if (count > 0) {
+      contents.append(block, count);
+    } else if (errno != EINTR) {
+      fail("{}: cannot read the file: {}", path, system_error());
+    }
+  }
+  return Bytes::copy(contents);
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::string system_error() { return std::generic_category().message(errno); }
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+Bytes read_file(const std::string& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status{};
+  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail("{}: cannot open the file: {}", path, system_error());
+  if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path);
+  if (!S_ISREG(status.st_mode) || status.st_size == 0) return read_stream(path, file.get());
+  const auto size = static_cast<size_t>(status.st_size);
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (data == MAP_FAILED) fail("{}: cannot map the file: {}", path, system_error());
+  return {std::shared_ptr<char>(static_cast<char*>(data), Unmap{size}), status.st_size};
+}
+
+void release_file_pages(const Bytes& bytes) {
+  if (!bytes.has_deleter<Unmap>()) return;
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize());
+  madvise(bytes.data() - lead, bytes.size() + lead, MADV_DONTNEED);
+}
+
+bool write_all(int descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(descriptor, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) return false;
+    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+  return true;
+}
+
+void write_file(const std::string& path, std::initializer_list<std::string_view> parts, Durability durability) {
+  // A device or a pipe is written to, not replaced.
+  struct stat status{};
+  const bool special = stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode);
+  const std::string draft =
+      special ? path : fmt::format("{}.{:08x}.partial", path.substr(0, path.rfind('/') + 1), std::random_device()());
+  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CLOEXEC | (special ? 0 : O_CREAT | O_EXCL), 0666));
+  if (file.get() >= 0 && std::ranges::all_of(parts, [&](auto part) { return write_all(file.get(), part); }) &&
+      (special ||
+       ((durability == Durability::Cached || fsync(file.get()) == 0) && rename(draft.c_str(), path.c_str()) == 0))) {
+    return;
+  }
+  const std::string cause = system_error();
+  if (!special && file.get() >= 0) unlink(draft.c_str());
+  fail("{}: cannot write the file: {}", path, cause);
+}
+
+}  // namespace treadle

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "support/bytes.h"
+
+namespace treadle {
+
+/// The contents of a file: mapped read-only, or read if it is a pipe. Errors name the path.
+Bytes read_file(const std::string& path);
+
+/// Tells the system that the pages under `bytes` need not stay resident. Their contents are unaffected.
+void release_file_pages(const Bytes& bytes);
+
+/// Whether a write waits until the data is on the disk.
+enum class Durability : uint8_t { OnDisk, Cached };
+
+/// Writes a whole file or, on any failure, leaves what was at `path` untouched.
+void write_file(const std::string& path, std::initializer_list<std::string_view> parts,
+                Durability durability = Durability::OnDisk);
+
+/// Writes all of `bytes` to a descriptor. On failure returns false, with `errno` set.
+bool write_all(int descriptor, std::string_view bytes);
+
+/// The text of the current `errno`.
+std::string system_error();
+
+/// An environment variable; empty if it is unset.
+std::string environment(const char* name);
+
+/// Closes a file descriptor when it goes out of scope.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,54 @@
+#include "support/target.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle {
+namespace {
+
+/// Best first. The cache sizes are the smallest that are common on CPUs with each instruction set.
+std::vector<Target> named_targets() {
+  return {{"x86-64-v4", "x86_64-unknown-linux-gnu", "x86-64-v4", 64, 32, 1 << 20},
+          {"x86-64-v3", "x86_64-unknown-linux-gnu", "x86-64-v3", 32, 16, 256 << 10},
+          {"aarch64-linux", "aarch64-unknown-linux-gnu", "generic", 16, 32, 512 << 10}};
+}
+
+Target native_target() {
+  for (Target& target : named_targets()) {
+    if (!host_can_run(target.name)) continue;
+    if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = std::max<int64_t>(l2, 256 << 10);
+    return target;
+  }
+  fail("this CPU is not supported: Treadle needs x86-64 with AVX2 and FMA, or AArch64");
+}
+
+}  // namespace
+
+bool host_can_run(std::string_view name) {
+#ifdef __x86_64__
+  const bool v3 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool v4 = v3 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return (name == "x86-64-v3" && v3) || (name == "x86-64-v4" && v4);
+#elif defined(__aarch64__)
+  return name == "aarch64-linux";
+#else
+  return false;
+#endif
+}
+
+Target find_target(std::string_view name) {
+  if (name == "native") return native_target();
+  const std::vector<Target> targets = named_targets();
+  const auto found = std::ranges::find(targets, name, &Target::name);
+  if (found != targets.end()) return *found;
+  fail("unknown target {}; the targets are native, {}", quote(name),
+       join(targets, [](const Target& target) { return target.name; }));
+}
+
+}  // namespace treadle

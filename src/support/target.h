@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace treadle {
+
+/// A kind of CPU to generate code for. The generators see it only through these numbers.
+struct Target {
+  std::string name;  ///< Never "native": that resolves to the best named target that this CPU can run.
+  std::string triple;
+  std::string cpu;  ///< LLVM's name for the instruction set.
+  int vector_bytes = 0;
+  int vector_registers = 0;
+  int64_t l2_bytes = 0;  ///< Per core.
+
+  /// Lanes of a vector of 32-bit elements.
+  int lanes() const { return vector_bytes / 4; }
+};
+
+/// An unknown name is an `Error` that lists the known ones.
+Target find_target(std::string_view name);
+
+/// Whether this machine can run code compiled for the named target.
+bool host_can_run(std::string_view name);
+
+}  // namespace treadle
