@@ -1,0 +1,141 @@
+#include "arith/polynomial.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/visit.h"
+
+namespace treadle {
+namespace {
+
+constexpr size_t kMostTerms = 64;
+constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
+
+bool atom_before(const Expr& a, const Expr& b) { return compare(a, b) < 0; }
+
+/// By the newest atom first, with constants last.
+int compare_atoms(const Exprs& a, const Exprs& b) {
+  if (a.empty() || b.empty()) return static_cast<int>(a.empty()) - static_cast<int>(b.empty());
+  for (size_t i = 1; i <= std::min(a.size(), b.size()); ++i) {
+    if (const int order = compare(a[a.size() - i], b[b.size() - i])) return order;
+  }
+  return static_cast<int>(a.size()) - static_cast<int>(b.size());
+}
+
+int64_t wrapping_add(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) + b); }
+int64_t wrapping_multiply(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) * b); }
+
+std::optional<Term> exact_quotient(const Term& term, const Term& divisor) {
+  if (term.coefficient == kLowest || term.coefficient % divisor.coefficient != 0) return std::nullopt;
+  if (!std::ranges::includes(term.atoms, divisor.atoms, atom_before)) return std::nullopt;
+  Term quotient{term.coefficient / divisor.coefficient, {}};
+  std::ranges::set_difference(term.atoms, divisor.atoms, std::back_inserter(quotient.atoms), atom_before);
+  return quotient;
+}
+
+}  // namespace
+
+Polynomial::Polynomial(int64_t constant) { add({constant, {}}); }
+
+Polynomial::Polynomial(Term term) { add(std::move(term)); }
+
+Polynomial::Polynomial(const Expr& e) {
+  switch (e->op) {
+    case Op::Const: add({e->value.i, {}}); break;
+    case Op::Neg: *this = Polynomial(e[0]) * -1; break;
+    case Op::Add: *this = Polynomial(e[0]) + Polynomial(e[1]); break;
+    case Op::Sub: *this = Polynomial(e[0]) - Polynomial(e[1]); break;
+    case Op::Mul: *this = Polynomial(e[0]) * Polynomial(e[1]); break;
+    default: add({1, {e}});
+  }
+}
+
+void Polynomial::add(Term term) {
+  if (term.coefficient == 0) return;
+  const auto place =
+      std::ranges::partition_point(terms_, [&](const Term& t) { return compare_atoms(t.atoms, term.atoms) < 0; });
+  if (place == terms_.end() || compare_atoms(place->atoms, term.atoms) != 0) {
+    terms_.insert(place, std::move(term));
+    return;
+  }
+  place->coefficient = wrapping_add(place->coefficient, term.coefficient);
+  if (place->coefficient == 0) terms_.erase(place);
+}
+
+std::optional<int64_t> Polynomial::as_constant() const {
+  if (terms_.empty() || terms_[0].atoms.empty()) return constant_term();
+  return std::nullopt;
+}
+
+int64_t Polynomial::constant_term() const {
+  return !terms_.empty() && terms_.back().atoms.empty() ? terms_.back().coefficient : 0;
+}
+
+Expr Polynomial::expr() const {
+  const auto subtracts = [](const Term& term) { return term.coefficient < 0 && term.coefficient != kLowest; };
+  const auto scaled = [](const Term& term, int64_t coefficient) { return product(term.atoms) * coefficient; };
+  // Start with a term that is added, so that "n - i" does not come out as "i * -1 + n".
+  const auto first = std::ranges::find_if_not(terms_, subtracts);
+  Expr sum = first == terms_.end() ? Expr(0) : scaled(*first, first->coefficient);
+  for (auto term = terms_.begin(); term != terms_.end(); ++term) {
+    if (term == first) continue;
+    sum = subtracts(*term) ? sum - scaled(*term, -term->coefficient) : sum + scaled(*term, term->coefficient);
+  }
+  return sum;
+}
+
+Polynomial operator+(const Polynomial& a, const Polynomial& b) {
+  Polynomial sum = a;
+  for (const Term& term : b.terms_) sum.add(term);
+  return sum;
+}
+
+Polynomial operator*(const Polynomial& a, const Polynomial& b) {
+  if (std::min(a.terms_.size(), b.terms_.size()) > 1 && a.terms_.size() * b.terms_.size() > kMostTerms) {
+    return Polynomial::atom(a.expr() * b.expr());
+  }
+  Polynomial result;
+  for (const Term& x : a.terms_) {
+    for (const Term& y : b.terms_) {
+      Term term{wrapping_multiply(x.coefficient, y.coefficient), {}};
+      std::ranges::merge(x.atoms, y.atoms, std::back_inserter(term.atoms), atom_before);
+      result.add(std::move(term));
+    }
+  }
+  return result;
+}
+
+Polynomial::Split Polynomial::split(const Expr& atom) const { return divide(Polynomial::atom(atom)); }
+
+Polynomial::Split Polynomial::divide(const Polynomial& divisor) const {
+  if (divisor.terms_.empty()) return {0, *this};
+  // Long division by the leading term. Any choice of terms keeps the identity; the last non-constant one is the newest.
+  const Term& lead =
+      divisor.terms_[divisor.terms_.size() - (divisor.constant_term() && !divisor.as_constant() ? 2 : 1)];
+  Split result{0, *this};
+  for (size_t step = 0; step < kMostTerms; ++step) {
+    Polynomial quotient;
+    for (const Term& term : result.rest.terms_) {
+      if (auto part = exact_quotient(term, lead)) quotient.add(std::move(*part));
+    }
+    if (quotient.terms_.empty()) break;
+    result.factor = result.factor + quotient;
+    for (const Term& term : divisor.terms_) result.rest = result.rest - quotient * Polynomial(term);
+  }
+  return result;
+}
+
+Term common_factor(const Term& a, const Term& b) {
+  Term common{a.coefficient == kLowest || b.coefficient == kLowest ? 1 : std::gcd(a.coefficient, b.coefficient), {}};
+  std::ranges::set_intersection(a.atoms, b.atoms, std::back_inserter(common.atoms), atom_before);
+  return common;
+}
+
+std::optional<Expr> linear_coefficient(const Expr& e, const Expr& var) {
+  const auto [factor, rest] = Polynomial(e).split(var);
+  Expr coefficient = factor.expr();
+  if (uses(coefficient, var) || uses(rest.expr(), var)) return std::nullopt;
+  return coefficient;
+}
+
+}  // namespace treadle

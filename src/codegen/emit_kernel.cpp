@@ -1,0 +1,332 @@
+// Statements, memory and control flow as LLVM functions.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <utility>
+
+#include "codegen/llvm_builder.h"
+#include "ir/visit.h"
+#include "runtime/abi.h"
+#include "support/error.h"
+
+namespace treadle {
+namespace {
+
+/// Larger buffers go on the runtime's scratch stack, since the calling thread's own stack may be small.
+constexpr int64_t kLargestStackBuffer = 16 << 10;
+
+/// Emits one function: a kernel, or the body of a parallel loop.
+class FunctionEmitter {
+ public:
+  FunctionEmitter(const LlvmBuilder& builder, const std::string& name, const Exprs& scalars,
+                  const std::vector<Buffer>& buffers, bool buffers_are_disjoint)
+      : b_(builder), name_(name), buffers_are_disjoint_(buffers_are_disjoint) {
+    std::vector<LLVMTypeRef> types = {b_.type(DType::Pointer)};
+    for (const Expr& scalar : scalars) types.push_back(b_.type(scalar->dtype, scalar->lanes));
+    types.resize(types.size() + buffers.size(), b_.type(DType::Pointer));
+    function_ = begin_function(name, types);
+    context_ = LLVMGetParam(function_, 0);
+    unsigned position = 1;
+    for (const Expr& scalar : scalars) names_[scalar->newest] = LLVMGetParam(function_, position++);
+    for (const Buffer& buffer : buffers) {
+      names_[buffer->serial] = LLVMGetParam(function_, position++);
+      if (buffers_are_disjoint) b_.add_attribute(function_, position, "noalias");
+    }
+  }
+
+  LlvmValue emit_body(const Stmt& body) {
+    emit(body);
+    return finish();
+  }
+
+ private:
+  LLVMTypeRef status_type() const { return b_.type(DType::I32); }
+
+  LlvmValue begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters) const {
+    LLVMTypeRef type = LLVMFunctionType(status_type(), parameters.data(), parameters.size(), 0);
+    LlvmValue function = LLVMAddFunction(b_.module(), name.c_str(), type);
+    if (name != abi::kEntryName) LLVMSetVisibility(function, LLVMHiddenVisibility);
+    b_.add_attribute(function, LLVMAttributeFunctionIndex, "nounwind");
+    // Without these, LLVM splits 512-bit vectors in two on CPUs that it is tuned to prefer 256 bits on.
+    LLVMAddTargetDependentFunctionAttr(function, "min-legal-vector-width", "512");
+    LLVMAddTargetDependentFunctionAttr(function, "prefer-vector-width", "512");
+    b_.move_to(LLVMAppendBasicBlockInContext(b_.context(), function, "entry"));
+    return function;
+  }
+
+  LlvmValue finish() const {
+    LLVMBuildRet(b_, b_.integer(0, DType::I32));
+    return function_;
+  }
+
+  LlvmValue named(uint64_t serial) const { return names_.at(serial); }
+
+  LlvmValue service(size_t offset, LLVMTypeRef result, LlvmValues args) const {
+    LlvmValue table = b_.load(DType::Pointer, 1, context_, nullptr);
+    LlvmValue slot = b_.element_pointer(DType::U8, table, b_.integer(static_cast<int64_t>(offset)));
+    args.insert(args.begin(), context_);
+    return b_.call(result, b_.load(DType::Pointer, 1, slot, nullptr), args);
+  }
+
+  /// Returns from the function, after `report`, unless `ok`.
+  void require(LlvmValue ok, const std::function<void()>& report = {}) const {
+    LLVMBasicBlockRef failed = b_.new_block("failed");
+    LLVMBasicBlockRef next = b_.new_block("ok");
+    LLVMBuildCondBr(b_, ok, next, failed);
+    b_.move_to(failed);
+    if (report) report();
+    LLVMBuildRet(b_, b_.integer(1, DType::I32));
+    b_.move_to(next);
+  }
+
+  LlvmValue require_success(LlvmValue status) const {
+    require(LLVMBuildIsNull(b_, status, ""));
+    return status;
+  }
+
+  LlvmValue require_memory(size_t offset, const LlvmValues& args) const {
+    LlvmValue pointer = service(offset, b_.type(DType::Pointer), args);
+    require(LLVMBuildIsNotNull(b_, pointer, ""));
+    return pointer;
+  }
+
+  // Expressions.
+
+  LlvmValues emit(std::span<const Expr> exprs) {
+    LlvmValues values;
+    for (const Expr& e : exprs) values.push_back(emit(e));
+    return values;
+  }
+
+  LlvmValue emit(const Expr& e) {
+    if (e->op == Op::Const) return b_.constant(e->dtype, e->value);
+    if (e->op == Op::Var) return named(e->newest);
+    if (const auto found = computed_.find(e.get()); found != computed_.end()) return found->second;
+    return computed_[e.get()] = compute(e);
+  }
+
+  /// For code that may not run: what it computes is of no use afterwards.
+  LlvmValue emit_conditionally(const Expr& e) {
+    const auto outer = computed_;
+    LlvmValue value = emit(e);
+    computed_ = outer;
+    return value;
+  }
+
+  LlvmValue compute(const Expr& e) {
+    switch (e->op) {
+      case Op::Load: return b_.load(e->dtype, e->lanes, pointer_to(e->buffer, e[0]), nullptr);
+      case Op::MaskedLoad: {
+        LlvmValue mask = emit(e[1]);
+        return b_.load(e->dtype, e->lanes, pointer_to(e->buffer, e[0]), mask);
+      }
+      case Op::Address: return pointer_to(e->buffer, e[0]);
+      case Op::Call: return emit_call(e->text, emit(e->args));
+      case Op::Check: return emit_check(e);
+      case Op::If: return emit_choice(e);
+      default: return emit_operation(b_, e, emit(e->args));
+    }
+  }
+
+  /// One pointer for a scalar or consecutive elements, else a vector of them.
+  LlvmValue pointer_to(const Buffer& buffer, const Expr& index) {
+    LlvmValue base = named(buffer->serial);
+    if (index->op != Op::Ramp) return b_.element_pointer(buffer->dtype, base, emit(index));
+    base = b_.element_pointer(buffer->dtype, base, emit(index[0]));
+    if (is_int(index[1], 1)) return base;
+    return b_.element_pointer(buffer->dtype, base, emit_operation(b_, index, {b_.integer(0), emit(index[1])}));
+  }
+
+  LlvmValue emit_call(const std::string& name, const LlvmValues& args) const {
+    if (name == Service::kThreads) return service(offsetof(abi::Table, threads), b_.type(DType::I64), args);
+    if (name == Service::kSegment) return require_memory(offsetof(abi::Table, segment), args);
+    if (name == Service::kOutput) return require_memory(offsetof(abi::Table, output), args);
+    if (name == Service::kCheckpoint)
+      return require_success(service(offsetof(abi::Table, checkpoint), status_type(), args));
+    if (name != Service::kPrefetch) bug("no service is named {}", name);
+    const auto flag = [&](int value) { return b_.integer(value, DType::I32); };
+    // For reading, into all but the first level, of the data cache.
+    b_.intrinsic("llvm.prefetch", {b_.type(DType::Pointer)}, {args[0], flag(0), flag(2), flag(1)});
+    return flag(0);
+  }
+
+  LlvmValue emit_check(const Expr& e) {
+    require(emit(e[0]), [&] {
+      LlvmValue values = b_.stack_slot(LLVMArrayType2(b_.type(DType::I64), e->args.size()));
+      for (size_t i = 2; i < e->args.size(); ++i) {
+        LlvmValue value =
+            LLVMBuildIntCast2(b_, emit_conditionally(e[i]), b_.type(DType::I64), is_signed(e[i]->dtype), "");
+        b_.store(DType::I64, 1, value, b_.element_pointer(DType::I64, values, b_.integer(static_cast<int64_t>(i) - 2)),
+                 nullptr);
+      }
+      service(offsetof(abi::Table, fail), LLVMVoidTypeInContext(b_.context()),
+              {LLVMBuildGlobalString(b_, e->text.c_str(), ""), values});
+    });
+    return emit(e[1]);
+  }
+
+  /// Runs `arm(0)` or `arm(1)`, and returns the blocks that they end in.
+  std::array<LLVMBasicBlockRef, 2> branch(LlvmValue condition, const std::function<void(size_t)>& arm) const {
+    std::array<LLVMBasicBlockRef, 2> blocks = {b_.new_block("then"), b_.new_block("else")};
+    LLVMBasicBlockRef after = b_.new_block("after");
+    LLVMBuildCondBr(b_, condition, blocks[0], blocks[1]);
+    for (size_t i = 0; i < 2; ++i) {
+      b_.move_to(blocks[i]);
+      arm(i);
+      blocks[i] = b_.current_block();
+      LLVMBuildBr(b_, after);
+    }
+    b_.move_to(after);
+    return blocks;
+  }
+
+  LlvmValue emit_choice(const Expr& e) {
+    LlvmValue values[2];
+    auto blocks = branch(emit(e[0]), [&](size_t arm) { values[arm] = emit_conditionally(e[arm + 1]); });
+    LlvmValue phi = LLVMBuildPhi(b_, LLVMTypeOf(values[0]), "");
+    LLVMAddIncoming(phi, values, blocks.data(), 2);
+    return phi;
+  }
+
+  // Statements.
+
+  void emit(const Stmt& s) {
+    computed_.clear();
+    switch (s->kind) {
+      case StmtKind::Block: emit_scope(s->body); break;
+      case StmtKind::For:
+        if (s->loop_kind == LoopKind::Parallel) {
+          emit_parallel(s);
+        } else {
+          emit_loop(s->var, b_.integer(0), emit(s->args[0]), s->body[0]);
+        }
+        break;
+      case StmtKind::If:
+        branch(emit(s->args[0]), [&](size_t arm) { emit_scope(arm < s->body.size() ? Stmts{s->body[arm]} : Stmts{}); });
+        break;
+      case StmtKind::Let: names_[s->var->newest] = emit(s->args[0]); break;
+      case StmtKind::Alloc: names_[s->buffer->serial] = allocate(s->buffer); break;
+      case StmtKind::View: names_[s->buffer->serial] = emit(s->args[0]); break;
+      case StmtKind::Store:
+      case StmtKind::MaskedStore: {
+        LlvmValue value = emit(s->args[0]);
+        LlvmValue mask = s->kind == StmtKind::MaskedStore ? emit(s->args[2]) : nullptr;
+        b_.store(s->buffer->dtype, s->args[0]->lanes, value, pointer_to(s->buffer, s->args[1]), mask);
+        break;
+      }
+      case StmtKind::Evaluate: emit(s->args[0]); break;
+      case StmtKind::Invoke: {
+        LlvmValues args = emit(s->args);
+        args.insert(args.begin(), context_);
+        require_success(b_.call(status_type(), s->text, args));
+        break;
+      }
+    }
+  }
+
+  void emit_scope(const Stmts& stmts) {
+    LlvmValue outer = std::exchange(first_scratch_, nullptr);
+    for (const Stmt& s : stmts) emit(s);
+    if (first_scratch_) service(offsetof(abi::Table, release), LLVMVoidTypeInContext(b_.context()), {first_scratch_});
+    first_scratch_ = outer;
+  }
+
+  LlvmValue allocate(const Buffer& buffer) {
+    const Expr bytes = buffer->shape[0] * size_of(buffer->dtype);
+    if (const auto size = as_int(bytes); size && *size <= kLargestStackBuffer) {
+      return b_.stack_slot(
+          LLVMArrayType2(b_.memory_type(buffer->dtype), std::max<int64_t>(*size, 0) / size_of(buffer->dtype)));
+    }
+    LlvmValue block = require_memory(offsetof(abi::Table, scratch), {emit(bytes)});
+    computed_.clear();
+    if (!first_scratch_) first_scratch_ = block;
+    return block;
+  }
+
+  void emit_loop(const Expr& var, LlvmValue begin, LlvmValue end, const Stmt& body) {
+    LLVMBasicBlockRef before = b_.current_block();
+    LLVMBasicBlockRef head = b_.new_block("loop");
+    LLVMBasicBlockRef after = b_.new_block("done");
+    LLVMBuildCondBr(b_, LLVMBuildICmp(b_, LLVMIntSLT, begin, end, ""), head, after);
+    b_.move_to(head);
+    LlvmValue counter = names_[var->newest] = LLVMBuildPhi(b_, b_.type(DType::I64), "");
+    emit_scope({body});
+    LlvmValue values[] = {begin, LLVMBuildNSWAdd(b_, counter, b_.integer(1), "")};
+    LLVMBasicBlockRef blocks[] = {before, b_.current_block()};
+    LLVMAddIncoming(counter, values, blocks, 2);
+    LLVMBuildCondBr(b_, LLVMBuildICmp(b_, LLVMIntNE, values[1], end, ""), head, after);
+    b_.move_to(after);
+  }
+
+  /// A function that runs iterations [begin, end) of `loop`. It allocates once for all of them where it can.
+  LlvmValue outline(const Stmt& loop, const std::string& name, Exprs scalars,
+                    const std::vector<Buffer>& buffers) const {
+    const Expr begin = variable("begin");
+    const Expr end = variable("end");
+    scalars.insert(scalars.begin(), {begin, end});
+    const bool disjoint = buffers_are_disjoint_ && std::ranges::all_of(buffers, [&](const Buffer& buffer) {
+                            LlvmValue pointer = named(buffer->serial);
+                            return LLVMIsAArgument(pointer) || LLVMIsAAllocaInst(pointer) || LLVMIsACallInst(pointer);
+                          });
+    FunctionEmitter inner(b_, name, scalars, buffers, disjoint);
+    Stmts body = loop->body[0]->kind == StmtKind::Block ? loop->body[0]->body : loop->body;
+    std::erase_if(body, [&](const Stmt& s) {
+      const auto is_outer = [&](const Expr& var) { return inner.names_.contains(var->newest); };
+      const bool hoists = s->kind == StmtKind::Alloc && !s->buffer->shape[0]->has_load &&
+                          std::ranges::all_of(free_variables(s), is_outer);
+      if (hoists) inner.emit(s);
+      return hoists;
+    });
+    inner.emit_loop(loop->var, inner.named(begin->newest), inner.named(end->newest), block(body));
+    return inner.finish();
+  }
+
+  void emit_parallel(const Stmt& loop) {
+    LlvmValue count = emit(loop->args[0]);
+    LlvmValue grain = loop->args.size() > 1 ? emit(loop->args[1]) : b_.integer(1);
+    const Stmt inside = for_loop({loop->var, 1}, loop->body[0]);
+    const Exprs scalars = free_variables(inside);
+    const std::vector<Buffer> buffers = free_buffers(inside);
+    LlvmValues captured = emit(scalars);
+    for (const Buffer& buffer : buffers) captured.push_back(named(buffer->serial));
+    std::vector<LLVMTypeRef> types;
+    for (LlvmValue value : captured) types.push_back(LLVMTypeOf(value));
+    LLVMTypeRef layout = LLVMStructTypeInContext(b_.context(), types.data(), types.size(), 0);
+
+    LLVMBasicBlockRef here = b_.current_block();
+    const std::string name = fmt::format("{}.loop{}", name_, parallel_loops_++);
+    LlvmValue body = outline(loop, name, scalars, buffers);
+    LlvmValue task = begin_function(
+        name + ".task", {b_.type(DType::Pointer), b_.type(DType::Pointer), LLVMTypeOf(count), LLVMTypeOf(count)});
+    LlvmValues args = {LLVMGetParam(task, 0), LLVMGetParam(task, 2), LLVMGetParam(task, 3)};
+    for (unsigned i = 0; i < types.size(); ++i) {
+      args.push_back(LLVMBuildLoad2(b_, types[i], LLVMBuildStructGEP2(b_, layout, LLVMGetParam(task, 1), i, ""), ""));
+    }
+    LLVMBuildRet(b_, b_.call(status_type(), body, args));
+
+    b_.move_to(here);
+    LlvmValue closure = b_.stack_slot(layout);
+    for (unsigned i = 0; i < types.size(); ++i)
+      LLVMBuildStore(b_, captured[i], LLVMBuildStructGEP2(b_, layout, closure, i, ""));
+    require_success(service(offsetof(abi::Table, parallel), status_type(), {task, closure, count, grain}));
+  }
+
+  const LlvmBuilder& b_;
+  std::string name_;
+  bool buffers_are_disjoint_;
+  LlvmValue function_ = nullptr;
+  LlvmValue context_ = nullptr;
+  LlvmValue first_scratch_ = nullptr;  ///< The first scratch block of the innermost scope.
+  int parallel_loops_ = 0;
+  std::unordered_map<uint64_t, LlvmValue> names_;
+  std::unordered_map<const ExprNode*, LlvmValue> computed_;  ///< Within the current statement.
+};
+
+}  // namespace
+
+void emit_kernel(const LlvmBuilder& b, const Kernel& kernel) {
+  FunctionEmitter(b, kernel.name, kernel.scalars, kernel.buffers, true).emit_body(kernel.body);
+}
+
+}  // namespace treadle

@@ -1,0 +1,77 @@
+#include <lld/Common/Driver.h>
+#include <llvm/Support/CrashRecoveryContext.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+
+#include "codegen/codegen.h"
+#include "support/error.h"
+#include "support/file.h"
+
+LLD_HAS_DRIVER(elf)
+
+namespace treadle {
+namespace {
+
+/// lld works on named files only.
+class ScratchFolder {
+ public:
+  ScratchFolder() {
+    for (const std::string& parent : {environment("TMPDIR"), std::string("/tmp"), std::string("/dev/shm")}) {
+      path_ = parent + "/treadle-XXXXXX";
+      if (!parent.empty() && mkdtemp(path_.data())) return;
+    }
+    fail("cannot create a temporary folder to link in ({}); set TMPDIR to a writable folder", system_error());
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  std::string path(const std::string& name) const { return path_ + "/" + name; }
+
+  std::string write(const std::string& name, const std::string& bytes) const {
+    std::ofstream file(path(name), std::ios::binary);
+    if (!(file << bytes << std::flush)) fail("{}: cannot write the file: {}", path(name), system_error());
+    return path(name);
+  }
+
+ private:
+  std::string path_;
+};
+
+void run_lld(const std::vector<std::string>& arguments) {
+  std::vector<const char*> argv = {"ld.lld", "-shared", "--threads=1", "--no-mmap-output-file", "-z", "noexecstack"};
+  for (const std::string& argument : arguments) argv.push_back(argument.c_str());
+  std::string log;
+  llvm::raw_string_ostream stream(log);
+  // lld keeps its state in globals, and calls exit on a fatal error unless crash recovery is on.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  llvm::CrashRecoveryContext::Enable();
+  const lld::Result result = lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}});
+  llvm::CrashRecoveryContext::Disable();
+  if (result.retCode != 0) fail("linking failed: {}", log);
+}
+
+}  // namespace
+
+std::string link(std::span<const std::string> objects, const Target& target) {
+  const ScratchFolder folder;
+  // Code may call the C math library. Linking against an empty one of that name makes the loader bring in the real one.
+  const std::string empty =
+      folder.write("empty.o", generate_code({.name = "treadle_empty", .body = block({})}, target));
+  run_lld({empty, "-soname", "libm.so.6", "-o", folder.path("libm.so")});
+
+  std::vector<std::string> arguments = {"-o", folder.path("model.so"), "-Bsymbolic", folder.path("libm.so")};
+  for (const std::string& object : objects)
+    arguments.push_back(folder.write(fmt::format("{}.o", arguments.size()), object));
+  run_lld(arguments);
+  return std::string(read_file(folder.path("model.so")).view());
+}
+
+}  // namespace treadle

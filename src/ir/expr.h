@@ -1,0 +1,192 @@
+#pragma once
+
+// Expressions of the loop IR. Nodes are immutable and shared, and a variable or buffer is an identity, not a name.
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+
+namespace treadle {
+
+// clang-format off
+enum class Op : uint8_t {
+  Const, Var,
+  Load,        // buffer[indices...]
+  Address,     // &buffer[indices...]
+  Call,        // A service of the runtime or the CPU, by name: see `Service`.
+  Check,       // (condition, value, details...): the value, or an error whose message is the node's text.
+  Cast, Bitcast,
+  Neg, Not, Abs, Sqrt, Floor, Ceil, Round, Exp, Log, Tanh, Erf, Sin, Cos,
+  Add, Sub, Mul,                       // Integers wrap.
+  Div, Mod,                            // Integers round down, with x / 0 = 0 and x % 0 = x. Mod is for integers only.
+  TruncDiv, TruncMod,                  // As above, but rounding toward zero. TruncMod of floats is C's fmod.
+  Pow, Min, Max,                       // Min and Max return NaN if either operand is one.
+  And, Or, Xor, Shl, Shr,              // Shift counts are taken modulo the width.
+  Eq, Ne, Lt, Le,
+  Fma,
+  Select,      // (condition, a, b): may evaluate both.
+  If,          // (condition, a, b): evaluates only the chosen one.
+  // Vectors, which only lowering makes.
+  Ramp,        // (base, stride)
+  Broadcast,
+  MaskedLoad,  // (index, mask): zero in the lanes that are off.
+  ReduceAdd, ReduceMul, ReduceMin, ReduceMax,
+};
+// clang-format on
+
+/// What may be assumed about an int64 variable.
+enum class Sort : uint8_t {
+  Size,   ///< A dimension: from 0 to `kMaxSize`.
+  Index,  ///< Derived from sizes, so arithmetic on it does not overflow.
+  Data,   ///< Anything.
+};
+
+struct ExprNode;
+struct BufferNode;
+using Buffer = std::shared_ptr<const BufferNode>;
+
+class Expr {
+ public:
+  Expr() = default;
+  explicit Expr(std::shared_ptr<const ExprNode> node) : node_(std::move(node)) {}
+  /// A literal: int64, float64 or bool. Beside an operand of another type it takes that type.
+  template <std::integral T>
+  Expr(T value) : Expr(std::same_as<T, bool> ? DType::Bool : DType::I64, {.i = static_cast<int64_t>(value)}) {}
+  template <std::floating_point T>
+  Expr(T value) : Expr(DType::F64, {.f = value}) {}
+  Expr(DType dtype, Scalar value);
+
+  const ExprNode* get() const { return node_.get(); }
+  const ExprNode* operator->() const { return node_.get(); }
+  explicit operator bool() const { return node_ != nullptr; }
+  bool is(const Expr& other) const { return node_ == other.node_; }
+  inline const Expr& operator[](size_t operand) const;
+
+ private:
+  std::shared_ptr<const ExprNode> node_;
+};
+
+using Exprs = std::vector<Expr>;
+
+struct ExprNode {
+  Op op = Op::Const;
+  DType dtype = DType::I64;
+  int lanes = 1;
+  Exprs args;
+  Scalar value;      ///< Of a Const.
+  std::string text;  ///< The name of a Var or Call; the message of a Check.
+  Buffer buffer;
+  Sort sort = Sort::Data;  ///< Of a Var.
+
+  // Derived when the node is made.
+  uint64_t hash = 0;
+  uint64_t newest = 0;    ///< The serial number of the most recently made variable in it.
+  uint32_t size = 1;      ///< Nodes in the tree, saturating.
+  bool may_wrap = false;  ///< Holds data or huge constants, so only the rules of modular arithmetic apply.
+  bool has_load = false;
+  bool has_check = false;
+  bool has_call = false;
+};
+
+const Expr& Expr::operator[](size_t operand) const { return node_->args[operand]; }
+
+struct BufferNode {
+  std::string name;
+  DType dtype = DType::F32;
+  Exprs shape;
+  Exprs strides;  ///< In elements.
+  uint64_t serial = 0;
+};
+
+/// The names that a Call may have.
+struct Service {
+  static constexpr const char* kThreads = "threads";        // () -> int64
+  static constexpr const char* kSegment = "segment";        // (number, bytes) -> pointer
+  static constexpr const char* kOutput = "output";          // (number, pointer to the shape) -> pointer
+  static constexpr const char* kCheckpoint = "checkpoint";  // (kernel, flops, bytes)
+  static constexpr const char* kPrefetch = "prefetch";      // (pointer): fetches toward L2, and never faults
+};
+
+/// Completes the derived fields of a node. Nothing is folded or checked.
+Expr make_expr(ExprNode node);
+/// `e` with other operands, folded as `apply` does.
+Expr with_args(const Expr& e, Exprs args);
+
+Expr variable(std::string name, DType dtype = DType::I64, Sort sort = Sort::Index);
+/// A variable fit to hold `value`.
+Expr variable_for(std::string name, const Expr& value);
+/// A number in any dtype.
+Expr number(DType dtype, double value);
+
+/// The value that Add, Mul, Min or Max leaves the other operand unchanged by.
+Expr identity_of(Op op, DType dtype);
+
+/// An arithmetic, logical or selecting operation. Folds constants and the plainest identities.
+Expr apply(Op op, Exprs args);
+Expr cast(DType dtype, const Expr& e);
+Expr bitcast(DType dtype, const Expr& e);
+Expr load(const Buffer& buffer, Exprs indices);
+Expr address(const Buffer& buffer, Exprs indices);
+Expr call(const char* service, DType dtype, Exprs args);
+Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details = {});
+Expr ramp(const Expr& base, const Expr& stride, int lanes);
+Expr broadcast(const Expr& e, int lanes);
+Expr masked_load(const Buffer& buffer, const Expr& index, const Expr& mask);
+
+/// `order` lists the axes from the outermost in memory to the innermost; empty means row-major.
+Buffer make_buffer(std::string name, DType dtype, Exprs shape, const std::vector<int>& order = {});
+Buffer make_strided_buffer(std::string name, DType dtype, Exprs shape, Exprs strides);
+
+// clang-format off
+inline Expr operator+(const Expr& a, const Expr& b) { return apply(Op::Add, {a, b}); }
+inline Expr operator-(const Expr& a, const Expr& b) { return apply(Op::Sub, {a, b}); }
+inline Expr operator*(const Expr& a, const Expr& b) { return apply(Op::Mul, {a, b}); }
+inline Expr operator/(const Expr& a, const Expr& b) { return apply(Op::Div, {a, b}); }
+inline Expr operator%(const Expr& a, const Expr& b) { return apply(Op::Mod, {a, b}); }
+inline Expr operator&(const Expr& a, const Expr& b) { return apply(Op::And, {a, b}); }
+inline Expr operator|(const Expr& a, const Expr& b) { return apply(Op::Or, {a, b}); }
+inline Expr operator<<(const Expr& a, const Expr& b) { return apply(Op::Shl, {a, b}); }
+inline Expr operator>>(const Expr& a, const Expr& b) { return apply(Op::Shr, {a, b}); }
+inline Expr operator<(const Expr& a, const Expr& b) { return apply(Op::Lt, {a, b}); }
+inline Expr operator<=(const Expr& a, const Expr& b) { return apply(Op::Le, {a, b}); }
+inline Expr operator>(const Expr& a, const Expr& b) { return b < a; }
+inline Expr operator>=(const Expr& a, const Expr& b) { return b <= a; }
+inline Expr operator-(const Expr& a) { return apply(Op::Neg, {a}); }
+inline Expr operator~(const Expr& a) { return apply(Op::Not, {a}); }
+inline Expr eq(const Expr& a, const Expr& b) { return apply(Op::Eq, {a, b}); }
+inline Expr ne(const Expr& a, const Expr& b) { return apply(Op::Ne, {a, b}); }
+inline Expr min(const Expr& a, const Expr& b) { return apply(Op::Min, {a, b}); }
+inline Expr max(const Expr& a, const Expr& b) { return apply(Op::Max, {a, b}); }
+inline Expr clamp(const Expr& x, const Expr& low, const Expr& high) { return min(max(x, low), high); }
+inline Expr ceil_div(const Expr& a, const Expr& b) { return (a + b - 1) / b; }
+inline Expr fma(const Expr& a, const Expr& b, const Expr& c) { return apply(Op::Fma, {a, b, c}); }
+inline Expr select(const Expr& c, const Expr& a, const Expr& b) { return apply(Op::Select, {c, a, b}); }
+inline Expr if_else(const Expr& c, const Expr& a, const Expr& b) { return apply(Op::If, {c, a, b}); }
+// clang-format on
+
+constexpr bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
+
+/// The value of an integer or boolean constant.
+std::optional<int64_t> as_int(const Expr& e);
+std::optional<std::vector<int64_t>> as_ints(const Exprs& exprs);
+inline bool is_int(const Expr& e, int64_t value) { return as_int(e) == value; }
+Exprs to_exprs(const std::vector<int64_t>& numbers);
+
+/// A structural order that depends only on the order in which variables and buffers were made. Zero means equal.
+int compare(const Expr& a, const Expr& b);
+bool same(const Expr& a, const Expr& b);
+bool same(const Exprs& a, const Exprs& b);
+
+Expr product(const Exprs& factors);
+/// The position of an element in a row-major array, and back.
+Expr linearize(const Exprs& indices, const Exprs& shape);
+Exprs delinearize(const Expr& position, const Exprs& shape);
+/// The distance in elements from a buffer's start.
+Expr offset_in(const Buffer& buffer, const Exprs& indices);
+
+}  // namespace treadle

@@ -1,0 +1,49 @@
+#include "ir/stage.h"
+
+#include <algorithm>
+
+#include "ir/visit.h"
+
+namespace treadle {
+
+Exprs vars_of(std::span<const Loop> loops) {
+  Exprs vars;
+  for (const Loop& loop : loops) vars.push_back(loop.var);
+  return vars;
+}
+
+Exprs extents_of(std::span<const Loop> loops) {
+  Exprs extents;
+  for (const Loop& loop : loops) extents.push_back(loop.extent);
+  return extents;
+}
+
+std::vector<Loop> loops_marked(const Stage& stage, LoopMark mark) {
+  std::vector<Loop> loops = stage.loops;
+  std::erase_if(loops, [&](const Loop& loop) { return loop.mark != mark; });
+  return loops;
+}
+
+std::vector<Loop> make_loops(const std::string& prefix, const Exprs& extents, LoopMark mark) {
+  std::vector<Loop> loops;
+  for (const Expr& extent : extents) loops.push_back({variable(prefix + std::to_string(loops.size())), extent, mark});
+  return loops;
+}
+
+Stmt nest(std::span<const Loop> loops, Stmt body) {
+  for (size_t i = loops.size(); i-- > 0;) body = for_loop(loops[i], body);
+  return body;
+}
+
+Stmt nest(const Stage& stage) {
+  const auto inner = std::ranges::find(stage.loops, LoopMark::Reduction, &Loop::mark);
+  return nest({stage.loops.begin(), inner}, block({stage.init, nest({inner, stage.loops.end()}, stage.body)}));
+}
+
+Kernel make_kernel(std::string name, std::vector<Buffer> buffers, const Stmt& body, Attributes attributes) {
+  Stmts everything = {body};
+  for (const Buffer& buffer : buffers) everything.push_back(alloc(buffer));
+  return {std::move(name), free_variables(block(everything)), std::move(buffers), body, std::move(attributes)};
+}
+
+}  // namespace treadle

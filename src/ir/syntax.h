@@ -1,0 +1,47 @@
+#pragma once
+
+// The words of the loop IR's text, shared by its printer and its parser.
+
+#include <string_view>
+
+#include "ir/stmt.h"
+
+namespace treadle::syntax {
+
+struct Operator {
+  Op op;
+  std::string_view text;
+  int arity;
+  int precedence = 0;  ///< Of an infix operator; higher binds tighter. Zero for one written as a function.
+};
+
+// clang-format off
+constexpr Operator kOperators[] = {
+    {Op::Or, "|", 2, 1}, {Op::Xor, "^", 2, 2}, {Op::And, "&", 2, 3},
+    {Op::Eq, "==", 2, 4}, {Op::Ne, "!=", 2, 4}, {Op::Lt, "<", 2, 4}, {Op::Le, "<=", 2, 4},
+    {Op::Shl, "<<", 2, 5}, {Op::Shr, ">>", 2, 5}, {Op::Add, "+", 2, 6}, {Op::Sub, "-", 2, 6},
+    {Op::Mul, "*", 2, 7}, {Op::Div, "/", 2, 7}, {Op::Mod, "%", 2, 7},
+    {Op::Neg, "neg", 1}, {Op::Not, "not", 1}, {Op::Abs, "abs", 1}, {Op::Sqrt, "sqrt", 1}, {Op::Floor, "floor", 1},
+    {Op::Ceil, "ceil", 1}, {Op::Round, "round", 1}, {Op::Exp, "exp", 1}, {Op::Log, "log", 1}, {Op::Tanh, "tanh", 1},
+    {Op::Erf, "erf", 1}, {Op::Sin, "sin", 1}, {Op::Cos, "cos", 1},
+    {Op::TruncDiv, "trunc_div", 2}, {Op::TruncMod, "trunc_mod", 2}, {Op::Pow, "pow", 2},
+    {Op::Min, "min", 2}, {Op::Max, "max", 2}, {Op::Fma, "fma", 3}, {Op::Select, "select", 3}, {Op::If, "if_else", 3},
+    {Op::ReduceAdd, "reduce_add", 1}, {Op::ReduceMul, "reduce_mul", 1},
+    {Op::ReduceMin, "reduce_min", 1}, {Op::ReduceMax, "reduce_max", 1},
+};
+// clang-format on
+
+/// In the order of their enums.
+constexpr std::string_view kMarks[] = {"", "reduction", "serial"};
+constexpr std::string_view kLoopKinds[] = {"", "parallel", "vectorized", "unrolled"};
+constexpr std::string_view kSorts[] = {"size", "index", "int64"};
+
+/// A name that is one of these words is written in quotes.
+constexpr std::string_view kKeywords[] = {"for",  "if",     "else", "let",   "alloc", "view",
+                                          "eval", "invoke", "true", "false", "when",  "strides"};
+
+constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
+constexpr bool starts_word(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
+constexpr bool continues_word(char c) { return starts_word(c) || is_digit(c) || c == '.'; }
+
+}  // namespace treadle::syntax

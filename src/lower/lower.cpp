@@ -1,0 +1,46 @@
+#include "lower/lower.h"
+
+#include "arith/facts.h"
+#include "ir/verifier.h"
+#include "ir/visit.h"
+#include "support/error.h"
+
+namespace treadle {
+namespace {
+
+struct Pass {
+  const char* name;
+  Kernel (*run)(const Kernel&, const Target&);
+};
+
+template <Kernel (*Run)(const Kernel&)>
+Kernel for_any_target(const Kernel& kernel, const Target& /*target*/) {
+  return Run(kernel);
+}
+
+Kernel simplify_kernel(const Kernel& kernel) { return with_body(kernel, simplify(kernel.body)); }
+
+constexpr Pass kLowering[] = {
+    {"flatten-buffers", for_any_target<flatten_buffers>},
+    {"unroll", for_any_target<unroll_loops>},
+    {"simplify", for_any_target<simplify_kernel>},
+    {"vectorize", [](const Kernel& kernel, const Target& target) { return vectorize_loops(kernel, target.lanes()); }},
+    {"widen-half-floats", for_any_target<widen_half_floats>},
+    {"expand-math", for_any_target<expand_math>},
+};
+
+}  // namespace
+
+Kernel lower(Kernel kernel, const Target& target) {
+  for (const Pass& pass : kLowering) {
+    kernel = pass.run(kernel, target);
+    try {
+      verify(kernel);
+    } catch (const Error& error) {
+      bug("after the pass {}: {}", pass.name, error.what());
+    }
+  }
+  return kernel;
+}
+
+}  // namespace treadle

@@ -1,0 +1,30 @@
+#pragma once
+
+// The passes from a scheduled kernel to the flat vector code that the code generator takes.
+
+#include "ir/stmt.h"
+#include "support/target.h"
+
+namespace treadle {
+
+/// Runs the passes below in order, and the verifier after each.
+Kernel lower(Kernel kernel, const Target& target);
+
+/// Gives every buffer one dimension, and every access one index.
+Kernel flatten_buffers(const Kernel& kernel);
+
+/// Replaces each unrolled loop by copies of its body.
+Kernel unroll_loops(const Kernel& kernel);
+
+/// Replaces each vectorized loop, of any extent, by full vectors of at most `lanes` and one masked vector for the
+/// rest. A loop whose body has no vector form (a check that differs by lane, a call) stays a plain loop.
+Kernel vectorize_loops(const Kernel& kernel, int lanes);
+
+/// Computes on 16-bit floats by way of float32, rounding after each operation. Of the casts that involve them, only
+/// those between float16 and float32 remain.
+Kernel widen_half_floats(const Kernel& kernel);
+
+/// Replaces float32 exp, log, tanh and erf by inline arithmetic that vectorizes, with a relative error under 5e-7.
+Kernel expand_math(const Kernel& kernel);
+
+}  // namespace treadle

@@ -1,0 +1,87 @@
+// The coefficients are minimax fits of the relative error on the stated ranges, by Lawson's reweighted least squares.
+
+#include <limits>
+#include <numbers>
+
+#include "ir/visit.h"
+#include "lower/lower.h"
+
+namespace treadle {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+constexpr double kLn2High = 355.0 / 512;
+constexpr double kLn2Low = std::numbers::ln2 - kLn2High;
+
+/// The constant term comes first.
+Expr polynomial(const Expr& x, const std::vector<double>& coefficients) {
+  Expr sum = number(DType::F32, coefficients.back());
+  for (size_t i = coefficients.size() - 1; i-- > 0;) sum = fma(sum, x, coefficients[i]);
+  return sum;
+}
+
+Expr power_of_two(const Expr& exponent) { return bitcast(DType::F32, (exponent + 127) << 23); }
+
+/// exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2.
+Expr expand_exp(const Expr& input) {
+  // Masked attention feeds huge negative numbers. They bypass the arithmetic, since underflow is slow on many CPUs.
+  const Expr underflows = input < -103.98;
+  const Expr x = select(underflows, number(DType::F32, 0), min(input, 89.0));
+  constexpr double kRounder = 0x1.8p23;  // Adding it leaves the nearest integer in the low bits.
+  const Expr shifted = fma(x, std::numbers::log2e, kRounder);
+  const Expr n = shifted - kRounder;
+  const Expr r = fma(n, -kLn2Low, fma(n, -kLn2High, x));
+  const Expr y = polynomial(r, {1, 1, 0.499999934, 0.166665203, 0.0416683918, 0.00836875603, 0.00138145177});
+  // Scaling in two steps reaches the subnormal numbers and infinity.
+  const Expr exponent = bitcast(DType::I32, shifted) - 0x4b400000;
+  const Expr half = exponent >> 1;
+  return select(underflows, 0.0, y * power_of_two(half) * power_of_two(exponent - half));
+}
+
+/// log(x) = n * ln(2) + 2 * atanh(s), where x = 2^n * (1 + f), s = f / (2 + f), and 1 + f is within sqrt(2) of 1.
+Expr expand_log(const Expr& x) {
+  const Expr is_subnormal = x < 0x1p-126;
+  const Expr bits = bitcast(DType::I32, select(is_subnormal, x * 0x1p23, x));
+  const Expr exponent = (bits - 0x3f3504f3) >> 23;  // The constant is sqrt(1/2).
+  const Expr f = bitcast(DType::F32, bits - (exponent << 23)) - 1.0;
+  const Expr n = cast(DType::F32, select(is_subnormal, exponent - 23, exponent));
+  const Expr s = f / (f + 2.0);
+  const Expr z = s * s;
+  // 2 * s = f - s * f, which keeps the leading term exact.
+  const Expr of_fraction = fma(s, fma(z, polynomial(z, {0.666667764, 0.399775372, 0.298718551}), -f), f);
+  const Expr usual = fma(n, kLn2High, fma(n, kLn2Low, of_fraction));
+  const Expr unusual = select(x < 0.0, std::numeric_limits<double>::quiet_NaN(), select(eq(x, 0.0), -kInfinity, x));
+  return select((x > 0.0) & (x < kInfinity), usual, unusual);
+}
+
+/// x * P(x^2) / Q(x^2), for an odd function that is 1 in float32 from `limit` on.
+Expr saturating_odd(const Expr& x, double limit, const std::vector<double>& p, const std::vector<double>& q) {
+  const Expr square = x * x;
+  const Expr ratio = x * polynomial(square, p) / polynomial(square, q);
+  // Past the limit the input itself clamps to exactly 1 or -1.
+  return clamp(select(apply(Op::Abs, {x}) < limit, ratio, x), -1.0, 1.0);
+}
+
+Expr expand(const Expr& e) {
+  if (e->dtype != DType::F32) return e;
+  switch (e->op) {
+    case Op::Exp: return expand_exp(e[0]);
+    case Op::Log: return expand_log(e[0]);
+    case Op::Tanh:
+      return saturating_odd(e[0], 9.02, {0.999999979, 0.133797186, 0.00349403534, 2.05834934e-05, 1.33190874e-08},
+                            {1, 0.467130338, 0.0258710762, 0.000328309409, 7.76202607e-07});
+    case Op::Erf:
+      return saturating_odd(e[0], 3.92,
+                            {1.12837915, 0.190407143, 0.0527488176, 0.0037656474, 0.000284883654, 2.05008521e-06},
+                            {1, 0.502076678, 0.114109396, 0.0149692772, 0.00116254335, 3.80917423e-05});
+    default: return e;
+  }
+}
+
+}  // namespace
+
+Kernel expand_math(const Kernel& kernel) { return with_body(kernel, rewrite_exprs(kernel.body, expand)); }
+
+}  // namespace treadle
