@@ -1,0 +1,316 @@
+#include "graph/builder.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "graph/tracking.h"
+#include "ir/printer.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle {
+namespace {
+
+/// A larger dimension becomes a symbol, so that the expressions built on it stay small.
+constexpr uint32_t kLargestDimension = 32;
+
+Detail compose(std::string_view message, const std::vector<Detail>& details) {
+  Detail whole(std::string_view{});
+  auto next = details.begin();
+  whole.text = fill_message(message, [&] {
+    whole.numbers.insert(whole.numbers.end(), next->numbers.begin(), next->numbers.end());
+    return (next++)->text;
+  });
+  return whole;
+}
+
+/// A balanced choice among `elements[first, end)`.
+Expr pick(const Exprs& elements, const Expr& position, int64_t first, int64_t end) {
+  if (end - first == 1) return elements[first];
+  const int64_t middle = (first + end) / 2;
+  return select(position < middle, pick(elements, position, first, middle), pick(elements, position, middle, end));
+}
+
+}  // namespace
+
+Detail::Detail(std::string_view words) : text(escape_braces(words)) {}
+
+Detail::Detail(const Exprs& shape) : text("(" + join(shape, [](const Expr&) { return "{}"; }) + ")"), numbers(shape) {}
+
+GraphBuilder::GraphBuilder(const GraphBuilder* outer)
+    : origin(outer->origin),
+      attributes(outer->attributes),
+      outer_(outer),
+      graph_{.facts = outer->facts()},
+      bindings_(outer->bindings_),
+      newest_input_symbol_(outer->newest_input_symbol_) {}
+
+Value GraphBuilder::remember(Value value) { return values_[value.buffer] = value; }
+
+const Value& GraphBuilder::value_of(const Buffer& buffer) const {
+  if (const auto found = values_.find(buffer); found != values_.end()) return found->second;
+  if (!outer_) fail("{} belongs to another graph", quote(buffer->name));
+  return outer_->value_of(buffer);
+}
+
+Values GraphBuilder::values_read_by(const Stmt& code, const std::vector<Buffer>& own) const {
+  Values values;
+  for (const Buffer& buffer : free_buffers(code)) {
+    if (std::ranges::count(own, buffer) == 0) values.push_back(value_of(buffer));
+  }
+  return values;
+}
+
+Value GraphBuilder::input(std::string name, DType dtype, Exprs shape) {
+  for (const Expr& size : shape) newest_input_symbol_ = std::max(newest_input_symbol_, size->newest);
+  at_place("input " + quote(name), [&] { settle_shape(shape); });
+  return graph_.inputs.emplace_back(remember({make_buffer(std::move(name), dtype, std::move(shape))}));
+}
+
+Value GraphBuilder::constant(Tensor tensor, std::string name) {
+  const Buffer buffer = make_buffer(std::move(name), tensor.dtype, to_exprs(tensor.shape));
+  return remember({buffer, std::make_shared<const Tensor>(std::move(tensor))});
+}
+
+Value GraphBuilder::scalar(DType dtype, double value) { return from_elements({number(dtype, value)}, dtype, {}); }
+
+Value GraphBuilder::from_elements(const Exprs& elements, DType dtype, const std::vector<int64_t>& shape) {
+  const Exprs simple = facts().simplify(elements);
+  if (std::ranges::all_of(simple, [](const Expr& e) { return e->op == Op::Const; })) {
+    const Tensor tensor = Tensor::allocate(dtype, shape);
+    for (int64_t i = 0; i < std::ssize(simple); ++i) tensor.set(i, simple[i]->value);
+    return constant(tensor);
+  }
+  Compute compute{make_loops("i", to_exprs(shape))};
+  compute.value = pick(simple, linearize(vars_of(compute.axes), to_exprs(shape)), 0, std::ssize(simple));
+  Value value =
+      remember({make_buffer("sizes", dtype, to_exprs(shape)), nullptr, std::make_shared<const Exprs>(simple)});
+  graph_.nodes.push_back({"sizes", {}, {value}, std::move(compute), origin, attributes});
+  return value;
+}
+
+Exprs GraphBuilder::settle_shape(const Exprs& shape) {
+  Exprs settled = facts().simplify(shape);
+  std::vector<int64_t> fixed;
+  Expr count = 1.0;
+  for (Expr& size : settled) {
+    require(size >= 0, "the shape {} has a negative dimension", {shape});
+    if (size->size > kLargestDimension) size = bind("size", size, Sort::Size);
+    if (const auto known = as_int(size)) fixed.push_back(*known);
+    count = count * cast(DType::F64, max(size, 1));
+  }
+  element_count(fixed);
+  require(count <= static_cast<double>(kMaxSize), "the shape {} is too large", {settled});
+  return settled;
+}
+
+Value GraphBuilder::declare(const std::string& name, DType dtype, const Exprs& shape) {
+  return remember({make_buffer(name, dtype, settle_shape(shape))});
+}
+
+Value GraphBuilder::add_compute(const std::string& op, Compute compute) {
+  const Exprs shape = extents_of(compute.axes);
+  const DType dtype = compute.value->dtype;
+  Values inputs = values_read_by(invoke("", {compute.value}), {});
+  Value value{make_buffer(op, dtype, shape)};
+  if (const auto elements = track(compute, inputs, facts())) {
+    const auto is_known = [](const Expr& e) { return static_cast<bool>(e); };
+    if (const auto fixed = as_ints(shape); fixed && std::ranges::all_of(*elements, is_known))
+      return from_elements(*elements, dtype, *fixed);
+    if (std::ranges::any_of(*elements, is_known)) value.elements = std::make_shared<const Exprs>(*elements);
+  }
+  graph_.nodes.push_back({op, std::move(inputs), {value}, std::move(compute), origin, attributes});
+  return remember(value);
+}
+
+Value GraphBuilder::compute(const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element) {
+  Compute compute{make_loops("i", settle_shape(shape))};
+  compute.value = element(vars_of(compute.axes));
+  return add_compute(op, std::move(compute));
+}
+
+Value GraphBuilder::reduce(const std::string& op, const Exprs& shape, Op reducer, const Exprs& extents,
+                           const std::function<Expr(Indices, Indices)>& term) {
+  const Exprs settled = settle_shape(shape);
+  const Exprs reduced = settle_shape(extents);
+  Compute compute{make_loops("i", settled), make_loops("k", reduced, LoopMark::Reduction), reducer};
+  compute.value = term(vars_of(compute.axes), vars_of(compute.reduction));
+  return add_compute(op, std::move(compute));
+}
+
+void GraphBuilder::add_loops(const std::string& op, const Values& outputs, Loops loops) {
+  Stmts code;
+  for (const Stage& stage : loops.stages) code.push_back(nest(stage));
+  std::vector<Buffer> own = loops.temporaries;
+  for (const Value& output : outputs) own.push_back(output.buffer);
+  graph_.nodes.push_back({op, values_read_by(block(code), own), outputs, std::move(loops), origin, attributes});
+}
+
+Value GraphBuilder::named(const Value& value, const std::string& name) {
+  Value renamed = value;
+  renamed.buffer = make_buffer(name, value.dtype(), value.shape());
+  if (value.constant) return remember(renamed);
+  if (graph_.nodes.empty() || graph_.nodes.back().origin.place != origin.place) return value;
+  Node& node = graph_.nodes.back();
+  const auto output = std::ranges::find(node.outputs, value.buffer, &Value::buffer);
+  if (output == node.outputs.end()) return value;
+  *output = renamed;
+  if (auto* loops = std::get_if<Loops>(&node.definition)) {
+    for (Stage& stage : loops->stages) {
+      stage.init = replace_buffer(stage.init, value.buffer, renamed.buffer);
+      stage.body = replace_buffer(stage.body, value.buffer, renamed.buffer);
+    }
+  }
+  return remember(renamed);
+}
+
+Expr GraphBuilder::bind(const std::string& name, const Expr& value, Sort sort) {
+  for (const Bind& known : bindings_) {
+    if (same(known.value, value) && known.symbol->sort == sort) return known.symbol;
+  }
+  const Bind binding = bindings_.emplace_back(Bind{variable(name, value->dtype, sort), value});
+  graph_.nodes.push_back({"bind", values_read_by(invoke("", {value}), {}), {}, binding, origin, attributes});
+  return binding.symbol;
+}
+
+Expr GraphBuilder::element(const Value& value, int64_t position) {
+  if (const Expr known = known_element(value, position)) return facts().simplify(known);
+  return bind(value.name(), value(facts().simplify(delinearize(position, value.shape()))), Sort::Data);
+}
+
+Expr GraphBuilder::to_index(const Expr& e) {
+  Expr simple = facts().simplify(e);
+  if (!simple->may_wrap) return simple;
+  const Expr clamped = facts().simplify(clamp(simple, -kMaxSize, kMaxSize));
+  return clamped->may_wrap ? bind("size", clamped, Sort::Index) : clamped;
+}
+
+Expr GraphBuilder::bind_size(const std::string& name, const Expr& value, const Expr& most) {
+  Expr symbol = bind(name, value, Sort::Size);
+  graph_.facts.assume(symbol <= most);
+  return symbol;
+}
+
+Expr GraphBuilder::checked(const Expr& condition, const Expr& value, std::string_view message,
+                           const std::vector<Detail>& details) const {
+  const Detail whole = compose(message, details);
+  return treadle::checked(condition, value, escape_braces(origin.place.empty() ? "" : origin.place + ": ") + whole.text,
+                          whole.numbers);
+}
+
+void GraphBuilder::require(const Expr& condition, std::string_view message, const std::vector<Detail>& details) {
+  const Expr open = facts().simplify(condition);
+  if (is_int(open, 1)) return;
+  if (open->op == Op::And) {
+    for (const Expr& part : open->args) require(part, message, details);
+    return;
+  }
+  if (is_int(open, 0)) {
+    const Detail whole = compose(message, details);
+    auto number = whole.numbers.begin();
+    throw Error(fill_message(whole.text, [&] { return str(*number++); }));
+  }
+  const Expr& check = checks_.emplace_back(checked(open, 0, message, details));
+  // The check runs as soon as all its symbols are bound. If its message holds it back past the symbols of the
+  // condition, code in between must not rely on it.
+  if (check->newest <= std::max(open->newest, newest_input_symbol_)) graph_.facts.assume(open);
+}
+
+Values GraphBuilder::branch(const Expr& condition, const Arm& then, const Arm& otherwise) {
+  const Expr open = facts().simplify(condition);
+  if (const auto known = as_int(open)) return (*known ? then : otherwise)(*this);
+
+  const Origin place = origin;
+  const auto take_only = [&](size_t arm, const std::string& reason) {
+    require(arm == 0 ? open : ~open, "the {} branch is taken, but {}",
+            {std::string_view(arm == 0 ? "else" : "then"), reason});
+    Values results = (arm == 0 ? then : otherwise)(*this);
+    origin = place;
+    return results;
+  };
+  const uint64_t newest_outer = variable("")->newest;
+  std::array<Graph, 2> arms;
+  for (size_t arm = 2; arm-- > 0;) {
+    GraphBuilder inner(this);
+    inner.graph_.facts.assume(arm == 0 ? open : ~open);
+    try {
+      std::vector<Output> outputs;
+      for (const Value& value : (arm == 0 ? then : otherwise)(inner)) outputs.push_back({"", value});
+      arms[arm] = inner.finish(std::move(outputs));
+    } catch (const Error& error) {
+      return take_only(1 - arm, std::string("it cannot run: ") + error.what());
+    }
+  }
+  const auto agree_in = [&](auto property) {
+    return std::ranges::equal(arms[0].outputs, arms[1].outputs, [&](const Output& a, const Output& b) {
+      return std::invoke(property, a.value) == std::invoke(property, b.value);
+    });
+  };
+  if (!agree_in(&Value::dtype)) fail("the branches differ in the number or the dtypes of their results");
+  if (!agree_in(&Value::rank))
+    return take_only(0, "its result has another rank than the then branch's, and ranks are fixed at compile time");
+  return join_arms(open, std::move(arms), newest_outer);
+}
+
+Values GraphBuilder::join_arms(const Expr& condition, std::array<Graph, 2> arms, uint64_t newest_outer) {
+  Branch branch{condition};
+  Values outputs;
+  for (size_t i = 0; i < arms[0].outputs.size(); ++i) {
+    const Value& first = arms[0].outputs[i].value;
+    Exprs shape = first.shape();
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis]->newest < newest_outer && same(shape[axis], arms[1].outputs[i].value.shape()[axis])) continue;
+      shape[axis] = branch.symbols.emplace_back(variable("size", DType::I64, Sort::Size));
+    }
+    outputs.push_back(remember({make_buffer("if", first.dtype(), shape)}));
+  }
+
+  Values captured;
+  for (size_t arm = 0; arm < 2; ++arm) {
+    std::unordered_set<Buffer> own;
+    const auto capture = [&](const Value& value) {
+      if (!own.contains(value.buffer) && std::ranges::count(captured, value.buffer, &Value::buffer) == 0)
+        captured.push_back(value);
+    };
+    for (const Node& node : arms[arm].nodes) {
+      std::ranges::for_each(node.inputs, capture);
+      for (const Value& output : node.outputs) own.insert(output.buffer);
+    }
+    for (const Output& output : arms[arm].outputs) capture(output.value);
+    branch.arms[arm] = std::make_shared<const Graph>(std::move(arms[arm]));
+  }
+  graph_.nodes.push_back({"if", std::move(captured), outputs, std::move(branch), origin, attributes});
+  return outputs;
+}
+
+/// Puts each check directly after the node that binds its newest symbol.
+void GraphBuilder::place_checks() {
+  std::vector<Node> nodes;
+  const auto add_checks_older_than = [&](uint64_t serial) {
+    std::erase_if(checks_, [&](const Expr& check) {
+      if (check->newest < serial) nodes.push_back({"require", {}, {}, Require{check}});
+      return check->newest < serial;
+    });
+  };
+  const auto next_symbol = [&](size_t from) {
+    for (size_t i = from; i < graph_.nodes.size(); ++i) {
+      if (const Exprs symbols = bound_symbols(graph_.nodes[i]); !symbols.empty()) return symbols[0]->newest;
+    }
+    return std::numeric_limits<uint64_t>::max();
+  };
+  add_checks_older_than(next_symbol(0));
+  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+    if (!bound_symbols(nodes.emplace_back(std::move(graph_.nodes[i]))).empty())
+      add_checks_older_than(next_symbol(i + 1));
+  }
+  graph_.nodes = std::move(nodes);
+}
+
+Graph GraphBuilder::finish(std::vector<Output> outputs) {
+  place_checks();
+  graph_.outputs = std::move(outputs);
+  remove_dead_nodes(graph_);
+  return std::move(graph_);
+}
+
+}  // namespace treadle

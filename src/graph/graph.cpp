@@ -1,0 +1,88 @@
+#include "graph/graph.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "ir/printer.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle {
+
+Stage stage_of(const Compute& compute, const Buffer& output) {
+  const Exprs at = vars_of(compute.axes);
+  Stage stage{output->name, compute.axes, {}, store(output, at, compute.value)};
+  if (compute.reduction.empty()) return stage;
+  stage.loops.insert(stage.loops.end(), compute.reduction.begin(), compute.reduction.end());
+  stage.init = store(output, at, identity_of(compute.reducer, output->dtype));
+  stage.body = store(output, at, apply(compute.reducer, {load(output, at), compute.value}));
+  return stage;
+}
+
+Loops loops_of(const Node& node) {
+  if (const auto* compute = node.as<Compute>()) return {{stage_of(*compute, node.outputs[0].buffer)}, {}};
+  return std::get<Loops>(node.definition);
+}
+
+Exprs bound_symbols(const Node& node) {
+  if (const auto* bind = node.as<Bind>()) return {bind->symbol};
+  if (const auto* branch = node.as<Branch>()) return branch->symbols;
+  return {};
+}
+
+void remove_dead_nodes(Graph& graph) {
+  std::unordered_set<Buffer> live;
+  for (const Output& output : graph.outputs) live.insert(output.value.buffer);
+  std::vector<Node> kept;
+  for (size_t i = graph.nodes.size(); i-- > 0;) {
+    Node& node = graph.nodes[i];
+    const auto is_live = [&](const Value& value) { return live.contains(value.buffer); };
+    if (!node.as<Require>() && bound_symbols(node).empty() && std::ranges::none_of(node.outputs, is_live)) continue;
+    for (const Value& input : node.inputs) live.insert(input.buffer);
+    kept.push_back(std::move(node));
+  }
+  std::ranges::reverse(kept);
+  graph.nodes = std::move(kept);
+}
+
+Substitution resolve(const Pins& pins, const Values& inputs) {
+  Exprs dimensions;
+  for (const Value& input : inputs) dimensions.insert(dimensions.end(), input.shape().begin(), input.shape().end());
+  const Exprs symbols = free_variables(dimensions);
+
+  Substitution sizes;
+  for (const auto& [name, size] : pins.dims) {
+    const auto symbol = std::ranges::find(symbols, name, [](const Expr& s) { return s->text; });
+    if (symbol == symbols.end()) {
+      fail("the model has no dimension named {}; its symbolic dimensions are {}", quote(name),
+           symbols.empty() ? "none" : join(symbols, [](const Expr& s) { return quote(s->text); }));
+    }
+    if (size < 0 || size > kMaxSize) fail("dimension {} cannot have the size {}", quote(name), size);
+    sizes.set(*symbol, size);
+  }
+  for (const auto& [name, shape] : pins.shapes) {
+    const auto input = std::ranges::find(inputs, name, &Value::name);
+    if (input == inputs.end()) {
+      fail("the model has no input {}; its inputs are {}", quote(name),
+           join(inputs, [](const Value& v) { return quote(v.name()); }));
+    }
+    at_place("input " + quote(name), [&] { element_count(shape); });
+    const Exprs before = sizes(input->shape());
+    for (size_t axis = 0; axis < std::min(shape.size(), before.size()); ++axis) {
+      if (before[axis]->op == Op::Var) sizes.set(before[axis], shape[axis]);
+    }
+    if (as_ints(sizes(input->shape())) != shape)
+      fail("input {}: the shape {} does not fit {}", quote(name), str(shape), str(before));
+  }
+  return sizes;
+}
+
+Graph pin(Graph graph, const Pins& pins) {
+  graph.pinned = resolve(pins, graph.inputs);
+  for (const Value& input : graph.inputs) {
+    for (const Expr& size : input.shape()) graph.facts.assume(eq(size, graph.pinned(size)));
+  }
+  return graph;
+}
+
+}  // namespace treadle

@@ -1,0 +1,135 @@
+#pragma once
+
+// The graph IR. Each node carries its own definition in loop IR, over the buffers of the values that it reads, so no
+// pass needs to know an op by name in order to fuse, fold or run it.
+
+#include <array>
+#include <variant>
+
+#include "arith/facts.h"
+#include "ir/stage.h"
+#include "ir/visit.h"
+#include "support/tensor.h"
+
+namespace treadle {
+
+/// Ops and kernels exist only for tensors in host memory; the importer refuses the other kinds by name.
+enum class ValueKind : uint8_t { Tensor, SparseTensor, Sequence, Optional };
+enum class MemorySpace : uint8_t { Host, Device };
+
+/// A value is identified by its buffer, which holds its name, dtype and logical shape. Its physical layout is chosen
+/// when the graph is fused.
+struct Value {
+  Buffer buffer;
+  std::shared_ptr<const Tensor> constant;
+  /// For a small tensor that is computed from sizes: each element as an expression over symbols, or null.
+  std::shared_ptr<const Exprs> elements;
+  ValueKind kind = ValueKind::Tensor;
+  MemorySpace space = MemorySpace::Host;
+
+  explicit operator bool() const { return buffer != nullptr; }
+  const std::string& name() const { return buffer->name; }
+  DType dtype() const { return buffer->dtype; }
+  const Exprs& shape() const { return buffer->shape; }
+  int rank() const { return static_cast<int>(shape().size()); }
+  /// One element.
+  Expr operator()(Exprs indices) const { return load(buffer, std::move(indices)); }
+};
+
+using Values = std::vector<Value>;
+
+struct Graph;
+
+/// One output, given by an expression for each element: `value`, or `value` folded over `reduction` by `reducer`.
+struct Compute {
+  std::vector<Loop> axes;
+  std::vector<Loop> reduction;
+  Op reducer = Op::Add;
+  Expr value;
+};
+
+/// Any number of outputs, written by explicit loops.
+struct Loops {
+  std::vector<Stage> stages;
+  std::vector<Buffer> temporaries;
+};
+
+/// Gives a symbol its value at run time. This is how a shape depends on data.
+struct Bind {
+  Expr symbol;
+  Expr value;
+};
+
+/// Fails the call unless a condition on symbols holds. `check` is a Check expression.
+struct Require {
+  Expr check;
+};
+
+/// Runs the first subgraph if the condition holds, else the second. They capture the node's inputs.
+struct Branch {
+  Expr condition;
+  std::array<std::shared_ptr<const Graph>, 2> arms;
+  Exprs symbols;  ///< The dimensions of the outputs that depend on the arm, and are bound here.
+};
+
+/// Where a node came from, for errors and profiles.
+struct Origin {
+  std::string name;
+  std::string place;  ///< As it starts an error: `node "a/b" (MatMul)`.
+};
+
+struct Node {
+  std::string op;
+  Values inputs;
+  Values outputs;
+  std::variant<Compute, Loops, Bind, Require, Branch> definition;
+  Origin origin;
+  Attributes attributes;
+
+  template <class Definition>
+  const Definition* as() const {
+    return std::get_if<Definition>(&definition);
+  }
+};
+
+struct Output {
+  std::string name;
+  Value value;
+};
+
+struct Graph {
+  Values inputs;  ///< Each dimension is a constant or a symbol. A subgraph has none.
+  std::vector<Node> nodes;
+  std::vector<Output> outputs;
+  Facts facts;          ///< Each holds from where its newest symbol is bound and checked.
+  Substitution pinned;  ///< Symbols of the inputs that must have one size.
+  std::map<std::string, std::string> metadata;
+  std::vector<std::string> defaulted_inputs;  ///< Inputs of the source whose default value is a constant here.
+};
+
+/// The stage that fills `output` by a Compute.
+Stage stage_of(const Compute& compute, const Buffer& output);
+/// The stages of a Compute or Loops node.
+Loops loops_of(const Node& node);
+/// The symbols that a node binds.
+Exprs bound_symbols(const Node& node);
+
+/// Drops the nodes that neither an output nor a symbol depends on.
+void remove_dead_nodes(Graph& graph);
+
+/// Sizes that a caller fixes: symbols by name, and whole inputs by name.
+struct Pins {
+  std::map<std::string, int64_t> dims;
+  std::map<std::string, std::vector<int64_t>> shapes;
+};
+
+/// The values that `pins` gives the symbols of `inputs`. A name or size that does not fit them is an `Error`.
+Substitution resolve(const Pins& pins, const Values& inputs);
+Graph pin(Graph graph, const Pins& pins);
+
+std::string str(const Graph& graph);
+
+/// Runs the graph node by node in the interpreter, with no optimisation: the oracle for the compiler.
+std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inputs);
+
+}  // namespace treadle

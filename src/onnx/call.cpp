@@ -1,0 +1,101 @@
+#include "onnx/call.h"
+
+#include <algorithm>
+
+#include "graph/tracking.h"
+#include "ir/printer.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle::onnx {
+namespace {
+
+/// Such a vector has an entry per axis, or per output.
+constexpr int64_t kLongestVector = 1 << 16;
+
+int64_t vector_length(const GraphBuilder& g, const Value& value) {
+  if (!is_signed(value.dtype()))
+    fail("{} must hold signed integers, but it is {}", quote(value.name()), str(value.dtype()));
+  const auto length = as_int(g.facts().simplify(product(value.shape())));
+  if (value.rank() > 1 || !length || *length > kLongestVector) {
+    fail("{} must be a short vector of fixed length, since ranks are fixed at compile time, but its shape is {}",
+         quote(value.name()), str(value.shape()));
+  }
+  return *length;
+}
+
+}  // namespace
+
+const Value& Call::operator[](size_t input) const {
+  if (!optional(input)) fail("input {} is missing", input);
+  return inputs[input];
+}
+
+const Values& Call::all() const {
+  for (size_t input = 0; input < std::max<size_t>(inputs.size(), 1); ++input) (*this)[input];
+  return inputs;
+}
+
+Expr Call::scalar(size_t input) const {
+  const Value& value = (*this)[input];
+  g.require(eq(product(value.shape()), 1), "{} must have one element, but its shape is {}",
+            {quote(value.name()), value.shape()});
+  return g.element(value, 0);
+}
+
+Exprs Call::sizes(size_t input) const {
+  Exprs sizes(vector_length(g, (*this)[input]));
+  for (int64_t i = 0; i < std::ssize(sizes); ++i) sizes[i] = g.to_index(cast(DType::I64, g.element(inputs[input], i)));
+  return sizes;
+}
+
+Ints Call::constants(size_t input) const {
+  const Value& value = (*this)[input];
+  Ints numbers(vector_length(g, value));
+  for (int64_t i = 0; i < std::ssize(numbers); ++i) {
+    const Expr element = known_element(value, i);
+    const auto known = element ? as_int(g.facts().simplify(element)) : std::nullopt;
+    if (!known) fail("{} decides ranks or axes, so it must be a constant", quote(value.name()));
+    numbers[i] = *known;
+  }
+  return numbers;
+}
+
+std::optional<Ints> Call::constants(const std::string& attribute, size_t input) const {
+  if (has(attribute)) return integers(attribute);
+  return optional(input) ? std::optional(constants(input)) : std::nullopt;
+}
+
+std::optional<Exprs> Call::sizes(const std::string& attribute, size_t input) const {
+  if (!has(attribute)) return optional(input) ? std::optional(sizes(input)) : std::nullopt;
+  Exprs sizes;
+  for (int64_t size : integers(attribute)) sizes.push_back(g.to_index(size));
+  return sizes;
+}
+
+const AttributeProto& Call::attribute(const std::string& name) const {
+  if (!has(name)) fail("the attribute {} is missing", quote(name));
+  return node.attributes.at(name);
+}
+
+int64_t Call::integer(const std::string& name, std::optional<int64_t> otherwise) const {
+  const auto value = has(name) || !otherwise ? attribute(name).integer : otherwise;
+  if (!value) fail("the attribute {} must be an integer", quote(name));
+  return *value;
+}
+
+double Call::real(const std::string& name, double otherwise) const {
+  const auto value = has(name) ? attribute(name).real : otherwise;
+  if (!value) fail("the attribute {} must be a float", quote(name));
+  return *value;
+}
+
+size_t Call::choice(const std::string& name, const std::vector<std::string>& choices) const {
+  const std::string text = has(name) ? attribute(name).text.value_or("") : choices[0];
+  const auto found = std::ranges::find(choices, text);
+  if (found == choices.end())
+    fail("the attribute {} is {}, but it must be one of {}", quote(name), quote(text), join(choices));
+  return found - choices.begin();
+}
+
+}  // namespace treadle::onnx

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+
+#include "onnx/reader.h"
+#include "ops/common.h"
+
+namespace treadle::onnx {
+
+using ops::Ints;
+
+/// One node as an importer sees it. Each accessor raises an `Error` if what it asks for is missing or of the wrong
+/// kind.
+struct Call {
+  GraphBuilder& g;
+  const NodeProto& node;
+  int64_t opset;
+  Values inputs;  ///< Null where an optional input is left out.
+  std::function<Values(GraphBuilder&, const GraphProto&)> import_subgraph;
+
+  const Value& operator[](size_t input) const;
+  Value optional(size_t input) const { return input < inputs.size() ? inputs[input] : Value(); }
+  /// Every input, of which there is at least one.
+  const Values& all() const;
+
+  /// The one element of an input, as an expression over symbols.
+  Expr scalar(size_t input) const;
+  /// The elements of an integer vector of fixed length, as indices.
+  Exprs sizes(size_t input) const;
+  /// The same, for a vector that decides ranks or axes, and so must be known at compile time.
+  Ints constants(size_t input) const;
+  /// What older opsets give as an attribute, and newer ones as an input.
+  std::optional<Ints> constants(const std::string& attribute, size_t input) const;
+  std::optional<Exprs> sizes(const std::string& attribute, size_t input) const;
+
+  bool has(const std::string& attribute) const { return node.attributes.contains(attribute); }
+  const AttributeProto& attribute(const std::string& name) const;
+  int64_t integer(const std::string& name, std::optional<int64_t> otherwise = {}) const;
+  bool flag(const std::string& name, bool otherwise = false) const { return integer(name, otherwise) != 0; }
+  double real(const std::string& name, double otherwise) const;
+  Ints integers(const std::string& name) const { return has(name) ? attribute(name).integers : Ints(); }
+  /// The position of a string attribute among `choices`. The first is the default.
+  size_t choice(const std::string& name, const std::vector<std::string>& choices) const;
+};
+
+/// What an importer returns: one value, or one for each output.
+struct Results {
+  Results(const Value& value) : values{value} {}
+  Results(Values all) : values(std::move(all)) {}
+  Values values;
+};
+
+struct Importer {
+  std::string_view op;
+  Results (*run)(const Call&);
+};
+
+std::span<const Importer> elementwise_importers();
+std::span<const Importer> tensor_importers();
+std::span<const Importer> nn_importers();
+
+}  // namespace treadle::onnx

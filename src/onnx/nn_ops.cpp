@@ -1,0 +1,114 @@
+// Reductions, scans and the layers of neural networks.
+
+#include "onnx/call.h"
+#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/movement.h"
+#include "ops/normalization.h"
+#include "ops/reduction.h"
+#include "ops/scan.h"
+#include "ops/window.h"
+#include "support/error.h"
+
+namespace treadle::onnx {
+namespace {
+
+using namespace ops;
+
+Ints reduced_axes(const Call& c) {
+  const Ints axes = c.constants("axes", 1).value_or(Ints());
+  return axes.empty() && !c.flag("noop_with_empty_axes") ? axis_range(0, c[0].rank()) : axes;
+}
+
+bool keeps_dims(const Call& c) { return c.flag("keepdims", true); }
+
+template <Op Reducer>
+Results import_reduce(const Call& c) {
+  return reduce(c.g, Reducer, c[0], reduced_axes(c), keeps_dims(c));
+}
+
+template <int Order, bool TakeRoot>
+Results import_norm(const Call& c) {
+  return norm(c.g, c[0], Order, TakeRoot, reduced_axes(c), keeps_dims(c));
+}
+
+template <Op Which>
+Results import_arg_extremum(const Call& c) {
+  return arg_extremum(c.g, Which, c[0], c.integer("axis", 0), keeps_dims(c), c.flag("select_last_index"));
+}
+
+/// Before opset 13, softmax flattened everything from the axis on.
+Ints softmax_axes(const Call& c) {
+  const int axis = normalize_axis(c.integer("axis", c.opset >= 13 ? -1 : 1), c[0].rank());
+  return axis_range(axis, c.opset >= 13 ? axis + 1 : c[0].rank());
+}
+
+Window window_of(const Call& c) {
+  const size_t mode = c.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"});
+  return {.size = c.integers("kernel_shape"),
+          .strides = c.integers("strides"),
+          .dilations = c.integers("dilations"),
+          .pads = mode == 0 ? c.integers("pads") : Ints(),
+          .padding = mode == 3 ? Window::Padding::Explicit : static_cast<Window::Padding>(mode),
+          .ceil_mode = c.flag("ceil_mode")};
+}
+
+Results import_batch_norm(const Call& c) {
+  if (c.flag("training_mode") || c.node.outputs.size() > 1) fail("training mode is not supported");
+  return batch_norm(c.g, c[0], c[1], c[2], c[3], c[4], c.real("epsilon", 1e-5F));
+}
+
+Results import_cumsum(const Call& c) {
+  const Ints axis = c.constants(1);
+  if (axis.size() != 1) fail("one axis is needed, but {} are given", axis.size());
+  return cumsum(c.g, c[0], axis[0], c.flag("exclusive"), c.flag("reverse"));
+}
+
+Results import_gemm(const Call& c) {
+  const Value a = c.flag("transA") ? transpose(c.g, c[0], {1, 0}) : c[0];
+  const Value b = c.flag("transB") ? transpose(c.g, c[1], {1, 0}) : c[1];
+  return gemm(c.g, a, b, c.optional(2), c.real("alpha", 1), c.real("beta", 1));
+}
+
+Results import_layer_norm(const Call& c) {
+  Values results = layer_norm(c.g, c[0], c[1], c.optional(2), c.integer("axis", -1), c.real("epsilon", 1e-5F));
+  for (size_t i = 1; i < results.size() && i < c.node.outputs.size(); ++i)
+    results[i] = astype(c.g, results[i], dtype_of(c.integer("stash_type", 1)));
+  return results;
+}
+
+constexpr Importer kImporters[] = {
+    {"ArgMax", import_arg_extremum<Op::Max>},
+    {"ArgMin", import_arg_extremum<Op::Min>},
+    {"AveragePool",
+     [](const Call& c) -> Results { return average_pool(c.g, c[0], window_of(c), c.flag("count_include_pad")); }},
+    {"BatchNormalization", import_batch_norm},
+    {"Conv",
+     [](const Call& c) -> Results {
+       return conv(c.g, c[0], c[1], c.optional(2), window_of(c), c.integer("group", 1));
+     }},
+    {"CumSum", import_cumsum},
+    {"Gemm", import_gemm},
+    {"GlobalAveragePool", [](const Call& c) -> Results { return mean(c.g, c[0], axis_range(2, c[0].rank()), true); }},
+    {"GlobalMaxPool",
+     [](const Call& c) -> Results { return reduce(c.g, Op::Max, c[0], axis_range(2, c[0].rank()), true); }},
+    {"LayerNormalization", import_layer_norm},
+    {"LogSoftmax", [](const Call& c) -> Results { return log_softmax(c.g, c[0], softmax_axes(c)); }},
+    {"MatMul", [](const Call& c) -> Results { return matmul(c.g, c[0], c[1]); }},
+    {"MaxPool", [](const Call& c) -> Results { return max_pool(c.g, c[0], window_of(c)); }},
+    {"ReduceL1", import_norm<1, false>},
+    {"ReduceL2", import_norm<2, true>},
+    {"ReduceMax", import_reduce<Op::Max>},
+    {"ReduceMean", [](const Call& c) -> Results { return mean(c.g, c[0], reduced_axes(c), keeps_dims(c)); }},
+    {"ReduceMin", import_reduce<Op::Min>},
+    {"ReduceProd", import_reduce<Op::Mul>},
+    {"ReduceSum", import_reduce<Op::Add>},
+    {"ReduceSumSquare", import_norm<2, false>},
+    {"Softmax", [](const Call& c) -> Results { return softmax(c.g, c[0], softmax_axes(c)); }},
+};
+
+}  // namespace
+
+std::span<const Importer> nn_importers() { return kImporters; }
+
+}  // namespace treadle::onnx

@@ -1,0 +1,81 @@
+#pragma once
+
+// Reads the parts of an ONNX file that the importer needs. Tensor data stays where it is in the file.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/tensor.h"
+
+namespace treadle::onnx {
+
+struct TensorProto {
+  std::string name;
+  int type = 0;
+  std::vector<int64_t> shape;
+  std::optional<Bytes> raw;
+  std::vector<int64_t> integers;  ///< The fields that older files use in place of `raw`.
+  std::vector<double> reals;
+};
+
+struct GraphProto;
+
+struct AttributeProto {
+  std::optional<int64_t> integer;
+  std::optional<double> real;
+  std::optional<std::string> text;
+  std::vector<int64_t> integers;
+  std::vector<double> reals;
+  std::optional<TensorProto> tensor;
+  std::shared_ptr<GraphProto> graph;
+};
+
+struct NodeProto {
+  std::string name;
+  std::string op;
+  std::string domain;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::map<std::string, AttributeProto> attributes;
+  std::map<std::string, std::string> metadata;
+};
+
+struct DimensionProto {
+  int64_t size = -1;
+  std::string name;
+};
+
+struct ValueProto {
+  std::string name;
+  std::string kind = "a value with no type";  ///< Empty for a tensor.
+  int type = 0;
+  std::optional<std::vector<DimensionProto>> shape;
+};
+
+struct GraphProto {
+  std::vector<NodeProto> nodes;
+  std::vector<TensorProto> initializers;
+  std::vector<ValueProto> inputs;
+  std::vector<ValueProto> outputs;
+  bool has_sparse_initializers = false;
+};
+
+struct ModelProto {
+  GraphProto graph;
+  int64_t opset = 0;  ///< Of the default domain.
+  std::map<std::string, std::string> metadata;
+  Bytes bytes;
+  std::map<std::string, Bytes> external_files;  ///< By the location that the model gives.
+};
+
+/// `folder` is where external data is looked for; a model given as bytes has none. If the bytes are something else
+/// that people mistake for a model, the error says what.
+ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& folder);
+
+/// An unsupported element type is an `Error`.
+DType dtype_of(int64_t type);
+Tensor to_tensor(const TensorProto& proto);
+
+}  // namespace treadle::onnx

@@ -1,0 +1,159 @@
+// Ops that make, rearrange or index tensors, and control flow.
+
+#include <algorithm>
+
+#include "onnx/call.h"
+#include "ops/compaction.h"
+#include "ops/creation.h"
+#include "ops/gather.h"
+#include "ops/movement.h"
+#include "support/error.h"
+
+namespace treadle::onnx {
+namespace {
+
+using namespace ops;
+
+template <class T>
+T required(std::optional<T> value, std::string_view name) {
+  if (!value) fail("{} is missing", name);
+  return std::move(*value);
+}
+
+Results import_constant(const Call& c) {
+  if (c.has("value")) return c.g.constant(to_tensor(required(c.attribute("value").tensor, "the tensor")));
+  if (c.has("value_int")) return c.g.from_elements({c.integer("value_int")}, DType::I64, {});
+  if (c.has("value_ints")) return vector_of(c.g, to_exprs(c.integers("value_ints")));
+  if (c.has("value_float")) return c.g.scalar(DType::F32, c.real("value_float", 0));
+  if (!c.has("value_floats")) fail("only dense numeric constants are supported");
+  const std::vector<double>& reals = c.attribute("value_floats").reals;
+  return c.g.constant(to_tensor({.type = 1, .shape = {std::ssize(reals)}, .reals = reals}));
+}
+
+Results import_constant_of_shape(const Call& c) {
+  if (!c.has("value")) return full(c.g, c.sizes(0), number(DType::F32, 0));
+  const Tensor value = to_tensor(required(c.attribute("value").tensor, "the tensor"));
+  if (value.count() != 1) fail("the value must have one element, but it has {}", value.count());
+  return full(c.g, c.sizes(0), {value.dtype, value.get(0)});
+}
+
+Results import_if(const Call& c) {
+  const auto arm = [&](const char* name) {
+    const auto& graph = c.attribute(name).graph;
+    if (!graph) fail("the attribute \"{}\" must be a graph", name);
+    if (graph->outputs.size() != c.node.outputs.size())
+      fail("the {} has {} outputs, but the node has {}", name, graph->outputs.size(), c.node.outputs.size());
+    return [&c, graph](GraphBuilder& inner) { return c.import_subgraph(inner, *graph); };
+  };
+  return c.g.branch(cast(DType::Bool, c.scalar(0)), arm("then_branch"), arm("else_branch"));
+}
+
+Results import_pad(const Call& c) {
+  const Value& x = c[0];
+  const Exprs pads = required(c.sizes("pads", 1), "pads");
+  const Ints axes = c.optional(3) ? c.constants(3) : axis_range(0, x.rank());
+  axis_mask(axes, x.rank());
+  if (pads.size() != 2 * axes.size())
+    fail("{} axes need {} pads, but {} are given", axes.size(), 2 * axes.size(), pads.size());
+  Exprs before(x.rank(), 0);
+  Exprs after(x.rank(), 0);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    before[normalize_axis(axes[i], x.rank())] = pads[i];
+    after[normalize_axis(axes[i], x.rank())] = pads[i + axes.size()];
+  }
+  const Expr fill = cast(x.dtype(), c.optional(2) ? c.scalar(2) : c.real("value", 0));
+  return pad(c.g, x, before, after, fill,
+             static_cast<PadMode>(c.choice("mode", {"constant", "edge", "reflect", "wrap"})));
+}
+
+Results import_range(const Call& c) {
+  const Expr start = c.scalar(0);
+  const Expr end = c.scalar(1);
+  return arange(c.g, start, end, c.scalar(2));
+}
+
+Results import_shape(const Call& c) {
+  const int64_t rank = c[0].rank();
+  const auto position = [&](int64_t axis) {
+    return static_cast<int>(std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank));
+  };
+  const int start = position(c.integer("start", 0));
+  return vector_of(c.g, part(c[0].shape(), start, std::max(start, position(c.integer("end", rank)))));
+}
+
+Results import_slice(const Call& c) {
+  const Exprs starts = required(c.sizes("starts", 1), "starts");
+  const Exprs ends = required(c.sizes("ends", 2), "ends");
+  const Ints axes = c.constants("axes", 3).value_or(axis_range(0, std::ssize(starts)));
+  const Exprs steps = c.optional(4) ? c.sizes(4) : Exprs(starts.size(), 1);
+  if (ends.size() != starts.size() || axes.size() != starts.size() || steps.size() != starts.size()) {
+    fail("starts, ends, axes and steps must have one length, but they have {}, {}, {} and {}", starts.size(),
+         ends.size(), axes.size(), steps.size());
+  }
+  std::vector<Span> spans;
+  for (size_t i = 0; i < starts.size(); ++i) spans.push_back({axes[i], starts[i], ends[i], steps[i]});
+  return slice(c.g, c[0], spans);
+}
+
+Results import_split(const Call& c) {
+  const int axis = normalize_axis(c.integer("axis", 0), c[0].rank());
+  const int64_t count = std::ssize(c.node.outputs);
+  if (count == 0 || c.integer("num_outputs", count) != count)
+    fail("num_outputs does not match the node's {} outputs", count);
+  const Expr& length = c[0].shape()[axis];
+  Exprs even(count, ceil_div(length, count));
+  if (c.opset >= 18) even.back() = length - even[0] * (count - 1);
+  const Exprs sizes = c.sizes("split", 1).value_or(even);
+  if (std::ssize(sizes) != count) fail("{} sizes are given for {} outputs", sizes.size(), count);
+  return split(c.g, c[0], axis, sizes);
+}
+
+Results import_transpose(const Call& c) {
+  Ints reversed = axis_range(0, c[0].rank());
+  std::ranges::reverse(reversed);
+  return transpose(c.g, c[0], c.has("perm") ? c.integers("perm") : reversed);
+}
+
+Results import_squeeze(const Call& c) {
+  const auto axes = c.constants("axes", 1);
+  return squeeze(c.g, c[0], axes && !axes->empty() ? axes : std::nullopt);
+}
+
+constexpr Importer kImporters[] = {
+    {"Concat", [](const Call& c) -> Results { return concatenate(c.g, c.all(), c.integer("axis")); }},
+    {"Constant", import_constant},
+    {"ConstantOfShape", import_constant_of_shape},
+    {"Expand", [](const Call& c) -> Results { return expand(c.g, c[0], c.sizes(1)); }},
+    {"Flatten", [](const Call& c) -> Results { return flatten(c.g, c[0], c.integer("axis", 1)); }},
+    {"Gather", [](const Call& c) -> Results { return take(c.g, c[0], c[1], c.integer("axis", 0)); }},
+    {"GatherElements", [](const Call& c) -> Results { return gather_elements(c.g, c[0], c[1], c.integer("axis", 0)); }},
+    {"GatherND", [](const Call& c) -> Results { return gather_nd(c.g, c[0], c[1], c.integer("batch_dims", 0)); }},
+    {"If", import_if},
+    {"NonZero", [](const Call& c) -> Results { return nonzero(c.g, c[0]); }},
+    {"Pad", import_pad},
+    {"Range", import_range},
+    {"Reshape",
+     [](const Call& c) -> Results {
+       return reshape(c.g, c[0], c.flag("allowzero") ? c.sizes(1) : copy_zero_dimensions(c.g, c[0], c.sizes(1)));
+     }},
+    {"Shape", import_shape},
+    {"Size", [](const Call& c) -> Results { return c.g.from_elements({product(c[0].shape())}, DType::I64, {}); }},
+    {"Slice", import_slice},
+    {"Split", import_split},
+    {"Squeeze", import_squeeze},
+    {"Tile", [](const Call& c) -> Results { return tile(c.g, c[0], c.sizes(1)); }},
+    {"Transpose", import_transpose},
+    {"Trilu",
+     [](const Call& c) -> Results {
+       return triangle(c.g, c[0], c.optional(1) ? c.g.to_index(cast(DType::I64, c.scalar(1))) : 0,
+                       c.flag("upper", true));
+     }},
+    {"Unsqueeze",
+     [](const Call& c) -> Results { return expand_dims(c.g, c[0], required(c.constants("axes", 1), "axes")); }},
+};
+
+}  // namespace
+
+std::span<const Importer> tensor_importers() { return kImporters; }
+
+}  // namespace treadle::onnx

@@ -1,0 +1,65 @@
+#include "ops/matmul.h"
+
+#include <cmath>
+
+#include "ir/printer.h"
+#include "ops/elementwise.h"
+#include "support/error.h"
+
+namespace treadle::ops {
+namespace {
+
+/// The product in the accumulator's dtype.
+Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b) {
+  require_numeric(a);
+  require_same_dtype({a, b});
+  require_rank_at_least(a, 1);
+  require_rank_at_least(b, 1);
+  const bool has_rows = a.rank() > 1;
+  const bool has_columns = b.rank() > 1;
+  const Expr& depth = a.shape().back();
+  const Expr& b_depth = b.shape()[has_columns ? b.rank() - 2 : 0];
+  g.require(eq(depth, b_depth), "cannot multiply {} by {}: {} != {}", {a.shape(), b.shape(), depth, b_depth});
+  const Exprs a_batch = part(a.shape(), 0, has_rows ? -2 : 0);
+  const Exprs b_batch = part(b.shape(), 0, has_columns ? -2 : 0);
+  const Exprs batch = broadcast_shapes(g, a_batch, b_batch);
+
+  Exprs shape = batch;
+  if (has_rows) shape.push_back(a.shape()[a.rank() - 2]);
+  if (has_columns) shape.push_back(b.shape().back());
+  const DType working = accumulator_type(a.dtype());
+  return g.reduce("matmul", shape, Op::Add, {depth}, [&](Indices i, Indices k) {
+    const Exprs in_a = joined(broadcast_indices(g, a_batch, batch, i), has_rows ? Exprs{i[batch.size()], k[0]} : k);
+    const Exprs in_b = joined(broadcast_indices(g, b_batch, batch, i), has_columns ? Exprs{k[0], i.back()} : k);
+    return cast(working, a(in_a)) * cast(working, b(in_b));
+  });
+}
+
+Value scaled(GraphBuilder& g, const Value& x, double factor) {
+  if (factor == 1) return x;
+  if (is_integer(x.dtype()) && factor != std::floor(factor)) fail("integers cannot be scaled by {}", factor);
+  return multiply(g, x, g.scalar(x.dtype(), factor));
+}
+
+}  // namespace
+
+Value matmul(GraphBuilder& g, const Value& a, const Value& b) {
+  return astype(g, accumulate_product(g, a, b), a.dtype());
+}
+
+Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, double alpha, double beta) {
+  if (a.rank() != 2 || b.rank() != 2)
+    fail("the operands must be matrices, but their shapes are {} and {}", str(a.shape()), str(b.shape()));
+  require_same_dtype({a, b, c});
+  Value result = scaled(g, accumulate_product(g, a, b), alpha);
+  if (c && beta != 0) {
+    require_broadcastable(g, c, result.shape());
+    const Value addend = scaled(g, astype(g, c, result.dtype()), beta);
+    result = g.compute("add", result.shape(), [&](Indices i) {
+      return result(i) + addend(broadcast_indices(g, c.shape(), result.shape(), i));
+    });
+  }
+  return astype(g, result, a.dtype());
+}
+
+}  // namespace treadle::ops

@@ -1,0 +1,42 @@
+#pragma once
+
+// Ops that only rearrange elements. Most are views: fusion turns them into index arithmetic in their consumers.
+
+#include "ops/common.h"
+
+namespace treadle::ops {
+
+/// One dimension may be -1, which stands for what is left.
+Value reshape(GraphBuilder& g, const Value& x, Exprs shape);
+/// A shape in which a 0 stands for the dimension of `x` at that position, as in ONNX, with those filled in.
+Exprs copy_zero_dimensions(GraphBuilder& g, const Value& x, Exprs shape);
+/// A matrix whose rows are the dimensions before `axis`.
+Value flatten(GraphBuilder& g, const Value& x, int64_t axis);
+/// With no axes, drops the dimensions that are known to be 1, and checks that no other is.
+Value squeeze(GraphBuilder& g, const Value& x, const std::optional<Ints>& axes);
+Value expand_dims(GraphBuilder& g, const Value& x, const Ints& axes);
+Value transpose(GraphBuilder& g, const Value& x, const Ints& permutation);
+/// Broadcasts `x` and `shape` against each other.
+Value expand(GraphBuilder& g, const Value& x, const Exprs& shape);
+Value tile(GraphBuilder& g, const Value& x, const Exprs& repeats);
+
+/// Python's `start:end:step` on one axis.
+struct Span {
+  int64_t axis = 0;
+  Expr start;
+  Expr end;
+  Expr step = 1;
+};
+Value slice(GraphBuilder& g, const Value& x, const std::vector<Span>& spans);
+Values split(GraphBuilder& g, const Value& x, int64_t axis, const Exprs& sizes);
+Value concatenate(GraphBuilder& g, const Values& parts, int64_t axis);
+
+enum class PadMode : uint8_t { Constant, Edge, Reflect, Wrap };
+/// `before` and `after` have an entry per axis; a negative one crops. `fill` is a scalar of the dtype of `x`.
+Value pad(GraphBuilder& g, const Value& x, const Exprs& before, const Exprs& after, const Expr& fill,
+          PadMode mode = PadMode::Constant);
+
+/// Zeroes what is below (if `upper`) or above the given diagonal of the last two axes.
+Value triangle(GraphBuilder& g, const Value& x, const Expr& diagonal, bool upper);
+
+}  // namespace treadle::ops

@@ -1,0 +1,91 @@
+#include "ops/reduction.h"
+
+#include "ops/elementwise.h"
+
+namespace treadle::ops {
+namespace {
+
+/// How a reduction's axes map to those of its operand.
+struct Split {
+  std::vector<bool> is_reduced;
+  bool keep_dims;
+  Exprs shape;
+  Exprs extents;
+
+  Split(const Value& x, const Ints& axes, bool keep) : is_reduced(axis_mask(axes, x.rank())), keep_dims(keep) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      (is_reduced[axis] ? extents : shape).push_back(x.shape()[axis]);
+      if (is_reduced[axis] && keep_dims) shape.emplace_back(1);
+    }
+  }
+
+  Exprs source(Indices i, Indices k) const {
+    Exprs at;
+    auto kept = i.begin();
+    auto reduced = k.begin();
+    for (bool reduces : is_reduced) {
+      at.push_back(reduces ? *reduced++ : *kept);
+      if (!reduces || keep_dims) ++kept;
+    }
+    return at;
+  }
+};
+
+/// In the accumulator's dtype.
+Value accumulate(GraphBuilder& g, Op reducer, const Value& x, const Split& split,
+                 const std::function<Expr(const Expr&)>& term) {
+  if (reducer == Op::Add || reducer == Op::Mul) require_numeric(x);
+  const char* name = reducer == Op::Add ? "sum" : reducer == Op::Mul ? "prod" : reducer == Op::Min ? "min" : "max";
+  return g.reduce(name, split.shape, reducer, split.extents,
+                  [&](Indices i, Indices k) { return term(cast(accumulator_type(x.dtype()), x(split.source(i, k)))); });
+}
+
+}  // namespace
+
+Value reduce(GraphBuilder& g, Op reducer, const Value& x, const Ints& axes, bool keep_dims) {
+  return astype(g, accumulate(g, reducer, x, {x, axes, keep_dims}, std::identity()), x.dtype());
+}
+
+Value mean(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_dims) {
+  const Split split(x, axes, keep_dims);
+  const Value total = accumulate(g, Op::Add, x, split, std::identity());
+  return elementwise(g, "mean", {total}, [&](const Exprs& e) {
+    return cast(x.dtype(), apply(is_float(x.dtype()) ? Op::Div : Op::TruncDiv,
+                                 {e[0], cast(total.dtype(), product(split.extents))}));
+  });
+}
+
+Value norm(GraphBuilder& g, const Value& x, int order, bool take_root, const Ints& axes, bool keep_dims) {
+  const Value total = accumulate(g, Op::Add, x, {x, axes, keep_dims},
+                                 [&](const Expr& e) { return order == 1 ? apply(Op::Abs, {e}) : e * e; });
+  if (!take_root) return astype(g, total, x.dtype());
+  return elementwise(g, "sqrt", {total}, [&](const Exprs& e) {
+    return cast(x.dtype(), apply(Op::Sqrt, {is_float(x.dtype()) ? e[0] : cast(DType::F64, e[0])}));
+  });
+}
+
+Value arg_extremum(GraphBuilder& g, Op which, const Value& x, int64_t axis, bool keep_dims, bool last_of_equals) {
+  const Split split(x, {axis}, keep_dims);
+  const Expr& size = split.extents[0];
+  g.require(size > 0, "there is no extreme element on the empty axis {} of {}", {Expr(axis), x.shape()});
+  const char* name = which == Op::Max ? "argmax" : "argmin";
+  const Value position = g.declare(name, DType::I64, split.shape);
+  const Buffer best = make_buffer("best", x.dtype(), position.shape());
+
+  Stage stage{name, make_loops("i", position.shape())};
+  const Exprs i = vars_of(stage.loops);
+  const Expr k = stage.loops.emplace_back(make_loops("k", {size}, LoopMark::Reduction)[0]).var;
+  stage.init = block(
+      {store(best, i, identity_of(which, x.dtype())), store(position.buffer, i, last_of_equals ? Expr(-1) : size)});
+  // Ties go by position, not by who came first, so the elements may be visited in any order.
+  const Expr value = x(split.source(i, {k}));
+  const Expr held = load(best, i);
+  const Expr beats = (which == Op::Max ? value > held : value < held) | (ne(value, value) & eq(held, held));
+  const Expr ties = eq(value, held) | (ne(value, value) & ne(held, held));
+  stage.body = if_then(beats | (ties & (last_of_equals ? k > position(i) : k < position(i))),
+                       block({store(best, i, value), store(position.buffer, i, k)}));
+  g.add_loops(name, {position}, {{stage}, {best}});
+  return position;
+}
+
+}  // namespace treadle::ops

@@ -1,0 +1,149 @@
+#include "ops/window.h"
+
+#include <algorithm>
+
+#include "ir/printer.h"
+#include "ops/elementwise.h"
+#include "ops/movement.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle::ops {
+namespace {
+
+Ints checked_list(const Ints& given, size_t count, int64_t least, std::string_view name) {
+  if (given.empty() && name != "window size") return Ints(count, least);
+  if (given.size() != count) fail("the {} {} must have {} entries", name, str(given), count);
+  const auto is_valid = [&](int64_t n) { return n >= least && n < (1 << 20); };
+  if (!std::ranges::all_of(given, is_valid))
+    fail("the {} {} must be at least {} and below 2^20", name, str(given), least);
+  return given;
+}
+
+/// Where a window goes on one tensor.
+struct Geometry {
+  Ints size;
+  Ints strides;
+  Ints dilations;
+  Exprs before;  ///< These have an entry per spatial axis.
+  Exprs after;
+  Exprs overhang;  ///< Further padding after, for a last window that `ceil_mode` keeps.
+  Exprs positions;
+
+  Geometry(GraphBuilder& g, const Value& x, const Window& window) {
+    require_rank_at_least(x, 3);
+    const size_t rank = x.shape().size() - 2;
+    size = checked_list(window.size, rank, 1, "window size");
+    strides = checked_list(window.strides, rank, 1, "strides");
+    dilations = checked_list(window.dilations, rank, 1, "dilations");
+    const Ints pads = checked_list(window.pads, 2 * rank, 0, "pads");
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const Expr& length = x.shape()[axis + 2];
+      const int64_t reach = ((size[axis] - 1) * dilations[axis]) + 1;
+      const int64_t stride = strides[axis];
+      Expr count = ceil_div(length, stride);
+      if (window.padding == Window::Padding::Explicit) {
+        before.emplace_back(pads[axis]);
+        after.emplace_back(pads[axis + rank]);
+        const Expr slack = length + before[axis] + after[axis] - reach;
+        count = (window.ceil_mode ? ceil_div(slack, stride) : slack / stride) + 1;
+        if (window.ceil_mode) count = count - cast(DType::I64, (count - 1) * stride >= length + before[axis]);
+      } else {
+        const Expr total = max((count - 1) * stride + reach - length, 0);
+        before.push_back((window.padding == Window::Padding::SameLower ? total + 1 : total) / 2);
+        after.push_back(total - before[axis]);
+      }
+      g.require(count > 0, "the window {} does not fit the input {}", {to_exprs(size), x.shape()});
+      positions.push_back(g.facts().simplify(count));
+      overhang.push_back(window.ceil_mode ? max((count - 1) * stride + reach - length - before[axis] - after[axis], 0)
+                                          : 0);
+    }
+  }
+
+  Value padded(GraphBuilder& g, const Value& x, const Expr& fill) const {
+    Exprs ends = {0, 0};
+    for (size_t axis = 0; axis < after.size(); ++axis) ends.push_back(after[axis] + overhang[axis]);
+    return pad(g, x, g.facts().simplify(joined({0, 0}, before)), g.facts().simplify(ends), fill);
+  }
+
+  /// The element of the padded tensor at `tap` of the window for the result's element `at`.
+  Exprs source(Indices at, const Expr& channel, Indices tap) const {
+    Exprs indices = {at[0], channel};
+    for (size_t axis = 0; axis < size.size(); ++axis)
+      indices.push_back(at[axis + 2] * strides[axis] + tap[axis] * dilations[axis]);
+    return indices;
+  }
+};
+
+Value pool(GraphBuilder& g, const std::string& name, const Value& x, const Geometry& geometry, Op reducer) {
+  const Value padded = geometry.padded(g, x, identity_of(reducer, x.dtype()));
+  return g.reduce(
+      name, joined(part(x.shape(), 0, 2), geometry.positions), reducer, to_exprs(geometry.size),
+      [&](Indices i, Indices k) { return cast(accumulator_type(x.dtype()), padded(geometry.source(i, i[1], k))); });
+}
+
+}  // namespace
+
+Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups) {
+  require_numeric(x);
+  require_same_dtype({x, weight, bias});
+  require_rank_at_least(x, 3);
+  if (weight.rank() != x.rank())
+    fail("the input {} and the weight {} differ in rank", str(x.shape()), str(weight.shape()));
+  const auto taps = as_ints(g.facts().simplify(part(weight.shape(), 2)));
+  if (!taps) fail("the window of the weight {} must have a fixed size", str(weight.shape()));
+  if (!window.size.empty() && window.size != *taps)
+    fail("the window size {} is not that of the weight {}", str(window.size), str(weight.shape()));
+  window.size = *taps;
+  const Expr& outputs = weight.shape()[0];
+  const Expr& group_inputs = weight.shape()[1];
+  if (groups < 1 || groups > kMaxSize) fail("the number of groups cannot be {}", groups);
+  g.require(eq(x.shape()[1], group_inputs * groups) & eq(outputs % groups, 0),
+            "cannot convolve {} with {} in {} group(s)", {x.shape(), weight.shape(), Expr(groups)});
+  if (bias)
+    g.require(bias.rank() == 1 ? eq(bias.shape()[0], outputs) : false, "the bias {} does not fit the weight {}",
+              {bias.shape(), weight.shape()});
+
+  const Geometry geometry(g, x, window);
+  const Value padded = geometry.padded(g, x, number(x.dtype(), 0));
+  // A depthwise kernel reads neighbouring channels together, so its weight is stored with them last.
+  const bool is_depthwise = groups > 1 && is_int(group_inputs, 1);
+  Ints channels_last = axis_range(1, x.rank());
+  channels_last.push_back(0);
+  const Value filter = is_depthwise ? transpose(g, weight, channels_last) : weight;
+  const DType working = accumulator_type(x.dtype());
+  Value result = g.reduce("conv", joined({x.shape()[0], outputs}, geometry.positions), Op::Add, part(weight.shape(), 1),
+                          [&](Indices i, Indices k) {
+                            const Expr channel = groups == 1 ? k[0] : i[1] / (outputs / groups) * group_inputs + k[0];
+                            return cast(working, padded(geometry.source(i, channel, part(k, 1)))) *
+                                   cast(working, filter(is_depthwise ? joined(k, {i[1]}) : joined({i[1]}, k)));
+                          });
+  if (bias)
+    result = g.compute("bias", result.shape(), [&](Indices i) { return result(i) + cast(working, bias({i[1]})); });
+  return astype(g, result, x.dtype());
+}
+
+Value max_pool(GraphBuilder& g, const Value& x, const Window& window) {
+  return astype(g, pool(g, "max_pool", x, Geometry(g, x, window), Op::Max), x.dtype());
+}
+
+Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool count_padding) {
+  require_float(x);
+  const Geometry geometry(g, x, window);
+  const Value total = pool(g, "sum_pool", x, geometry, Op::Add);
+  return g.compute("average_pool", total.shape(), [&](Indices i) {
+    Expr count = 1;
+    for (size_t axis = 0; axis < geometry.size.size(); ++axis) {
+      const Expr data_end = geometry.before[axis] + x.shape()[axis + 2];
+      const auto taps_before = [&](const Expr& position) {
+        return clamp(ceil_div(position - i[axis + 2] * geometry.strides[axis], geometry.dilations[axis]), 0,
+                     geometry.size[axis]);
+      };
+      count = count * (count_padding ? taps_before(data_end + geometry.after[axis])
+                                     : taps_before(data_end) - taps_before(geometry.before[axis]));
+    }
+    return cast(x.dtype(), total(i) / cast(total.dtype(), count));
+  });
+}
+
+}  // namespace treadle::ops

@@ -1,0 +1,27 @@
+#pragma once
+
+// Ops that slide a window over the spatial axes of an (N, C, spatial...) tensor.
+
+#include "ops/common.h"
+
+namespace treadle::ops {
+
+struct Window {
+  /// The "same" modes pad so that the result has ceil(size / stride) elements, with an odd one after or before.
+  enum class Padding : uint8_t { Explicit, SameUpper, SameLower };
+
+  // An entry per spatial axis. Any but `size` may be empty.
+  Ints size;
+  Ints strides;
+  Ints dilations;
+  Ints pads;  ///< Before each axis, then after each.
+  Padding padding = Padding::Explicit;
+  bool ceil_mode = false;  ///< Keeps a last window that hangs over the end, if it starts before the end's padding.
+};
+
+/// `weight` is (outputs, channels / groups, window...), and gives the window's size. `bias` may be absent.
+Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups);
+Value max_pool(GraphBuilder& g, const Value& x, const Window& window);
+Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool count_padding);
+
+}  // namespace treadle::ops
