@@ -1,0 +1,62 @@
+#include "shared.h"
+
+#include "support/error.h"
+
+namespace treadle::python {
+namespace {
+
+nb::dlpack::dtype to_dlpack(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  Code code = is_signed(dtype) ? Code::Int : is_unsigned(dtype) ? Code::UInt : Code::Float;
+  if (dtype == DType::Bool) code = Code::Bool;
+  if (dtype == DType::BF16) code = Code::Bfloat;
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+DType from_dlpack(nb::dlpack::dtype type) {
+  for (auto dtype = DType::Bool; dtype <= DType::F64; dtype = static_cast<DType>(static_cast<int>(dtype) + 1)) {
+    if (to_dlpack(dtype) == type) return dtype;
+  }
+  fail("its dtype is not supported (DLPack code {}, {} bits)", type.code, type.bits);
+}
+
+}  // namespace
+
+void translate_errors() {
+  nb::register_exception_translator([](const std::exception_ptr& exception, void*) {
+    try {
+      std::rethrow_exception(exception);
+    } catch (const Error& error) {
+      PyErr_SetObject(nb::module_::import_("treadle._error").attr("Error").ptr(), to_python(error.what()).ptr());
+    }
+  });
+}
+
+nb::str to_python(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+nb::object to_python(const Tensor& tensor) {
+  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  const nb::capsule owner(new Bytes(tensor.bytes), [](void* bytes) noexcept { delete static_cast<Bytes*>(bytes); });
+  const DType dtype = tensor.dtype == DType::BF16 ? DType::U16 : tensor.dtype;
+  return nb::ndarray<nb::numpy>(tensor.bytes.data(), shape.size(), shape.data(), owner, nullptr, to_dlpack(dtype))
+      .cast();
+}
+
+Borrowed borrow(nb::handle object, bool for_writing) {
+  const bool is_bfloat16 = nb::isinstance<nb::tuple>(object);
+  if (is_bfloat16) object = nb::borrow<nb::tuple>(object)[0];
+  Borrowed result;
+  if (!nb::try_cast(object, result.array, false)) fail("it cannot be read as a dense array");
+  if (nb::ndarray<> writable; for_writing && !nb::try_cast(object, writable, false)) fail("the array is read-only");
+  const auto& array = result.array;
+  if (array.device_type() != nb::device::cpu::value) fail("it is not in the CPU's memory");
+  result.view = {is_bfloat16 ? DType::BF16 : from_dlpack(array.dtype()),
+                 {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                 {array.stride_ptr(), array.stride_ptr() + array.ndim()},
+                 const_cast<void*>(array.data())};
+  return result;
+}
+
+}  // namespace treadle::python

@@ -1,0 +1,31 @@
+#pragma once
+
+// What the two extension modules have in common.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "support/tensor.h"
+
+namespace treadle::python {
+
+namespace nb = nanobind;
+
+/// Makes this module's `Error`s arrive as `treadle.Error`.
+void translate_errors();
+
+/// Text from a model file need not be valid UTF-8.
+nb::str to_python(std::string_view text);
+/// A NumPy array that shares the tensor's memory. NumPy has no bfloat16, so that comes as its bits, in uint16.
+nb::object to_python(const Tensor& tensor);
+
+/// A Python array, borrowed through DLPack or the buffer protocol with no copy.
+struct Borrowed {
+  nb::ndarray<nb::ro> array;
+  TensorView view;
+};
+
+/// A tuple of one uint16 array stands for the bfloat16 array with those bits.
+Borrowed borrow(nb::handle object, bool for_writing);
+
+}  // namespace treadle::python

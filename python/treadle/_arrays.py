@@ -1,0 +1,93 @@
+"""Between the caller's arrays and those that the runtime takes and returns."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from treadle._error import Error
+
+_PLAIN_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _from_python(value: Any, dtype: np.dtype[Any], place: str) -> Any:
+    """Lists and Python numbers have no dtype of their own, so they take the model's if their values fit it."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise Error(f"{place}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise Error(f"{place}: expected an array of {dtype}, but got {type(value).__name__}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if dtype.kind in "biu" and not np.array_equal(array, converted):
+        raise Error(f"{place}: the values do not fit the dtype {dtype}")
+    return converted
+
+
+def _share_numpy(array: Any, dtype: np.dtype[Any], place: str) -> Any:
+    if array.dtype in _PLAIN_DTYPES:
+        return array
+    if array.dtype.name == "bfloat16":
+        return (array.view(np.uint16),)
+    raise Error(f"{place}: expected dtype {dtype}, but got {array.dtype}")
+
+
+def _share_torch(tensor: Any, place: str) -> Any:
+    if tensor.device.type != "cpu" or str(tensor.layout) != "torch.strided":
+        raise Error(f"{place}: expected a dense tensor on the CPU, but got a {tensor.layout} one on {tensor.device}")
+    return tensor.detach()
+
+
+def to_input(value: Any, dtype: np.dtype[Any], place: str) -> Any:
+    """What the runtime can borrow: `value` itself, wherever DLPack can describe it."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.flags.aligned:
+        return value
+    if is_torch(value):
+        return _share_torch(value, place).resolve_neg()
+    if isinstance(value, np.ndarray | np.generic) or (hasattr(value, "__array__") and not hasattr(value, "__dlpack__")):
+        array = np.asarray(value)
+        if not (array.dtype.isnative and array.flags.aligned):
+            array = array.astype(array.dtype.newbyteorder("="))
+    elif hasattr(value, "__dlpack__"):
+        return value
+    else:
+        array = _from_python(value, dtype, place)
+    return _share_numpy(array, dtype, place)
+
+
+def to_destination(value: Any, dtype: np.dtype[Any], place: str) -> Any:
+    """The same for an array that the runtime writes, so it is never a copy."""
+    if is_torch(value):
+        if value.is_neg():
+            raise Error(f"{place}: the tensor is a negated view")
+        return _share_torch(value, place)
+    if isinstance(value, np.ndarray):
+        if any(stride % value.itemsize for stride in value.strides):
+            raise Error(f"{place}: the array's strides are not multiples of its element size")
+        return _share_numpy(value, dtype, place)
+    if not hasattr(value, "__dlpack__"):
+        raise Error(f"{place}: expected an array to write to, but got {type(value).__name__}")
+    return value
+
+
+def from_output(array: Any, dtype: np.dtype[Any], as_torch: bool) -> Any:
+    is_bits = array.dtype != dtype
+    if not as_torch:
+        return array.view(dtype) if is_bits else array
+    torch = sys.modules["torch"]
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if is_bits else tensor

@@ -1,0 +1,184 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import _arrays, _runtime
+from treadle._error import Error, as_integer, as_path, quoted
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A dimension is a size, or the name of a symbol (for an output, an expression over them)."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One kernel's part in a call. How nodes group into kernels, and their names, may change between releases."""
+
+    kernel: str
+    nodes: tuple[str, ...]
+    seconds: float
+    flops: int
+    bytes: int
+
+
+def _describe(tensors: list[tuple[str, str, tuple[int | str, ...]]]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(name, _arrays.numpy_dtype(dtype), shape) for name, dtype, shape in tensors)
+
+
+def _require_mapping(value: object, what: str) -> None:
+    if not isinstance(value, Mapping):
+        raise Error(f"{what} must be a dict from names to arrays, not {type(value).__name__}")
+
+
+class Model:
+    """Native code and its weights, from `compile` or `load`. Threads may share it, and it pickles."""
+
+    __module__ = "treadle"
+
+    def __init__(
+        self,
+        image: _runtime.Image,
+        threads: int | None,
+        recompile: Callable[[list[str]], _runtime.Image] | None = None,
+    ) -> None:
+        """Private. `recompile` makes a variant that takes the named inputs in place of their default values."""
+        self._image = image
+        self._threads = None if threads is None else as_integer(threads, "threads")
+        self._native = _runtime.Model(image, self._threads)
+        self._inputs = _describe(image.inputs)
+        self._outputs = _describe(image.outputs)
+        self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in self._inputs}
+        self._defaulted = frozenset(image.defaulted_inputs)
+        self._recompile = recompile if self._defaulted else None
+        self._variants: dict[frozenset[str], Model] = {}
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What a call needs, in order. An input with a default value is not listed, but may be fed by name."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._outputs
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The source model's own metadata."""
+        return self._image.metadata
+
+    def run(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """Runs the model, and returns its outputs by name, in its order.
+
+        Results are PyTorch tensors if an input is one, else NumPy arrays, and alias nothing. `out` holds the caller's
+        own arrays for some outputs; they are filled and returned. `timeout`, in seconds, is checked between kernels.
+        """
+        results = self._variant_for(inputs)._run(inputs, out, timeout)
+        return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes inputs in order or by name. Returns one output bare, and several as a tuple."""
+        if len(args) > len(self._inputs):
+            count = len(self._inputs)
+            raise Error(
+                f"the model takes {count} input{'s' * (count != 1)} ({quoted(self._input_places)}), but got {len(args)}"
+            )
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            raise Error("a dict of inputs goes to model.run(inputs), or model(**inputs)")
+        inputs = dict(zip(self._input_places, args, strict=False))
+        if kwargs:
+            if repeated := inputs.keys() & kwargs.keys():
+                raise Error(f"input {quoted(repeated)} is given both by position and by name")
+            inputs.update(kwargs)
+        results = self._variant_for(inputs)._run(inputs, None, None)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> list[KernelProfile]:
+        """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""
+        if as_integer(runs, "runs") < 1:
+            raise Error(f"runs must be at least 1, not {runs}")
+        model = self._variant_for(inputs)
+        arrays = model._arrays_of(inputs)
+        calls = [model._native.profile(arrays) for _ in range(runs)]
+        return [KernelProfile(*sorted(rows, key=lambda row: row[2])[runs // 2]) for rows in zip(*calls, strict=True)]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .tdl file for `load`. If that fails, what was at `path` is untouched."""
+        self._image.save(as_path(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._image.to_bytes(), self._threads)
+
+    def __repr__(self) -> str:
+        def show(tensors: tuple[TensorInfo, ...]) -> str:
+            return ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(str, t.shape))}]" for t in tensors)
+
+        return f"<treadle.Model ({show(self._inputs)}) -> ({show(self._outputs)}) for {self._image.target}>"
+
+    def _variant_for(self, inputs: Mapping[str, Any]) -> Model:
+        """The model that takes exactly these names: this one, unless they replace a default value."""
+        _require_mapping(inputs, "the inputs")
+        if inputs.keys() == self._input_places.keys():
+            return self
+        if unknown := [name for name in inputs if name not in self._input_places and name not in self._defaulted]:
+            raise Error(f"the model has no input {quoted(unknown)}; its inputs are {quoted(self._input_places)}")
+        if missing := [name for name in self._input_places if name not in inputs]:
+            raise Error(f"input {quoted(missing)} is missing; the model's inputs are {quoted(self._input_places)}")
+        fed = self._defaulted.intersection(inputs)
+        if self._recompile is None:
+            raise Error(
+                f"input {quoted(sorted(fed))} was compiled in with its default value; "
+                "only a model compiled straight from ONNX in this process can be fed it"
+            )
+        if fed not in self._variants:
+            self._variants[fed] = Model(self._recompile(sorted(fed)), self._threads)
+        return self._variants[fed]
+
+    def _arrays_of(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return [_arrays.to_input(inputs[name], dtype, place) for name, (dtype, place) in self._input_places.items()]
+
+    def _destinations(self, out: Mapping[str, Any]) -> list[Any]:
+        _require_mapping(out, "out")
+        names = [info.name for info in self._outputs]
+        if unknown := [name for name in out if name not in names]:
+            raise Error(f"the model has no output {quoted(unknown)}; its outputs are {quoted(names)}")
+        return [
+            _arrays.to_destination(out[info.name], info.dtype, f'output "{info.name}"') if info.name in out else None
+            for info in self._outputs
+        ]
+
+    def _run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None) -> list[Any]:
+        if timeout is not None:
+            if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
+                raise Error(f"timeout must be a number of seconds, not {timeout!r}")
+            timeout = float(timeout)
+        results = self._native.run(self._arrays_of(inputs), [] if out is None else self._destinations(out), timeout)
+        as_torch = any(map(_arrays.is_torch, inputs.values()))
+        return [
+            out[info.name] if out is not None and result is None else _arrays.from_output(result, info.dtype, as_torch)
+            for info, result in zip(self._outputs, results, strict=True)
+        ]
+
+
+def _unpickle(data: bytes, threads: int | None) -> Model:
+    """Pickles name this function, so it keeps its name and arguments."""
+    return Model(_runtime.Image.from_bytes(data), threads)
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Loads a model that `Model.save` or `treadle compile` wrote. It holds native code: load only files you trust."""
+    return Model(_runtime.Image.load(as_path(path)), threads)

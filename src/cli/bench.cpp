@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <numeric>
+#include <random>
+
+#include "cli/loading.h"
+#include "driver/limits.h"
+#include "runtime/arguments.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+double quantile(std::vector<double> samples, double fraction) {
+  std::ranges::sort(samples);
+  return samples[static_cast<size_t>(fraction * static_cast<double>(samples.size() - 1))];
+}
+
+/// Floats are random. Integers are 1: a valid token id, divisor or attention mask.
+Tensor make_up(DType dtype, const std::vector<int64_t>& shape) {
+  Tensor tensor = Tensor::allocate(dtype, shape);
+  std::mt19937 random(static_cast<uint32_t>(tensor.count()));
+  std::normal_distribution<double> normal;
+  for (int64_t i = 0; i < tensor.count(); ++i) tensor.set(i, {.i = 1, .f = normal(random)});
+  return tensor;
+}
+
+/// The given inputs, and made-up ones for the rest. A dimension that nothing fixes is 1.
+std::vector<Tensor> complete_inputs(const Arguments& arguments, const Signature& signature) {
+  const std::vector<std::optional<Tensor>> given = read_inputs(arguments, signature);
+  auto [sizes, shapes] = parse_pins(arguments);
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (const std::optional<Tensor>& tensor = given[i]) shapes[signature.inputs[i].name] = tensor->shape;
+  }
+  for (const auto& [name, shape] : shapes) {
+    const std::vector<Dimension>& dimensions = signature.inputs[index_of(signature.inputs, name, "input")].shape;
+    for (size_t axis = 0; axis < std::min(shape.size(), dimensions.size()); ++axis)
+      sizes.emplace(dimensions[axis].name, shape[axis]);
+  }
+  std::vector<Tensor> inputs;
+  for (const std::optional<Tensor>& tensor : given) {
+    const TensorInfo& info = signature.inputs[inputs.size()];
+    std::vector<int64_t> shape;
+    for (const Dimension& dimension : info.shape) {
+      if (dimension.size < 0 && sizes.emplace(dimension.name, 1).second) {
+        fmt::print(stderr, "note: taking dimension {} as 1; choose with --dim\n", quote(dimension.name));
+      }
+      shape.push_back(dimension.size < 0 ? sizes[dimension.name] : dimension.size);
+    }
+    inputs.push_back(tensor ? *tensor : make_up(info.dtype, shapes.contains(info.name) ? shapes[info.name] : shape));
+  }
+  return inputs;
+}
+
+/// The time that the machine needs at least, for a kernel's arithmetic or for its memory traffic.
+class Limits {
+ public:
+  explicit Limits(const Model& model)
+      : model_(model), flops_(measure_peak_flops(model.signature().target, model.threads())) {}
+
+  double peak_flops() const { return flops_; }
+
+  /// Bandwidth depends on which cache the data fits in, so it is measured at about the kernel's own size.
+  double bandwidth(int64_t bytes) {
+    const auto size = static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(bytes, 128 << 10, 256 << 20)));
+    double& known = bandwidths_[size];
+    if (known == 0) known = measure_bandwidth(model_.signature().target, model_.threads(), size);
+    return known;
+  }
+
+ private:
+  const Model& model_;
+  double flops_;
+  std::map<int64_t, double> bandwidths_;
+};
+
+void print_profile(const Model& model, const std::vector<TensorView>& inputs, size_t runs) {
+  const std::vector<KernelInfo>& kernels = model.signature().kernels;
+  std::vector<std::vector<double>> samples(kernels.size());
+  std::vector<KernelProfile> profile;
+  for (size_t run = 0; run < runs; ++run) {
+    profile.clear();
+    model.run(inputs, {.profile = &profile});
+    for (size_t i = 0; i < kernels.size(); ++i) samples[i].push_back(profile[i].seconds);
+  }
+  double total = 0;
+  for (size_t i = 0; i < kernels.size(); ++i) total += profile[i].seconds = quantile(samples[i], 0.5);
+  std::vector<size_t> order(kernels.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return profile[i].seconds; });
+
+  Limits limits(model);
+  fmt::print("\nmeasured FMA peak: {:.0f} GFLOP/s\n\n", limits.peak_flops() / 1e9);
+  fmt::print("{:>9} {:>6} {:>8} {:>7} {:>14}  {:<32} {}\n", "ms", "time", "GFLOP/s", "GB/s", "of limit", "kernel",
+             "nodes");
+  for (size_t i : order) {
+    const KernelProfile& p = profile[i];
+    if (p.calls == 0) continue;
+    const double flops = static_cast<double>(p.flops) / p.seconds;
+    const double bytes = static_cast<double>(p.bytes) / p.seconds;
+    const double of_peak = flops / limits.peak_flops();
+    const double of_bandwidth = bytes / limits.bandwidth(p.bytes);
+    fmt::print("{:9.4f} {:5.1f}% {:8.1f} {:7.1f} {:5.0f}% {:<7}  {:<32} {}\n", p.seconds * 1e3, 100 * p.seconds / total,
+               flops / 1e9, bytes / 1e9, 100 * std::max(of_peak, of_bandwidth),
+               of_peak > of_bandwidth ? "compute" : "memory", kernels[i].name, join(kernels[i].nodes));
+  }
+}
+
+}  // namespace
+
+void bench_command(const Arguments& arguments) {
+  const auto start = Clock::now();
+  const Model model(open_model(arguments), arguments.threads);
+  model.require_runnable();
+  const double ready = seconds_since(start);
+  const std::vector<Tensor> inputs = complete_inputs(arguments, model.signature());
+  std::vector<TensorView> views;
+  for (const Tensor& input : inputs) {
+    fmt::print("input {}: {} {}\n", model.signature().inputs[views.size()].name, str(input.dtype), str(input.shape));
+    views.push_back(TensorView::of(input));
+  }
+
+  const auto measure = [&](double seconds, size_t least) {
+    std::vector<double> samples;
+    for (const auto begin = Clock::now(); samples.size() < least || seconds_since(begin) < seconds;) {
+      const auto before = Clock::now();
+      model.run(views);
+      samples.push_back(seconds_since(before) * 1e3);
+    }
+    return samples;
+  };
+  measure(arguments.seconds / 8, 1);
+  const std::vector<double> samples = measure(arguments.seconds, 3);
+  fmt::print("ready in {:.2f} s, for {}\n", ready, model.signature().target);
+  fmt::print("median {:.4g} ms (10% to 90%: {:.4g} to {:.4g} ms) over {} runs on {} thread{}\n", quantile(samples, 0.5),
+             quantile(samples, 0.1), quantile(samples, 0.9), samples.size(), model.threads(),
+             model.threads() == 1 ? "" : "s");
+  if (arguments.profile) print_profile(model, views, std::min<size_t>(samples.size(), 200));
+}
+
+}  // namespace treadle::cli

@@ -1,0 +1,100 @@
+#include "cli/cli.h"
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "driver/compile.h"
+
+namespace treadle::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kMisused = 2;
+
+/// An option that may be repeated, with one value each time.
+CLI::Option* add_repeated(CLI::App& command, const char* flag, std::vector<std::string>& values, const char* form,
+                          const char* help) {
+  return command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
+}
+
+CLI::Validator matching(const std::string& form, const std::string& characters) {
+  return {[=](const std::string& text) {
+            const size_t equals = text.rfind('=');
+            const bool fits = equals != std::string::npos && equals > 0 &&
+                              text.find_first_not_of(characters, equals + 1) == std::string::npos;
+            return fits ? "" : "expected " + form + ", but got \"" + text + "\"";
+          },
+          ""};
+}
+
+CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("model", arguments.model, runs ? "An ONNX model, or a compiled one (.tdl)" : "An ONNX model")
+      ->type_name("FILE")
+      ->required();
+  command.add_option("--target", arguments.target, "The CPU to generate code for")
+      ->check(CLI::IsMember({"native", "x86-64-v3", "x86-64-v4", "aarch64-linux"}))
+      ->capture_default_str();
+  add_repeated(command, "--dim", arguments.dims, "NAME=SIZE", "Pin a symbolic dimension, as in batch=1")
+      ->check(matching("NAME=SIZE", "0123456789"));
+  add_repeated(command, "--shape", arguments.shapes, "INPUT=SHAPE", "Pin an input's shape, as in x=1,3,224,224")
+      ->check(matching("INPUT=SIZE,SIZE,...", "0123456789,x"));
+  if (runs) {
+    add_repeated(command, "-i,--input", arguments.inputs, "NAME=FILE", "An input, from a NumPy .npy file");
+    command.add_option("--threads", arguments.threads, "How many threads to use (default: one for each usable core)")
+        ->type_name("N")
+        ->check(CLI::Range(1, 1024));
+  }
+  return command;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // A write past the limit on file sizes should be an error to report, like any other.
+  std::signal(SIGXFSZ, SIG_IGN);
+  Arguments arguments;
+  CLI::App app("Compiles ONNX models to fast native code, and runs them.", "treadle");
+  app.set_version_flag("--version", std::string("treadle ") + version());
+  app.footer("Exit codes: 0 on success, 1 if the work failed, 2 if the command line is wrong.");
+  app.require_subcommand(0, 1);
+
+  CLI::App& compile = add_command(app, arguments, "compile", "Compile a model to a .tdl file", false);
+  compile.add_option("-o,--output", arguments.output, "The file to write (default: the model's name, with .tdl)")
+      ->type_name("FILE");
+  CLI::App& run = add_command(app, arguments, "run", "Run a model once", true);
+  run.add_option("-o,--output", arguments.output,
+                 "A folder for the results, one .npy file each (default: print a summary)")
+      ->type_name("FOLDER");
+  CLI::App& bench = add_command(app, arguments, "bench", "Time a model; inputs that are not given are made up", true);
+  bench.add_flag("--profile", arguments.profile,
+                 "List each kernel's time, share of the machine's limit and source nodes");
+  bench.add_option("--seconds", arguments.seconds, "How long to measure")
+      ->check(CLI::Range(0.0, 86400.0).description(""))
+      ->capture_default_str();
+  CLI::App& show = add_command(app, arguments, "show", "Print a model at one stage of the compiler", false);
+  show.add_option("--stage", arguments.stage, "The stage")
+      ->check(CLI::IsMember(std::vector<std::string>(std::begin(kStages), std::end(kStages))))
+      ->capture_default_str();
+
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) {
+      std::cerr << app.help();
+      return kMisused;
+    }
+    if (compile.parsed()) compile_command(arguments);
+    if (run.parsed()) run_command(arguments);
+    if (bench.parsed()) bench_command(arguments);
+    if (show.parsed()) show_command(arguments);
+    if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kMisused;
+  } catch (const std::exception& error) {
+    std::cerr << "treadle: error: " << error.what() << '\n';
+    return kFailed;
+  }
+}
+
+}  // namespace treadle::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+// The `treadle` command.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace treadle::cli {
+
+/// Returns the exit code: 0, 1 if the work failed, or 2 if the command line is wrong.
+int main(int argc, char** argv);
+
+/// The flags of all the subcommands, as typed.
+struct Arguments {
+  std::string model;
+  std::string target = "native";
+  std::vector<std::string> dims;
+  std::vector<std::string> shapes;
+  std::vector<std::string> inputs;
+  std::string output;
+  std::optional<int64_t> threads;
+  std::string stage = "graph";
+  double seconds = 2;
+  bool profile = false;
+};
+
+void compile_command(const Arguments& arguments);
+void run_command(const Arguments& arguments);
+void bench_command(const Arguments& arguments);
+void show_command(const Arguments& arguments);
+
+}  // namespace treadle::cli

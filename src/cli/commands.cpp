@@ -1,0 +1,92 @@
+// compile, run and show.
+
+#include <filesystem>
+#include <set>
+
+#include "cli/loading.h"
+#include "cli/npy.h"
+#include "support/error.h"
+#include "support/file.h"
+#include "support/text.h"
+
+namespace treadle::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A file name for an output, which stays inside the folder and differs from those in `taken`.
+std::string file_name(std::string name, std::set<std::string>& taken) {
+  constexpr size_t kLongest = 200;
+  name.resize(std::min(name.size(), kLongest));
+  for (char& c : name) {
+    if (c == '/' || static_cast<unsigned char>(c) < ' ') c = '_';
+  }
+  if (name.empty() || name[0] == '.') name.insert(0, "_");
+  std::string unique = name;
+  for (int suffix = 2; !taken.insert(unique).second; ++suffix) unique = fmt::format("{}_{}", name, suffix);
+  return unique + ".npy";
+}
+
+std::string first_elements(const Tensor& tensor) {
+  constexpr int64_t kShown = 8;
+  std::vector<std::string> elements;
+  for (int64_t i = 0; i < std::min(tensor.count(), kShown); ++i) {
+    const Scalar value = tensor.get(i);
+    if (is_float(tensor.dtype)) {
+      elements.push_back(fmt::format("{:.6g}", value.f));
+    } else {
+      elements.push_back(is_signed(tensor.dtype) ? std::to_string(value.i)
+                                                 : std::to_string(static_cast<uint64_t>(value.i)));
+    }
+  }
+  return "[" + join(elements) + (tensor.count() > kShown ? ", ...]" : "]");
+}
+
+}  // namespace
+
+void compile_command(const Arguments& arguments) {
+  const std::string path = arguments.output.empty()
+                               ? fs::path(arguments.model).filename().replace_extension(".tdl").string()
+                               : arguments.output;
+  const Image image = compile_model(arguments);
+  if (std::error_code ignored; fs::equivalent(path, arguments.model, ignored))
+    fail("{}: this is the model itself; choose another output", path);
+  write_file(path, {image.bytes.view()});
+  fmt::print(stderr, "wrote {} ({:.1f} MB, for {})\n", path, static_cast<double>(image.bytes.size()) / 1e6,
+             image.signature.target);
+}
+
+void run_command(const Arguments& arguments) {
+  const Model model(open_model(arguments), arguments.threads);
+  const Signature& signature = model.signature();
+  const std::vector<std::optional<Tensor>> inputs = read_inputs(arguments, signature);
+  std::vector<TensorView> views;
+  for (const std::optional<Tensor>& input : inputs) {
+    const TensorInfo& info = signature.inputs[views.size()];
+    if (!input)
+      fail("input {} is missing; give it with --input NAME=FILE.npy, as {} {}", quote(info.name), str(info.dtype),
+           str(info.shape));
+    views.push_back(TensorView::of(*input));
+  }
+  const std::vector<Tensor> results = model.run(views);
+
+  if (std::error_code error; !arguments.output.empty() && !fs::create_directories(arguments.output, error) && error) {
+    fail("{}: cannot create the folder: {}", arguments.output, error.message());
+  }
+  std::set<std::string> taken;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const std::string& name = signature.outputs[i].name;
+    const std::string path = fs::path(arguments.output) / file_name(name, taken);
+    if (!arguments.output.empty()) write_npy(path, results[i]);
+    fmt::print("{}: {} {} {}\n", name, str(results[i].dtype), str(results[i].shape),
+               arguments.output.empty() ? first_elements(results[i]) : "-> " + path);
+  }
+}
+
+void show_command(const Arguments& arguments) {
+  const Graph graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), {}});
+  fmt::print("{}",
+             at_place(arguments.model, [&] { return show(graph, {.target = arguments.target}, arguments.stage); }));
+}
+
+}  // namespace treadle::cli

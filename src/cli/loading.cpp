@@ -1,0 +1,121 @@
+#include "cli/loading.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <filesystem>
+#include <fstream>
+
+#include "cli/npy.h"
+#include "runtime/arguments.h"
+#include "support/error.h"
+#include "support/file.h"
+#include "support/text.h"
+
+namespace treadle::cli {
+namespace {
+
+/// One line on standard error that is rewritten as the compile goes on, and erased at its end.
+class ProgressLine {
+ public:
+  ProgressLine() = default;
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine() {
+    if (is_shown_) std::fputs("\r\x1b[K", stderr);
+  }
+
+  void update(std::string_view phase, size_t done, size_t total) {
+    if (std::chrono::steady_clock::now() - start_ < std::chrono::milliseconds(200) || !isatty(STDERR_FILENO)) return;
+    fmt::print(stderr, "\r\x1b[K{}{}", phase, total == 0 ? "..." : fmt::format(" {}/{}", done, total));
+    is_shown_ = true;
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  bool is_shown_ = false;
+};
+
+/// NAME=1,2,3 as the name and the numbers. A name may hold "=" itself.
+std::pair<std::string, std::vector<int64_t>> parse_sizes(const std::string& text) {
+  const size_t equals = text.rfind('=');
+  std::vector<int64_t> sizes;
+  const char* end = text.data() + text.size();
+  for (const char* at = text.data() + equals; at != end && at + 1 != end;) {
+    const auto result = std::from_chars(at + 1, end, sizes.emplace_back());
+    if (result.ec != std::errc()) fail("{} does not end in valid sizes", quote(text));
+    at = result.ptr;
+  }
+  return {text.substr(0, equals), sizes};
+}
+
+bool feeds(const std::string& flag, const std::string& name) { return flag.starts_with(name + "="); }
+
+/// The input that a flag names, and its file. Both may hold "=", so the longest name that fits wins.
+std::pair<size_t, std::string> parse_input(const std::string& flag, const std::vector<TensorInfo>& inputs) {
+  if (flag.find('=') == std::string::npos) {
+    if (inputs.size() == 1) return {0, flag};
+    fail("--input {}: the model has {} inputs, so name one, as in NAME={}", flag, inputs.size(), flag);
+  }
+  std::string name = flag.substr(0, flag.find('='));
+  for (const TensorInfo& input : inputs) {
+    if (feeds(flag, input.name) && input.name.size() > name.size()) name = input.name;
+  }
+  return {index_of(inputs, name, "input"), flag.substr(name.size() + 1)};
+}
+
+}  // namespace
+
+Pins parse_pins(const Arguments& arguments) {
+  Pins pins;
+  for (const std::string& flag : arguments.dims) {
+    const auto [name, sizes] = parse_sizes(flag);
+    if (sizes.size() != 1) fail("--dim {}: expected NAME=SIZE", flag);
+    pins.dims[name] = sizes[0];
+  }
+  for (const std::string& flag : arguments.shapes) {
+    const auto [name, sizes] = parse_sizes(flag);
+    pins.shapes[name] = sizes;
+  }
+  return pins;
+}
+
+Image compile_model(const Arguments& arguments, std::vector<std::string> fed_defaults) {
+  ProgressLine line;
+  return compile({.path = arguments.model}, {parse_pins(arguments), std::move(fed_defaults)},
+                 {arguments.target, std::bind_front(&ProgressLine::update, &line)});
+}
+
+Image open_model(const Arguments& arguments) {
+  std::string start(8, '\0');
+  if (std::filesystem::is_regular_file(arguments.model))
+    std::ifstream(arguments.model).read(start.data(), std::ssize(start));
+  if (is_image(start) || arguments.model.ends_with(".tdl")) {
+    Image image = load_image(arguments.model);
+    if (arguments.target != "native" && arguments.target != image.signature.target) {
+      fail("{}: it is already compiled, for {}", arguments.model, image.signature.target);
+    }
+    return image;
+  }
+  Image image = compile_model(arguments);
+  std::vector<std::string> fed = image.signature.defaulted_inputs;
+  std::erase_if(fed, [&](const std::string& name) {
+    return std::ranges::none_of(arguments.inputs, [&](const std::string& flag) { return feeds(flag, name); });
+  });
+  return fed.empty() ? image : compile_model(arguments, fed);
+}
+
+std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature) {
+  std::vector<std::optional<Tensor>> tensors(signature.inputs.size());
+  for (const std::string& flag : arguments.inputs) {
+    const auto [index, path] = parse_input(flag, signature.inputs);
+    if (tensors[index]) fail("input {} is given twice", quote(signature.inputs[index].name));
+    const Bytes bytes = read_file(path);
+    tensors[index] = at_place(path, [&] { return parse_npy(bytes); });
+  }
+  return tensors;
+}
+
+}  // namespace treadle::cli

@@ -1,0 +1,22 @@
+#pragma once
+
+// From the command line's flags to a model and its inputs.
+
+#include "cli/cli.h"
+#include "driver/compile.h"
+#include "runtime/model.h"
+
+namespace treadle::cli {
+
+Pins parse_pins(const Arguments& arguments);
+
+/// Compiles an ONNX model, with progress on a terminal if that takes a while.
+Image compile_model(const Arguments& arguments, std::vector<std::string> fed_defaults = {});
+
+/// Loads a compiled model, or compiles an ONNX one so that it takes every input that the flags give.
+Image open_model(const Arguments& arguments);
+
+/// An entry for each of the model's inputs: empty unless a flag gives it.
+std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature);
+
+}  // namespace treadle::cli

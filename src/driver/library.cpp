@@ -1,0 +1,62 @@
+#include "driver/library.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+
+#include "codegen/codegen.h"
+#include "ir/printer.h"
+#include "ir/syntax.h"
+#include "lower/lower.h"
+#include "runtime/abi.h"
+#include "runtime/cpus.h"
+#include "support/error.h"
+
+namespace treadle {
+
+const std::string& KernelSet::add(const Kernel& kernel) {
+  std::string& name = names_[fingerprint(kernel)];
+  if (name.empty()) {
+    name = fmt::format("k{}_{}", kernels_.size(), kernel.name);
+    std::ranges::replace_if(name, [](char c) { return !syntax::continues_word(c); }, '_');
+    kernels_.push_back(kernel);
+    kernels_.back().name = name;
+  }
+  return name;
+}
+
+std::vector<Kernel> KernelSet::finish(const Buffer& inputs, const Buffer& dims, const Buffer& weights,
+                                      const Stmt& body) const {
+  std::vector<Kernel> all = kernels_;
+  all.push_back({abi::kEntryName, {}, {inputs, dims, weights}, body});
+  return all;
+}
+
+std::string build_library(const std::vector<Kernel>& kernels, const Target& target, const Progress& progress) {
+  const size_t count = kernels.size();
+  std::vector<std::string> objects(count);
+  std::atomic<size_t> started = 0;
+  std::atomic<size_t> done = 0;
+  const auto work = [&](const Progress& report) {
+    try {
+      for (size_t turn = started++; turn < count; turn = started++) {
+        if (report) report("compiling kernels", done, count);
+        // The entry point, which is last, is often the largest.
+        const size_t i = count - 1 - turn;
+        objects[i] = generate_code(lower(kernels[i], target), target);
+        ++done;
+      }
+    } catch (...) {
+      started = count;
+      throw;
+    }
+  };
+  // Leaving this scope, even by an exception, waits for the helpers.
+  std::vector<std::future<void>> helpers(std::min<size_t>(usable_cpus(), count) - 1);
+  for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, work, Progress());
+  work(progress);
+  for (std::future<void>& helper : helpers) helper.get();
+  return link(objects, target);
+}
+
+}  // namespace treadle

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "driver/compile.h"
+#include "support/target.h"
+
+namespace treadle {
+
+/// Collects kernels, and keeps one of each set that differ only in names.
+class KernelSet {
+ public:
+  /// Returns the name to invoke it by.
+  const std::string& add(const Kernel& kernel);
+  /// The kernels, and last the entry point that invokes them. `abi::Entry` gives the meaning of its three buffers.
+  std::vector<Kernel> finish(const Buffer& inputs, const Buffer& dims, const Buffer& weights, const Stmt& body) const;
+
+ private:
+  std::vector<Kernel> kernels_;
+  std::unordered_map<std::string, std::string> names_;
+};
+
+/// Lowers and compiles the kernels in parallel, and links them into the bytes of a shared object.
+std::string build_library(const std::vector<Kernel>& kernels, const Target& target, const Progress& progress = {});
+
+}  // namespace treadle

@@ -1,0 +1,116 @@
+#include <algorithm>
+
+#include "arith/facts.h"
+#include "ir/visit.h"
+#include "kernels/contraction.h"
+#include "kernels/strides.h"
+
+namespace treadle {
+namespace {
+
+/// Narrower groups leave most lanes of a vector idle, and do better with the default schedule.
+constexpr int64_t kNarrowestGroup = 4;
+
+/// A product's factors, with the column cut into groups within which `a` does not change.
+struct Factors {
+  Expr a;
+  Expr b;
+  Loop group;
+  Loop column;
+  Substitution regroup;
+};
+
+std::optional<Factors> find_factors(const Expr& term, const Loop& column) {
+  if (term->op != Op::Mul || term->has_check || term->has_call) return std::nullopt;
+  for (const auto& [a, b] : {std::pair(term[0], term[1]), std::pair(term[1], term[0])}) {
+    if (!a->has_load || !b->has_load || !uses(b, column.var)) continue;
+    if (!uses(a, column.var)) return Factors{a, b, {variable("group"), 1}, column, {}};
+    int64_t width = 0;
+    visit(a,
+          [&](const Expr& e) { width = e->op == Op::Div && e[0].is(column.var) ? as_int(e[1]).value_or(0) : width; });
+    if (width < kNarrowestGroup || !is_int(column.extent % width, 0)) continue;
+    const Loop loops[] = {{variable("group"), column.extent / width}, {variable("column"), width}};
+    const Substitution regroup(column.var, loops[0].var * width + loops[1].var);
+    const Expr grouped = Facts().inside(loops).simplify(regroup(a));
+    if (!uses(grouped, loops[1].var)) return Factors{grouped, regroup(b), loops[0], loops[1], regroup};
+  }
+  return std::nullopt;
+}
+
+/// Orders the depth loops as `a` lies in memory, and merges those that follow on from each other there.
+void arrange_depth(Contraction& c, std::vector<Loop> all_loops) {
+  c.depth = sorted_by_stride(c.depth, offsets_in(invoke("", {c.a}), all_loops).back());
+  for (size_t i = c.depth.size() - 1; i > 0; --i) {
+    const Loop outer = c.depth[i - 1];
+    const Loop inner = c.depth[i];
+    if (!is_contiguous(outer, inner, offsets_in(invoke("", {c.a}), all_loops))) continue;
+    const Loop merged{variable("k"), outer.extent * inner.extent, LoopMark::Reduction};
+    const Substitution split({outer.var, inner.var}, {merged.var / inner.extent, merged.var % inner.extent});
+    c.a = split(c.a);
+    c.b = split(c.b);
+    c.depth[i - 1] = merged;
+    c.depth.erase(c.depth.begin() + static_cast<ptrdiff_t>(i));
+    all_loops.push_back(merged);
+  }
+}
+
+}  // namespace
+
+Expr summed_product(const Stage& stage) {
+  const Stmt& update = stage.body;
+  if (!stage.init || update->kind != StmtKind::Store || update->args[0]->op != Op::Add) return {};
+  const Expr& sum = update->args[0];
+  return sum[0]->buffer == update->buffer && sum[1]->op == Op::Mul ? sum[1] : Expr();
+}
+
+bool is_contraction_term(const Expr& term, const Loop& column) { return find_factors(term, column).has_value(); }
+
+std::optional<Contraction> match_contraction(const StagedKernel& group, const IsConstant& is_constant) {
+  if (group.stages.size() != 2 || group.temporaries.size() != 1) return std::nullopt;
+  const Stage& summing = group.stages[0];
+  const Stage& finishing = group.stages[1];
+  const Expr term = summed_product(summing);
+  std::vector<Loop> outer = loops_marked(summing, LoopMark::Independent);
+  if (!term || outer.empty() || finishing.init || !same(extents_of(outer), extents_of(finishing.loops)))
+    return std::nullopt;
+  const Expr start = summing.init->args[0];
+  if (summing.body->buffer != group.temporaries[0] || !same(start, number(start->dtype, 0))) return std::nullopt;
+  const auto factors = find_factors(term, outer.back());
+  if (!factors) return std::nullopt;
+
+  Contraction c{.column = factors->column,
+                .depth = loops_marked(summing, LoopMark::Reduction),
+                .a = factors->a,
+                .b = factors->b,
+                .sums = group.temporaries[0]};
+  const Stmt epilogue = Substitution(vars_of(finishing.loops), vars_of(outer))(finishing.body);
+  const auto reads_own_sum = [&](const Access& read) {
+    return read.buffer != c.sums || same(read.indices, indices_of(summing.body));
+  };
+  const auto is_plain = [&](const Loop& loop) {
+    return !is_int(loop.extent, 0) && !loop.extent->has_load && !uses_any(loop.extent, vars_of(summing.loops));
+  };
+  if (c.depth.empty() || !std::ranges::all_of(reads_of(epilogue), reads_own_sum) ||
+      !std::ranges::all_of(summing.loops, is_plain))
+    return std::nullopt;
+  c.epilogue = factors->regroup(epilogue);
+
+  outer.pop_back();
+  for (const Loop& loop : outer) (uses(c.b, loop.var) ? c.batch : c.rows).push_back(loop);
+  if (!is_int(factors->group.extent, 1)) c.batch.push_back(factors->group);
+  outer = summing.loops;
+  outer.push_back(factors->group);
+  arrange_depth(c, outer);
+  if (c.depth.size() > 1 && !as_ints(extents_of(c.depth))) return std::nullopt;
+
+  std::vector<Loop> of_b = c.batch;
+  of_b.push_back(c.column);
+  of_b.insert(of_b.end(), c.depth.begin(), c.depth.end());
+  c.b_is_constant = std::ranges::all_of(loads_in(c.b), [&](const Expr& l) { return is_constant(l->buffer); }) &&
+                    free_variables(nest(of_b, invoke("", {c.b}))).empty();
+  // Packing `b` on every call repays only if several rows use it.
+  if (c.rows.empty() && !c.b_is_constant) return std::nullopt;
+  return c;
+}
+
+}  // namespace treadle

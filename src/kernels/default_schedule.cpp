@@ -1,0 +1,171 @@
+#include <algorithm>
+
+#include "arith/estimate.h"
+#include "ir/visit.h"
+#include "kernels/kernels.h"
+#include "kernels/strides.h"
+#include "schedule/schedule.h"
+#include "support/error.h"
+
+namespace treadle {
+namespace {
+
+/// A long loop is cut into runs of this many elements: to share it among threads, or to keep a sum accurate.
+constexpr int64_t kRun = 4096;
+
+bool may_exceed(const Expr& extent, int64_t limit) { return as_int(extent).value_or(limit + 1) > limit; }
+
+class DefaultScheduler {
+ public:
+  DefaultScheduler(const StagedKernel& group, const Target& target) : s_(group), lanes_(target.lanes()) {}
+
+  Kernel run() {
+    const size_t depth = share_loops();
+    for (size_t i = 0; i < stages().size(); ++i) order_reduction(i);
+    const auto has_inner = [&](LoopMark mark) {
+      return std::ranges::any_of(stages(), [&](const Stage& stage) {
+        return std::ranges::count(std::span(stage.loops).subspan(depth), mark, &Loop::mark) > 0;
+      });
+    };
+    if (!has_inner(LoopMark::Reduction) && stages().size() == 1) {
+      schedule_elementwise();
+    } else if (depth == 0 || has_inner(LoopMark::Independent) || std::ranges::all_of(stages(), reads_along_rows)) {
+      schedule_rows(depth);
+    } else {
+      schedule_columns(depth);
+    }
+    return s_.build();
+  }
+
+ private:
+  const std::vector<Stage>& stages() const { return s_.kernel().stages; }
+
+  /// Runs all stages inside as many of the first one's loops as is legal, and returns how many that is.
+  size_t share_loops() {
+    size_t depth = stages()[0].loops.size();
+    for (const Stage& stage : stages()) depth = std::min(depth, loops_marked(stage, LoopMark::Independent).size());
+    for (; depth > 0; --depth) {
+      Schedule attempt = s_;
+      try {
+        for (size_t i = 1; i < stages().size(); ++i) attempt.reverse_compute_at(i, stages()[0].loops[depth - 1].var);
+      } catch (const Error&) {
+        continue;
+      }
+      s_ = std::move(attempt);
+      break;
+    }
+    return depth;
+  }
+
+  /// The offset of the first access that a stage's reduction moves.
+  static Expr reduced_offset(const Stage& stage) {
+    const Exprs reduced = vars_of(loops_marked(stage, LoopMark::Reduction));
+    for (const Expr& offset : offsets_in(stage.body, stage.loops)) {
+      if (uses_any(offset, reduced)) return offset;
+    }
+    return 0;
+  }
+
+  /// Whether vectors are best taken along the stage's reduction, if it has one.
+  static bool reads_along_rows(const Stage& stage) {
+    if (stage.loops.empty() || stage.loops.back().mark != LoopMark::Reduction) return true;
+    const Loop& inner = stage.loops.back();
+    const Exprs offsets = offsets_in(stage.body, stage.loops);
+    return may_exceed(inner.extent, 7) &&
+           std::ranges::all_of(offsets, [&](const Expr& o) { return estimate_stride(o, inner) <= 1; });
+  }
+
+  /// Fuses a stage's innermost loops while they have this mark and walk memory as one.
+  void merge_inner_loops(size_t index, LoopMark mark) {
+    while (stages()[index].loops.size() > 1) {
+      const Stage& stage = stages()[index];
+      const Loop inner = stage.loops.back();
+      const Loop outer = stage.loops[stage.loops.size() - 2];
+      const Stmt without_indices = rewrite_accesses(stage.body, [](const Access& a) { return Access{a.buffer, {}}; });
+      if (inner.mark != mark || outer.mark != mark || uses(without_indices, inner.var) ||
+          uses(without_indices, outer.var) || uses(inner.extent, outer.var) ||
+          !is_contiguous(outer, inner, offsets_in(stage.body, stage.loops))) {
+        return;
+      }
+      s_.fuse(outer.var, inner.var);
+    }
+  }
+
+  void order_reduction(size_t index) {
+    const std::vector<Loop> loops = loops_marked(stages()[index], LoopMark::Reduction);
+    if (loops.size() < 2 || uses_any(product(extents_of(loops)), vars_of(loops))) return;
+    s_.reorder(vars_of(sorted_by_stride(loops, reduced_offset(stages()[index]))));
+    merge_inner_loops(index, LoopMark::Reduction);
+  }
+
+  void run_in_parallel(const Exprs& loops) {
+    if (loops.empty()) return;
+    Expr fused = loops[0];
+    for (size_t i = 1; i < loops.size(); ++i) fused = s_.fuse(fused, loops[i]);
+    s_.parallel(fused);
+  }
+
+  void schedule_elementwise() {
+    merge_inner_loops(0, LoopMark::Independent);
+    Exprs outer = vars_of(stages()[0].loops);
+    if (outer.empty()) return;
+    Loop inner = stages()[0].loops.back();
+    outer.pop_back();
+    Expr rows = 1;
+    for (const Expr& var : outer) rows = rows * s_.loop(var).extent;
+    if (estimate(rows) < 16 && may_exceed(inner.extent, kRun)) {
+      const auto [runs, within] = s_.split(inner.var, kRun);
+      outer.push_back(runs);
+      inner = s_.loop(within);
+    }
+    s_.vectorize(inner.var);
+    // Loops that stay out of the parallel one cost no division to step.
+    for (int64_t size = estimate(inner.extent); outer.size() > 1; outer.pop_back()) {
+      size *= estimate(s_.loop(outer.back()).extent);
+      if (size > kRun) break;
+    }
+    run_in_parallel(outer);
+  }
+
+  /// Each thread takes whole rows through all the stages, and each stage's vectors run along the row.
+  void schedule_rows(size_t depth) {
+    const Exprs shared = vars_of(std::span(stages()[0].loops).first(depth));
+    for (size_t i = 0; i < stages().size(); ++i) {
+      if (stages()[i].loops.size() == depth) continue;
+      const Loop inner = stages()[i].loops.back();
+      const bool is_long_sum = inner.mark == LoopMark::Reduction && may_exceed(inner.extent, kRun);
+      s_.vectorize(is_long_sum ? s_.split(inner.var, kRun).second : inner.var);
+    }
+    run_in_parallel(shared);
+  }
+
+  /// Vectors run across neighbouring results, whose accumulators stay in registers through the reduction.
+  void schedule_columns(size_t depth) {
+    Exprs shared = vars_of(std::span(stages()[0].loops).first(depth));
+    const auto count = as_int(s_.loop(shared.back()).extent);
+    int64_t width = int64_t{4} * lanes_;
+    if (count && *count % lanes_ == 0) {
+      while (*count % width != 0) width -= lanes_;
+    }
+    const auto [strips, within] = s_.split(shared.back(), std::clamp<int64_t>(count.value_or(width), 1, width));
+    shared.back() = strips;
+    for (size_t i = 0; i < stages().size(); ++i) {
+      Exprs order = vars_of(loops_marked(stages()[i], LoopMark::Reduction));
+      order.push_back(within);
+      s_.reorder(order);
+    }
+    s_.vectorize(within);
+    run_in_parallel(shared);
+  }
+
+  Schedule s_;
+  int lanes_;
+};
+
+}  // namespace
+
+Kernel default_schedule(const StagedKernel& group, const Target& target) {
+  return DefaultScheduler(group, target).run();
+}
+
+}  // namespace treadle

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+
+#include "ir/stage.h"
+#include "support/target.h"
+
+namespace treadle {
+
+/// A kernel that runs once, at compile time, and fills `result` from constants.
+struct Preparation {
+  Kernel kernel;
+  Buffer result;
+};
+
+/// A fused group's fast form. Beside the group's own buffers, its kernel may read the results of its preparations.
+struct Implementation {
+  Kernel kernel;
+  std::vector<Preparation> preparations;
+};
+
+using IsConstant = std::function<bool(const Buffer&)>;
+
+/// Uses a generator if one matches the group, else the default schedule.
+Implementation implement(const StagedKernel& group, const IsConstant& is_constant, const Target& target);
+
+/// Runs the stages row by row where they allow it, with the outer loops threaded and the inner ones vectorized.
+Kernel default_schedule(const StagedKernel& group, const Target& target);
+
+/// What a group has to do, whatever its implementation: the yardstick in a profile.
+struct Work {
+  Expr flops;  ///< Only the multiplications and additions of sums of products count.
+  Expr bytes;
+};
+Work work_of(const StagedKernel& group);
+
+}  // namespace treadle

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "graph/graph.h"
+
+namespace treadle {
+
+/// A kernel with no scalars, and the memory for each of its buffers.
+struct Job {
+  Kernel kernel;
+  std::vector<void*> memory;
+};
+
+/// Runs jobs in order, on the machine that is compiling.
+using Evaluator = std::function<void(const std::vector<Job>&)>;
+
+/// Moves the scale of each batch norm that follows a convolution into its weight, and the shift into its bias.
+Graph fold_batch_norms(Graph graph);
+
+/// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
+Graph fold_constants(Graph graph, const Evaluator& evaluate);
+
+}  // namespace treadle

@@ -1,0 +1,81 @@
+#include <algorithm>
+
+#include "kernels/kernels.h"
+#include "transform/fold.h"
+
+namespace treadle {
+namespace {
+
+class Folder {
+ public:
+  Graph fold(Graph graph, bool may_be_skipped) {
+    std::vector<Node> kept;
+    for (Node& node : graph.nodes) {
+      for (Value& input : node.inputs) update(input);
+      if (auto* branch = std::get_if<Branch>(&node.definition)) {
+        for (auto& arm : branch->arms) arm = std::make_shared<const Graph>(fold(*arm, true));
+      }
+      if (!add_job(node, may_be_skipped)) kept.push_back(std::move(node));
+    }
+    graph.nodes = std::move(kept);
+    for (Output& output : graph.outputs) update(output.value);
+    remove_dead_nodes(graph);
+    return graph;
+  }
+
+  const std::vector<Job>& jobs() const { return jobs_; }
+
+ private:
+  void update(Value& value) const {
+    if (const auto found = results_.find(value.buffer); found != results_.end()) value.constant = found->second;
+  }
+
+  static bool is_worth_folding(const Node& node) {
+    int64_t allowance = 1024;
+    for (const Value& input : node.inputs) {
+      if (!input.constant) return false;
+      allowance += 2 * input.constant->count();
+    }
+    return std::ranges::all_of(node.outputs, [&](const Value& output) {
+      return as_ints(output.shape()) && *as_int(product(output.shape())) <= allowance;
+    });
+  }
+
+  /// A node that can fail is left alone in a branch, which may never run.
+  bool add_job(Node& node, bool may_be_skipped) {
+    if ((!node.as<Compute>() && !node.as<Loops>()) || !is_worth_folding(node)) return false;
+    const Loops loops = loops_of(node);
+    StagedKernel staged{node.op, {}, loops.temporaries, loops.stages};
+    for (const Values* values : {&node.inputs, &node.outputs}) {
+      for (const Value& value : *values) staged.buffers.push_back(value.buffer);
+    }
+    Job job{default_schedule(staged, host_), {}};
+    bool can_fail = false;
+    visit_exprs(job.kernel.body, [&](const Expr& e) { can_fail |= e->has_check || e->has_call; });
+    if (!job.kernel.scalars.empty() || (can_fail && may_be_skipped)) return false;
+
+    for (const Value& input : node.inputs) job.memory.push_back(operands_.emplace_back(input.constant)->bytes.data());
+    for (const Value& output : node.outputs) {
+      const auto result = std::make_shared<const Tensor>(Tensor::allocate(output.dtype(), *as_ints(output.shape())));
+      job.memory.push_back((results_[output.buffer] = result)->bytes.data());
+    }
+    jobs_.push_back(std::move(job));
+    return true;
+  }
+
+  Target host_ = find_target("native");
+  std::vector<Job> jobs_;
+  std::vector<std::shared_ptr<const Tensor>> operands_;  ///< Kept alive until the jobs have run.
+  std::unordered_map<Buffer, std::shared_ptr<const Tensor>> results_;
+};
+
+}  // namespace
+
+Graph fold_constants(Graph graph, const Evaluator& evaluate) {
+  Folder folder;
+  graph = folder.fold(std::move(graph), false);
+  evaluate(folder.jobs());
+  return graph;
+}
+
+}  // namespace treadle

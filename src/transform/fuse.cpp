@@ -1,0 +1,251 @@
+#include <algorithm>
+#include <unordered_set>
+
+#include "transform/grouping.h"
+#include "transform/program.h"
+
+namespace treadle {
+namespace {
+
+using Kind = Grouping::Kind;
+
+/// Gives each output a node of this graph that writes it and nothing else, so that it aliases nothing.
+Graph with_own_outputs(Graph graph) {
+  std::unordered_set<Buffer> unclaimed;
+  for (const Node& node : graph.nodes) {
+    if (node.as<Branch>()) continue;
+    for (const Value& output : node.outputs) unclaimed.insert(output.buffer);
+  }
+  for (auto& [name, value] : graph.outputs) {
+    if (unclaimed.erase(value.buffer) > 0) continue;
+    const Value copy{make_buffer(name.empty() ? value.name() : name, value.dtype(), value.shape())};
+    const std::vector<Loop> axes = make_loops("i", value.shape());
+    graph.nodes.push_back(
+        {"copy", {value}, {copy}, Compute{.axes = axes, .value = value(vars_of(axes))}, {copy.name()}});
+    value = copy;
+  }
+  return graph;
+}
+
+/// The physical buffer of each value, in the graph and all its subgraphs.
+using Storage = std::unordered_map<Buffer, Buffer>;
+
+class ProgramWriter {
+ public:
+  ProgramWriter(const Graph& graph, Storage& storage, FusedGraph& fused)
+      : graph_(with_own_outputs(graph)), layouts_(choose_layouts(graph_)), storage_(storage), fused_(fused) {}
+
+  Program run() {
+    for (const Value& input : graph_.inputs) fused_.inputs.push_back(stored(input.buffer));
+    for (const Node& node : graph_.nodes) {
+      for (const Value& input : node.inputs) {
+        if (input.constant) fused_.constants[stored(input.buffer)] = input.constant;
+      }
+    }
+    std::vector<Grouping> groups = group_nodes(graph_, layouts_);
+    find_readers(groups);
+    Program program;
+    for (const Grouping& group : groups) {
+      if (group.kind == Kind::Single) {
+        program.steps.push_back(write_single(*group.node));
+      } else if (!group.clusters.empty()) {
+        program.steps.emplace_back(write_group(group));
+      }
+    }
+    for (const Output& output : graph_.outputs) program.outputs.push_back(stored(output.value.buffer));
+    return program;
+  }
+
+ private:
+  /// How far from where it is computed a value is read.
+  enum class Reach : uint8_t { Cluster, Group, Program };
+
+  Buffer buffer_like(const Buffer& value, const std::vector<int>& order) const {
+    return make_buffer(value->name, value->dtype, graph_.facts.simplify(value->shape), order);
+  }
+
+  const Buffer& stored(const Buffer& value) {
+    Buffer& buffer = storage_[value];
+    if (!buffer)
+      buffer = buffer_like(value, layouts_.contains(value) ? layouts_.at(value).storage : std::vector<int>());
+    return buffer;
+  }
+
+  /// Works back from the outputs. Members that simplification left unread are dropped.
+  void find_readers(std::vector<Grouping>& groups) {
+    for (const Output& output : graph_.outputs) reach_[output.value.buffer] = Reach::Program;
+    for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+      if (group->node) {
+        for (const Value& input : group->node->inputs) reach_[input.buffer] = Reach::Program;
+      }
+      std::unordered_map<Buffer, const Cluster*> own;
+      for (const Cluster& cluster : group->clusters) {
+        for (const Member& member : cluster) own[member.result] = &cluster;
+      }
+      for (auto cluster = group->clusters.rbegin(); cluster != group->clusters.rend(); ++cluster) {
+        for (auto member = cluster->rbegin(); member != cluster->rend(); ++member) {
+          if (!reach_.contains(member->result)) continue;
+          for (const Expr& read : loads_in(member->compute.value)) {
+            const Reach reach = !own.contains(read->buffer)      ? Reach::Program
+                                : own[read->buffer] == &*cluster ? Reach::Cluster
+                                                                 : Reach::Group;
+            reach_[read->buffer] = std::max(reach_[read->buffer], reach);
+          }
+        }
+        std::erase_if(*cluster, [&](const Member& member) { return !reach_.contains(member.result); });
+      }
+      std::erase_if(group->clusters, [](const Cluster& cluster) { return cluster.empty(); });
+    }
+  }
+
+  Expr physical(const Expr& value) {
+    return rewrite(value, [&](const Expr& e) { return e->op == Op::Load ? load(stored(e->buffer), e->args) : e; });
+  }
+
+  static void collect_buffers(Group& group) {
+    Stmts code;
+    for (const Buffer& temporary : group.kernel.temporaries) code.push_back(alloc(temporary));
+    for (const Stage& stage : group.kernel.stages) code.push_back(nest(stage));
+    group.kernel.buffers = free_buffers(block(code));
+    for (const Buffer& result : group.results) {
+      if (std::ranges::count(group.kernel.buffers, result) == 0) group.kernel.buffers.push_back(result);
+    }
+  }
+
+  Step write_single(const Node& node) {
+    if (const auto* bind = node.as<Bind>()) return Bind{bind->symbol, physical(bind->value)};
+    if (const auto* require = node.as<Require>()) return *require;
+    // What a branch captures gets its layout here, in the graph that owns it.
+    for (const Value& input : node.inputs) stored(input.buffer);
+    if (const auto* branch = node.as<Branch>()) {
+      Choice choice{branch->condition, {}, {}, branch->symbols};
+      for (size_t i = 0; i < 2; ++i)
+        choice.arms[i] = std::make_shared<const Program>(ProgramWriter(*branch->arms[i], storage_, fused_).run());
+      // The results keep their own symbols, which is how the host program knows what to bind.
+      for (const Value& output : node.outputs) choice.results.push_back(storage_[output.buffer] = output.buffer);
+      return choice;
+    }
+    const Loops& loops = *node.as<Loops>();
+    Group group{{node.op, {}, loops.temporaries, loops.stages, node.attributes}, {}, {node.origin.name}};
+    for (const Value& output : node.outputs) group.results.push_back(stored(output.buffer));
+    const auto redirect = [&](const Access& a) {
+      return storage_.contains(a.buffer) ? Access{storage_.at(a.buffer), a.indices} : a;
+    };
+    for (Stage& stage : group.kernel.stages) {
+      for (Loop& loop : stage.loops) loop.extent = physical(graph_.facts.simplify(loop.extent));
+      stage.init = rewrite_accesses(stage.init, redirect);
+      stage.body = rewrite_accesses(stage.body, redirect);
+    }
+    collect_buffers(group);
+    return group;
+  }
+
+  /// A stage's loops in a member's order, and the indices that they stand for. A loop of one iteration is left out.
+  static Exprs open_loops(Stage& stage, const std::vector<Loop>& axes, const std::vector<int>& order) {
+    Exprs indices(axes.size(), 0);
+    for (int axis : order) {
+      if (is_int(axes[axis].extent, 1)) continue;
+      indices[axis] = stage.loops.emplace_back(Loop{variable(axes[axis].var->text), axes[axis].extent}).var;
+    }
+    return indices;
+  }
+
+  Stage write_reduction(const Member& member, const Buffer& target) {
+    Stage stage{member.result->name};
+    const Compute& compute = member.compute;
+    const Exprs at = open_loops(stage, compute.axes, member.loop_order);
+    const Substitution to_stage(vars_of(compute.axes), at);
+    for (const Loop& loop : compute.reduction) {
+      if (!is_int(loop.extent, 1)) stage.loops.push_back({loop.var, physical(to_stage(loop.extent)), loop.mark});
+    }
+    stage.init = store(target, at, identity_of(compute.reducer, target->dtype));
+    stage.body = store(target, at, apply(compute.reducer, {load(target, at), physical(to_stage(compute.value))}));
+    return stage;
+  }
+
+  /// Where a member's result goes, if it is read outside its cluster.
+  Buffer target_of(const Member& member, Group& group) {
+    const Reach reach = reach_.at(member.result);
+    if (reach == Reach::Program) return group.results.emplace_back(stored(member.result));
+    if (reach == Reach::Cluster) return nullptr;
+    return group.kernel.temporaries.emplace_back(storage_[member.result] =
+                                                     buffer_like(member.result, member.loop_order));
+  }
+
+  Stage write_cluster(const Cluster& cluster, const std::vector<int>& order, Group& group, const Storage& sums = {}) {
+    Stage stage{cluster.back().result->name};
+    const Exprs at = open_loops(stage, cluster[0].compute.axes, order);
+    std::unordered_map<Buffer, Expr> computed;
+    for (const auto& [value, buffer] : sums) computed[value] = load(buffer, at);
+    Stmts body;
+    for (const Member& member : cluster) {
+      Expr value = rewrite(Substitution(vars_of(member.compute.axes), at)(member.compute.value), [&](const Expr& e) {
+        if (e->op != Op::Load) return e;
+        return computed.contains(e->buffer) ? computed.at(e->buffer) : load(stored(e->buffer), e->args);
+      });
+      if (&member != &cluster.back()) {
+        body.push_back(let(computed[member.result] = variable_for(member.result->name, value), value));
+        value = computed[member.result];
+      }
+      if (const Buffer target = target_of(member, group)) body.push_back(store(target, at, value));
+    }
+    stage.body = block(body);
+    return stage;
+  }
+
+  /// The sums go to a temporary that a schedule can keep in registers, and only the second stage writes results.
+  void write_anchored(const Grouping& grouping, Group& group) {
+    const Member& anchor = grouping.clusters[0][0];
+    const Buffer sums = group.kernel.temporaries.emplace_back(buffer_like(anchor.result, anchor.loop_order));
+    group.kernel.stages.push_back(write_reduction(anchor, sums));
+    Cluster epilogue = grouping.clusters.size() > 1 ? grouping.clusters[1] : Cluster();
+    if (reach_.at(anchor.result) == Reach::Program) {
+      epilogue.insert(
+          epilogue.begin(),
+          {anchor.result, {.axes = anchor.compute.axes, .value = load(anchor.result, vars_of(anchor.compute.axes))}});
+    }
+    group.kernel.stages.push_back(write_cluster(epilogue, anchor.loop_order, group, {{anchor.result, sums}}));
+  }
+
+  Group write_group(const Grouping& grouping) {
+    Group group{{.attributes = grouping.attributes}};
+    for (const Cluster& cluster : grouping.clusters) {
+      for (const Member& member : cluster) {
+        if (std::ranges::count(group.kernel.name, '_') < 3)
+          group.kernel.name += (group.kernel.name.empty() ? "" : "_") + member.op;
+        std::ranges::copy_if(member.sources, std::back_inserter(group.sources), [&](const std::string& source) {
+          return !source.empty() && std::ranges::count(group.sources, source) == 0;
+        });
+      }
+    }
+    if (grouping.kind == Kind::Anchored && !grouping.clusters[0][0].compute.reduction.empty()) {
+      write_anchored(grouping, group);
+    } else {
+      for (const Cluster& cluster : grouping.clusters) {
+        const Member& first = cluster[0];
+        group.kernel.stages.push_back(first.compute.reduction.empty()
+                                          ? write_cluster(cluster, first.loop_order, group)
+                                          : write_reduction(first, target_of(first, group)));
+      }
+    }
+    collect_buffers(group);
+    return group;
+  }
+
+  Graph graph_;
+  Layouts layouts_;
+  Storage& storage_;
+  FusedGraph& fused_;
+  std::unordered_map<Buffer, Reach> reach_;
+};
+
+}  // namespace
+
+FusedGraph fuse(const Graph& graph) {
+  FusedGraph fused;
+  Storage storage;
+  fused.program = ProgramWriter(graph, storage, fused).run();
+  return fused;
+}
+
+}  // namespace treadle

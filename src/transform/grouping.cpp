@@ -1,0 +1,281 @@
+// Nodes are taken in order. A node may only join the latest group among those that it reads from, so groups run in the
+// order in which they were opened and can never form a cycle.
+
+#include "transform/grouping.h"
+
+#include <algorithm>
+
+#include "arith/estimate.h"
+#include "kernels/contraction.h"
+#include "kernels/strides.h"
+#include "transform/uses.h"
+
+namespace treadle {
+namespace {
+
+using Kind = Grouping::Kind;
+
+// These bound the size of a kernel, which keeps compile time linear in the size of the graph.
+constexpr uint32_t kLargestInlined = 160;
+constexpr size_t kMostMembers = 48;
+
+bool is_view(const Expr& value) { return value->op == Op::Load && loads_in(value).size() == 1 && !value->has_check; }
+
+/// Whether computing an element again costs about as much as loading it: a fill, a cast or a padding.
+bool is_cheap(const Expr& value) {
+  if (value->has_check || value->has_call) return false;
+  if (!value->has_load) return value->size <= 16;
+  if (value->op == Op::If) return !value[0]->has_load && value[2]->op == Op::Const && is_view(value[1]);
+  return value->op == Op::Cast && is_view(value[0]);
+}
+
+Expr count_steps(const Compute& compute) {
+  return product(extents_of(compute.axes)) * product(extents_of(compute.reduction));
+}
+
+/// Whether the first `count` indices of `read` are the member's own first axes.
+bool reads_in_place(const Expr& read, const Compute& compute, size_t count) {
+  if (read->args.size() < count || compute.axes.size() < count) return false;
+  for (size_t axis = 0; axis < count; ++axis) {
+    const Loop& own = compute.axes[axis];
+    if (!read[axis].is(own.var) && !(is_int(own.extent, 1) && is_int(read[axis], 0))) return false;
+  }
+  return true;
+}
+
+bool has_shape(const Member& member, const Exprs& shape, bool as_prefix = false) {
+  Exprs own = extents_of(member.compute.axes);
+  if (as_prefix && own.size() > shape.size()) own.resize(shape.size());
+  return same(own, shape);
+}
+
+/// Axes of size 1 can go anywhere.
+bool is_row_major(const Member& member) {
+  std::vector<int> order = member.loop_order;
+  std::erase_if(order, [&](int axis) { return is_int(member.compute.axes[axis].extent, 1); });
+  return std::ranges::is_sorted(order);
+}
+
+bool conflict(const Attributes& a, const Attributes& b) {
+  return std::ranges::any_of(
+      a, [&](const auto& entry) { return b.contains(entry.first) && b.at(entry.first) != entry.second; });
+}
+
+class Grouper {
+ public:
+  Grouper(const Graph& graph, const Layouts& layouts) : graph_(graph), layouts_(layouts), uses_(graph) {}
+
+  std::vector<Grouping> run() {
+    for (const Node& node : graph_.nodes) {
+      if (node.as<Compute>()) {
+        add(node, expand(node));
+        continue;
+      }
+      for (const Value& output : node.outputs) homes_[output.buffer] = {groups_.size(), 0};
+      groups_.push_back({.attributes = node.attributes, .node = &node});
+      // Nothing moves up across a binding or a check, which it may rely on.
+      if (!node.as<Loops>()) first_open_ = groups_.size();
+    }
+    return std::move(groups_);
+  }
+
+ private:
+  struct Home {
+    size_t group = 0;
+    size_t cluster = 0;
+  };
+
+  Member expand(const Node& node) const {
+    const Buffer& result = node.outputs[0].buffer;
+    Member member{result, *node.as<Compute>(), layouts_.at(result).loops, node.op, {}};
+    Compute& compute = member.compute;
+    for (const Value& input : node.inputs) {
+      if (inlined_.contains(input.buffer))
+        std::ranges::copy(inlined_.at(input.buffer).sources, std::back_inserter(member.sources));
+    }
+    std::ranges::sort(member.sources);
+    member.sources.erase(std::unique(member.sources.begin(), member.sources.end()), member.sources.end());
+    member.sources.push_back(node.origin.name);
+    const Expr whole = rewrite(compute.value, [&](const Expr& e) {
+      const auto producer = e->op == Op::Load ? inlined_.find(e->buffer) : inlined_.end();
+      if (producer == inlined_.end()) return e;
+      return Substitution(vars_of(producer->second.compute.axes), e->args)(producer->second.compute.value);
+    });
+    for (std::vector<Loop>* loops : {&compute.axes, &compute.reduction}) {
+      for (Loop& loop : *loops) loop.extent = graph_.facts.simplify(loop.extent);
+    }
+    const Facts facts = graph_.facts.inside(compute.axes).inside(compute.reduction);
+    // The factors of a product stay apart, where the contraction generator looks for them.
+    compute.value = !compute.reduction.empty() && whole->op == Op::Mul
+                        ? facts.simplify(whole[0]) * facts.simplify(whole[1])
+                        : facts.simplify(whole);
+    return member;
+  }
+
+  static bool is_contraction(const Compute& compute, const std::vector<int>& order) {
+    if (compute.reduction.empty() || compute.reducer != Op::Add) return false;
+    const auto column =
+        std::find_if(order.rbegin(), order.rend(), [&](int axis) { return !is_int(compute.axes[axis].extent, 1); });
+    return column != order.rend() && is_contraction_term(compute.value, compute.axes[*column]);
+  }
+
+  bool is_contraction(const Node& node) const {
+    return is_contraction(*node.as<Compute>(), layouts_.at(node.outputs[0].buffer).loops);
+  }
+
+  bool may_inline(const Node& node, const Member& member) const {
+    const auto accepts = [&](const Node* consumer) {
+      return consumer->as<Compute>() && (node.attributes.empty() || node.attributes == consumer->attributes);
+    };
+    const Value& result = node.outputs[0];
+    return member.compute.reduction.empty() && member.compute.value->size <= kLargestInlined &&
+           !member.compute.value->has_call && !uses_.is_output(result) &&
+           std::ranges::all_of(uses_.consumers(result), accepts);
+  }
+
+  /// Whether inlining the node repeats no work that matters.
+  bool is_free_to_inline(const Node& node, const Member& member) const {
+    const Value& result = node.outputs[0];
+    if (std::ranges::any_of(uses_.consumers(result), [&](const Node* consumer) { return is_contraction(*consumer); }))
+      return false;
+    if (is_cheap(member.compute.value)) return true;
+    const Node* consumer = uses_.sole_consumer(result);
+    if (!consumer) return false;
+    Exprs reads = loads_in(consumer->as<Compute>()->value);
+    std::erase_if(reads, [&](const Expr& read) { return read->buffer != result.buffer; });
+    return std::ranges::all_of(reads, [&](const Expr& read) { return same(read, reads[0]); }) &&
+           estimate(count_steps(*consumer->as<Compute>())) <= estimate(count_steps(*node.as<Compute>()));
+  }
+
+  /// The group that the member could join, if it fits.
+  Grouping* candidate_for(const Node& node, const Member& member) {
+    std::optional<size_t> latest;
+    for (const Expr& read : loads_in(member.compute.value)) {
+      if (homes_.contains(read->buffer)) latest = std::max(latest.value_or(0), homes_.at(read->buffer).group);
+    }
+    if (!latest || *latest < first_open_) return nullptr;
+    Grouping& group = groups_[*latest];
+    size_t members = 0;
+    for (const Cluster& cluster : group.clusters) members += cluster.size();
+    return group.kind == Kind::Single || members >= kMostMembers || conflict(node.attributes, group.attributes)
+               ? nullptr
+               : &group;
+  }
+
+  /// Whether the member's reads of the group's clusters from `first_cluster` on agree with its first `count` axes.
+  bool reads_in_place_from(const Grouping& group, size_t first_cluster, const Member& member, size_t count) const {
+    return std::ranges::all_of(loads_in(member.compute.value), [&](const Expr& read) {
+      const auto home = homes_.find(read->buffer);
+      return home == homes_.end() || &groups_[home->second.group] != &group || home->second.cluster < first_cluster ||
+             reads_in_place(read, member.compute, count);
+    });
+  }
+
+  bool continues(const Grouping& group, size_t first_cluster, const Member& member) const {
+    return has_shape(member, extents_of(group.clusters.back()[0].compute.axes)) &&
+           reads_in_place_from(group, first_cluster, member, member.compute.axes.size());
+  }
+
+  /// Whether the member can run row by row with the group.
+  bool shares_rows(const Grouping& group, const Exprs& rows, const Member& member) const {
+    // One thread takes a whole row, so there must be enough rows, or little work.
+    const auto is_light = [](const Member& m) {
+      return as_int(count_steps(m.compute)).value_or(kMaxSize) <= (16 << 10);
+    };
+    const bool has_many_rows = estimate(product(rows)) >= 8;
+    const auto fits = [&](const Member& m) {
+      return has_shape(m, rows, true) && is_row_major(m) &&
+             (has_many_rows || is_light(m) || !m.compute.reduction.empty() || same(rows, without_trailing_ones(m)));
+    };
+    return fits(member) && fits(group.clusters.back()[0]) && reads_in_place_from(group, 0, member, rows.size());
+  }
+
+  static Exprs without_trailing_ones(const Member& member) {
+    Exprs shape = extents_of(member.compute.axes);
+    while (!shape.empty() && is_int(shape.back(), 1)) shape.pop_back();
+    return shape;
+  }
+
+  /// Whether a reduction walks along memory.
+  bool reduces_rows(const Member& member) const {
+    for (const Expr& read : loads_in(member.compute.value)) {
+      if (!uses_any(read, vars_of(member.compute.reduction))) continue;
+      const auto layout = layouts_.find(read->buffer);
+      const Buffer stored = make_buffer("", read->dtype, read->buffer->shape,
+                                        layout == layouts_.end() ? std::vector<int>() : layout->second.storage);
+      return is_row_major(member) && std::ranges::any_of(member.compute.reduction, [&](const Loop& loop) {
+               return !is_int(loop.extent, 1) && estimate_stride(offset_in(stored, read->args), loop) == 1;
+             });
+    }
+    return false;
+  }
+
+  void join(Grouping& group, const Node& node, Member member, bool opens_cluster) {
+    if (opens_cluster) group.clusters.emplace_back();
+    group.attributes.insert(node.attributes.begin(), node.attributes.end());
+    homes_[member.result] = {static_cast<size_t>(&group - groups_.data()), group.clusters.size() - 1};
+    group.clusters.back().push_back(std::move(member));
+  }
+
+  void open(Kind kind, const Node& node, Member member) {
+    Grouping& group = groups_.emplace_back(Grouping{.kind = kind, .rows = without_trailing_ones(member)});
+    join(group, node, std::move(member), true);
+  }
+
+  void add_reduction(const Node& node, Member member) {
+    if (is_contraction(member.compute, member.loop_order) || !reduces_rows(member)) {
+      open(Kind::Anchored, node, std::move(member));
+      return;
+    }
+    const Exprs rows = without_trailing_ones(member);
+    Grouping* group = candidate_for(node, member);
+    if (group && (group->kind == Kind::Elementwise || (group->kind == Kind::Rows && same(group->rows, rows))) &&
+        shares_rows(*group, rows, member)) {
+      group->kind = Kind::Rows;
+      group->rows = rows;
+      join(*group, node, std::move(member), true);
+    } else {
+      open(Kind::Rows, node, std::move(member));
+    }
+  }
+
+  void add(const Node& node, Member member) {
+    if (!member.compute.reduction.empty()) {
+      add_reduction(node, std::move(member));
+      return;
+    }
+    Grouping* group = candidate_for(node, member);
+    if (group && !(group->kind == Kind::Rows ? shares_rows(*group, group->rows, member) : continues(*group, 0, member)))
+      group = nullptr;
+
+    // Next to a reduction, a node costs nothing. It still goes into the next one if only that reads it.
+    const Node* consumer = uses_.sole_consumer(node.outputs[0]);
+    const bool feeds_reduction = consumer && consumer->as<Compute>() && !consumer->as<Compute>()->reduction.empty();
+    const bool is_better_joined =
+        group && (group->kind == Kind::Anchored || (group->kind == Kind::Rows && !feeds_reduction));
+    if (may_inline(node, member) &&
+        (is_view(member.compute.value) || (!is_better_joined && is_free_to_inline(node, member)))) {
+      inlined_[member.result] = member;
+    } else if (group) {
+      const bool opens_cluster = !group->clusters.back()[0].compute.reduction.empty() ||
+                                 !continues(*group, group->clusters.size() - 1, member);
+      join(*group, node, std::move(member), opens_cluster);
+    } else {
+      open(Kind::Elementwise, node, std::move(member));
+    }
+  }
+
+  const Graph& graph_;
+  const Layouts& layouts_;
+  Uses uses_;
+  std::vector<Grouping> groups_;
+  size_t first_open_ = 0;
+  std::unordered_map<Buffer, Member> inlined_;
+  std::unordered_map<Buffer, Home> homes_;
+};
+
+}  // namespace
+
+std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts) { return Grouper(graph, layouts).run(); }
+
+}  // namespace treadle

@@ -1,0 +1,74 @@
+#include "transform/layout.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "transform/uses.h"
+
+namespace treadle {
+namespace {
+
+std::vector<int> row_major(size_t rank) {
+  std::vector<int> order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+/// The order of `axes` in which `read` walks through an operand that is laid out in `order`.
+std::vector<int> order_following(const std::vector<Loop>& axes, const Expr& read, const std::vector<int>& order) {
+  std::vector<int> moving;
+  for (int position : order) {
+    for (int axis = 0; axis < std::ssize(axes); ++axis) {
+      if (uses(read[position], axes[axis].var) && std::ranges::count(moving, axis) == 0) moving.push_back(axis);
+    }
+  }
+  // The axes that do not move the read keep their places.
+  std::vector<int> result = row_major(axes.size());
+  auto next = moving.begin();
+  for (int& axis : result) {
+    if (std::ranges::count(moving, axis) > 0) axis = *next++;
+  }
+  return result;
+}
+
+std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
+  const Compute& compute = *node.as<Compute>();
+  std::vector<int> order = row_major(compute.axes.size());
+  if (node.op == "conv") std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  if (node.op == "conv" || node.op == "matmul") return order;
+  for (const Expr& read : loads_in(compute.value)) {
+    const auto source = layouts.find(read->buffer);
+    if (source != layouts.end() && !std::ranges::is_sorted(source->second.loops))
+      return order_following(compute.axes, read, source->second.loops);
+  }
+  return order;
+}
+
+/// A value that is only ever read transposed is stored transposed, as long as its rows stay whole.
+std::vector<int> storage_order(const Value& value, const std::vector<int>& loops, const Uses& uses) {
+  if (uses.is_output(value)) return row_major(loops.size());
+  const Node* consumer = uses.sole_consumer(value);
+  if (!consumer || consumer->op != "transpose" || loops.empty()) return loops;
+  const Compute& transpose = *consumer->as<Compute>();
+  std::vector<int> order;
+  for (const Loop& axis : transpose.axes) {
+    const Exprs& indices = transpose.value->args;
+    order.push_back(static_cast<int>(std::ranges::find(indices, axis.var.get(), &Expr::get) - indices.begin()));
+  }
+  return order.back() == loops.back() ? order : loops;
+}
+
+}  // namespace
+
+Layouts choose_layouts(const Graph& graph) {
+  const Uses uses(graph);
+  Layouts layouts;
+  for (const Node& node : graph.nodes) {
+    if (!node.as<Compute>()) continue;
+    const std::vector<int> loops = loop_order(node, layouts);
+    layouts[node.outputs[0].buffer] = {loops, storage_order(node.outputs[0], loops, uses)};
+  }
+  return layouts;
+}
+
+}  // namespace treadle

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "graph/graph.h"
+
+namespace treadle {
+
+/// Orders of a value's axes, from the outermost to the innermost.
+struct Layout {
+  std::vector<int> loops;    ///< In which it is best computed.
+  std::vector<int> storage;  ///< In which it lies in memory, if it is stored at all.
+};
+
+using Layouts = std::unordered_map<Buffer, Layout>;
+
+/// A layout for the result of each Compute node. Convolutions put channels last, and other ops follow their inputs, so
+/// one layout runs through a network with no copy. Outputs, like all values not listed, are stored row-major.
+Layouts choose_layouts(const Graph& graph);
+
+}  // namespace treadle

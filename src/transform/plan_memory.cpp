@@ -1,0 +1,86 @@
+#include <algorithm>
+
+#include "arith/estimate.h"
+#include "transform/program.h"
+
+namespace treadle {
+namespace {
+
+void for_each_use(const Step& step, const std::function<void(const Buffer&)>& use) {
+  const auto use_all = [&](const Expr& e) {
+    for (const Expr& read : loads_in(e)) use(read->buffer);
+  };
+  if (const auto* group = std::get_if<Group>(&step)) std::ranges::for_each(group->kernel.buffers, use);
+  if (const auto* bind = std::get_if<Bind>(&step)) use_all(bind->value);
+  if (const auto* choice = std::get_if<Choice>(&step)) {
+    for (const auto& arm : choice->arms) {
+      for (const Step& inner : arm->steps) for_each_use(inner, use);
+    }
+  }
+}
+
+/// Fills one segment's slots as the steps go by.
+class SlotFiller {
+ public:
+  explicit SlotFiller(Segment& segment) : slots_(segment.slots) {}
+
+  /// Takes the smallest free slot that is big enough, or else enlarges the biggest.
+  void place(const Buffer& buffer, size_t step, size_t last_use) {
+    const Expr bytes = Facts().simplify(product(buffer->shape) * size_of(buffer->dtype));
+    const int64_t needed = estimate(bytes);
+    const auto rank = [&](size_t slot) {
+      const int64_t spare = states_[slot].typical_bytes - needed;
+      // Among equals, the one that was used last is likeliest to be in cache.
+      return std::tuple(spare < 0, std::abs(spare), step - states_[slot].last_use);
+    };
+    std::optional<size_t> best;
+    for (size_t slot = 0; slot < slots_.size(); ++slot) {
+      if (states_[slot].last_use < step && (!best || rank(slot) < rank(*best))) best = slot;
+    }
+    if (!best) {
+      best = slots_.size();
+      slots_.push_back({bytes, {}});
+      states_.emplace_back();
+    }
+    Segment::Slot& slot = slots_[*best];
+    const auto has_this_size = [&](const Buffer& other) {
+      return other->dtype == buffer->dtype && same(other->shape, buffer->shape);
+    };
+    if (std::ranges::none_of(slot.buffers, has_this_size)) slot.bytes = Facts().simplify(max(slot.bytes, bytes));
+    slot.buffers.push_back(buffer);
+    states_[*best] = {last_use, std::max(states_[*best].typical_bytes, needed)};
+  }
+
+ private:
+  struct State {
+    size_t last_use = 0;
+    int64_t typical_bytes = 0;
+  };
+  std::vector<Segment::Slot>& slots_;
+  std::vector<State> states_;
+};
+
+}  // namespace
+
+std::vector<Segment> plan_memory(const Program& program, bool with_outputs) {
+  const std::vector<Step>& steps = program.steps;
+  std::unordered_map<Buffer, size_t> last_use;
+  for (size_t i = 0; i < steps.size(); ++i) for_each_use(steps[i], [&](const Buffer& buffer) { last_use[buffer] = i; });
+  for (const Buffer& output : program.outputs) last_use[output] = steps.size();
+
+  std::vector<Segment> segments;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (!std::holds_alternative<Group>(steps[i])) continue;
+    Segment segment{i, {}};
+    SlotFiller filler(segment);
+    for (; i < steps.size() && std::holds_alternative<Group>(steps[i]); ++i) {
+      for (const Buffer& result : std::get<Group>(steps[i]).results) {
+        if (with_outputs || last_use[result] < steps.size()) filler.place(result, i, last_use[result]);
+      }
+    }
+    if (!segment.slots.empty()) segments.push_back(std::move(segment));
+  }
+  return segments;
+}
+
+}  // namespace treadle

@@ -1,0 +1,44 @@
+#include "transform/program.h"
+
+#include <fmt/core.h>
+
+#include "ir/printer.h"
+#include "support/text.h"
+
+namespace treadle {
+namespace {
+
+std::string print(const Program& program, Printer& printer, int depth) {
+  const std::string indent(depth, ' ');
+  const auto names = [&](const std::vector<Buffer>& buffers) {
+    return join(buffers, [&](const Buffer& b) { return printer.name(b); });
+  };
+  std::string text;
+  for (const Step& step : program.steps) {
+    if (const auto* group = std::get_if<Group>(&step)) {
+      text += fmt::format("{}group {} {{  # {}\n", indent, group->kernel.name, join(group->sources, quote));
+      for (const Buffer& result : group->results) text += indent + "  result " + printer.declare(result) + "\n";
+      for (const Stage& stage : group->kernel.stages) text += printer.print(nest(stage), depth + 2);
+      text += indent + "}\n";
+    } else if (const auto* bind = std::get_if<Bind>(&step)) {
+      text += printer.print(let(bind->symbol, bind->value), depth);
+    } else if (const auto* require = std::get_if<Require>(&step)) {
+      text += indent + "require " + printer.print(require->check[0]) + "\n";
+    } else {
+      const auto& choice = std::get<Choice>(step);
+      text += fmt::format("{}{} = if {} {{\n", indent, names(choice.results), printer.print(choice.condition));
+      text += print(*choice.arms[0], printer, depth + 2) + indent + "} else {\n";
+      text += print(*choice.arms[1], printer, depth + 2) + indent + "}\n";
+    }
+  }
+  return text + indent + "return " + names(program.outputs) + "\n";
+}
+
+}  // namespace
+
+std::string str(const Program& program) {
+  Printer printer;
+  return print(program, printer, 0);
+}
+
+}  // namespace treadle

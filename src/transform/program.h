@@ -1,0 +1,60 @@
+#pragma once
+
+// A graph after fusion: a list of steps over buffers that have their physical layouts.
+
+#include "graph/graph.h"
+
+namespace treadle {
+
+struct Program;
+
+/// Nodes that run as one kernel.
+struct Group {
+  StagedKernel kernel;
+  std::vector<Buffer> results;       ///< The kernel's buffers that it writes.
+  std::vector<std::string> sources;  ///< The nodes of the source model that it computes.
+};
+
+/// Runs one of two programs, whose outputs then are `results`.
+struct Choice {
+  Expr condition;
+  std::array<std::shared_ptr<const Program>, 2> arms;
+  std::vector<Buffer> results;
+  Exprs symbols;  ///< The dimensions of `results` that are bound here.
+};
+
+using Step = std::variant<Group, Bind, Require, Choice>;
+
+struct Program {
+  std::vector<Step> steps;
+  std::vector<Buffer> outputs;  ///< All different, row-major, and each the result of one of its groups.
+};
+
+struct FusedGraph {
+  std::vector<Buffer> inputs;
+  std::unordered_map<Buffer, std::shared_ptr<const Tensor>> constants;
+  Program program;
+};
+
+/// Chooses layouts, inlines views and cheap producers into their consumers, and groups the remaining nodes: elementwise
+/// ones with the reduction or contraction before them, and those that work row by row with each other.
+FusedGraph fuse(const Graph& graph);
+
+/// The steps in order, each group with its source nodes and its plain loops.
+std::string str(const Program& program);
+
+/// Buffers that share one allocation, which is made before `first_step`, when all their symbols are bound.
+struct Segment {
+  /// A part of the segment, which these buffers use one after another.
+  struct Slot {
+    Expr bytes;
+    std::vector<Buffer> buffers;
+  };
+  size_t first_step = 0;
+  std::vector<Slot> slots;
+};
+
+/// Places the results of the program's own groups. Its outputs are left out unless `with_outputs`.
+std::vector<Segment> plan_memory(const Program& program, bool with_outputs);
+
+}  // namespace treadle
