@@ -116,12 +116,22 @@ LlvmValue LlvmBuilder::masked_access(const std::string& name, LLVMTypeRef type, 
   return access;
 }
 
+/// LLVM 22 miscompiles some masked loads whose mask is partly constant: on AVX2, a half with no lane on was read in
+/// full. A fence keeps it from knowing anything about a mask, and is hoisted out of loops like any other value.
+LlvmValue LlvmBuilder::opaque_mask(LlvmValue mask, int lanes) const {
+  if (!mask) return integer(1, DType::Bool, lanes);
+  LLVMTypeRef bits = type(DType::I32, lanes);
+  LLVMTypeRef floats = type(DType::F32, lanes);
+  LlvmValue fenced = intrinsic("llvm.arithmetic.fence", {floats}, {LLVMBuildBitCast(builder_, LLVMBuildSExt(builder_, mask, bits, ""), floats, "")});
+  return LLVMBuildICmp(builder_, LLVMIntSLT, LLVMBuildBitCast(builder_, fenced, bits, ""), LLVMConstNull(bits), "");
+}
+
 LlvmValue LlvmBuilder::load(DType dtype, int lanes, LlvmValue pointer, LlvmValue mask) const {
   LLVMTypeRef stored = memory_type(dtype, lanes);
   LlvmValue value = nullptr;
   if (mask || is_vector(pointer)) {
     value = masked_access(is_vector(pointer) ? "llvm.masked.gather" : "llvm.masked.load", stored,
-                          {pointer, mask ? mask : integer(1, DType::Bool, lanes), LLVMConstNull(stored)}, 0,
+                          {pointer, opaque_mask(mask, lanes), LLVMConstNull(stored)}, 0,
                           size_of(dtype));
   } else {
     value = LLVMBuildLoad2(builder_, stored, pointer, "");
@@ -134,7 +144,7 @@ void LlvmBuilder::store(DType dtype, int lanes, LlvmValue value, LlvmValue point
   if (dtype == DType::Bool) value = LLVMBuildZExt(builder_, value, memory_type(dtype, lanes), "");
   if (mask || is_vector(pointer)) {
     masked_access(is_vector(pointer) ? "llvm.masked.scatter" : "llvm.masked.store", LLVMTypeOf(value),
-                  {value, pointer, mask ? mask : integer(1, DType::Bool, lanes)}, 1, size_of(dtype));
+                  {value, pointer, opaque_mask(mask, lanes)}, 1, size_of(dtype));
   } else {
     LLVMSetAlignment(LLVMBuildStore(builder_, value, pointer), size_of(dtype));
   }

@@ -58,6 +58,7 @@ class LlvmBuilder {
   void add_attribute(LlvmValue function, unsigned index, const std::string& name) const;
 
  private:
+  LlvmValue opaque_mask(LlvmValue mask, int lanes) const;
   LlvmValue masked_access(const std::string& name, LLVMTypeRef type, LlvmValues args, size_t pointer,
                           int alignment) const;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <span>
 
 #include "onnx/reader.h"
@@ -17,6 +18,7 @@ struct Call {
   int64_t opset;
   Values inputs;  ///< Null where an optional input is left out.
   std::function<Values(GraphBuilder&, const GraphProto&)> import_subgraph;
+  mutable std::set<std::string> attributes_read;
 
   const Value& operator[](size_t input) const;
   Value optional(size_t input) const { return input < inputs.size() ? inputs[input] : Value(); }
@@ -33,7 +35,7 @@ struct Call {
   std::optional<Ints> constants(const std::string& attribute, size_t input) const;
   std::optional<Exprs> sizes(const std::string& attribute, size_t input) const;
 
-  bool has(const std::string& attribute) const { return node.attributes.contains(attribute); }
+  bool has(const std::string& attribute) const { return node.attributes.contains(*attributes_read.insert(attribute).first); }
   const AttributeProto& attribute(const std::string& name) const;
   int64_t integer(const std::string& name, std::optional<int64_t> otherwise = {}) const;
   bool flag(const std::string& name, bool otherwise = false) const { return integer(name, otherwise) != 0; }

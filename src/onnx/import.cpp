@@ -9,7 +9,11 @@
 namespace treadle::onnx {
 namespace {
 
-constexpr int64_t kOldestOpset = 7;
+/// These ops meant something else before opset 7, in ways that no attribute shows.
+constexpr std::string_view kChangedInOpset7[] = {"BatchNormalization", "Dropout", "PRelu", "Tile"};
+
+/// These affect only training, unsupported types or outputs, or precision that Treadle exceeds anyway.
+constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_inputs", "momentum", "ratio", "round_mode", "saturate", "seed", "stash_type", "storage_order"};
 
 const std::map<std::string_view, const Importer*>& importers() {
   static const auto table = [] {
@@ -47,10 +51,7 @@ void require_supported(const ModelProto& model) {
                               nodes.size() > 1 ? fmt::format(" and {} more", nodes.size() - 1) : "");
          }));
   }
-  if (model.opset < kOldestOpset && !model.graph.nodes.empty()) {
-    fail("the model uses opset {}, but the oldest supported one is {}; upgrade it with onnx.version_converter",
-         model.opset, kOldestOpset);
-  }
+  if (model.opset == 0 && !model.graph.nodes.empty()) fail("the model names no opset for the default domain");
 }
 
 /// What exporters write on nearly every node says where it came from. It must not keep nodes from fusing.
@@ -104,7 +105,15 @@ class Scope {
               }};
     for (const std::string& name : node.inputs) call.inputs.push_back(name.empty() ? Value() : find(name));
     const uint64_t serial_before = variable("")->newest;
+    if (opset_ < 7 && std::ranges::count(kChangedInOpset7, node.op) > 0) {
+      fail("its form in opset {} is not supported; upgrade the model with onnx.version_converter", opset_);
+    }
     Values results = importers().at(node.op)->run(call).values;
+    // An attribute from an older or a newer opset could change the result.
+    for (const auto& [name, attribute] : node.attributes) {
+      if (call.attributes_read.contains(name) || name.starts_with('_') || std::ranges::count(kHarmlessAttributes, name) > 0) continue;
+      fail("the attribute {} is not supported", quote(name));
+    }
     results.resize(std::max(results.size(), node.outputs.size()));
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i].empty()) continue;

@@ -17,7 +17,7 @@ using namespace ops;
 
 Ints reduced_axes(const Call& c) {
   const Ints axes = c.constants("axes", 1).value_or(Ints());
-  return axes.empty() && !c.flag("noop_with_empty_axes") ? axis_range(0, c[0].rank()) : axes;
+  return !c.flag("noop_with_empty_axes") && axes.empty() ? axis_range(0, c[0].rank()) : axes;
 }
 
 bool keeps_dims(const Call& c) { return c.flag("keepdims", true); }
@@ -48,13 +48,14 @@ Window window_of(const Call& c) {
   return {.size = c.integers("kernel_shape"),
           .strides = c.integers("strides"),
           .dilations = c.integers("dilations"),
-          .pads = mode == 0 ? c.integers("pads") : Ints(),
+          .pads = c.has("pads") && mode == 0 ? c.integers("pads") : Ints(),
           .padding = mode == 3 ? Window::Padding::Explicit : static_cast<Window::Padding>(mode),
           .ceil_mode = c.flag("ceil_mode")};
 }
 
 Results import_batch_norm(const Call& c) {
   if (c.flag("training_mode") || c.node.outputs.size() > 1) fail("training mode is not supported");
+  if (!c.flag("spatial", true)) fail("statistics for each position (spatial=0) are not supported");
   return batch_norm(c.g, c[0], c[1], c[2], c[3], c[4], c.real("epsilon", 1e-5F));
 }
 
@@ -65,9 +66,14 @@ Results import_cumsum(const Call& c) {
 }
 
 Results import_gemm(const Call& c) {
-  const Value a = c.flag("transA") ? transpose(c.g, c[0], {1, 0}) : c[0];
-  const Value b = c.flag("transB") ? transpose(c.g, c[1], {1, 0}) : c[1];
-  return gemm(c.g, a, b, c.optional(2), c.real("alpha", 1), c.real("beta", 1));
+  const auto operand = [&](size_t input, const char* is_transposed) {
+    Ints axes = axis_range(0, c[input].rank());
+    if (!c.flag(is_transposed) || axes.size() < 2) return c[input];
+    std::swap(axes.back(), axes[axes.size() - 2]);
+    return transpose(c.g, c[input], axes);
+  };
+  const Value a = operand(0, "transA");
+  return gemm(c.g, a, operand(1, "transB"), c.optional(2), c.real("alpha", 1), c.real("beta", 1));
 }
 
 Results import_layer_norm(const Call& c) {

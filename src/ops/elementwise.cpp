@@ -63,6 +63,11 @@ Value power(GraphBuilder& g, const Value& base, const Value& exponent) {
   });
 }
 
+Expr log1p(const Expr& x) {
+  const Expr sum = x + 1.0;
+  return apply(Op::Log, {sum}) + (x - (sum - 1.0)) / sum;
+}
+
 Value astype(GraphBuilder& g, const Value& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   return elementwise(g, "astype", {x}, [&](const Exprs& e) { return cast(dtype, e[0]); });
@@ -116,10 +121,7 @@ Value sigmoid(GraphBuilder& g, const Value& x) {
 
 Value softplus(GraphBuilder& g, const Value& x) {
   return float_function(g, "softplus", x, [](const Expr& e) {
-    // log(1 + t), corrected for what rounding 1 + t loses.
-    const Expr t = exp(-apply(Op::Abs, {e}));
-    const Expr sum = t + 1.0;
-    return max(e, 0.0) + (apply(Op::Log, {sum}) + (t - (sum - 1.0)) / sum);
+    return max(e, 0.0) + log1p(exp(-apply(Op::Abs, {e})));
   });
 }
 

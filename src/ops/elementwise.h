@@ -25,6 +25,9 @@ Value divide(GraphBuilder& g, const Value& a, const Value& b);
 /// The exponent may have any numeric dtype; the result has the base's.
 Value power(GraphBuilder& g, const Value& base, const Value& exponent);
 
+/// log(1 + x) for x >= 0, accurate when x is small.
+Expr log1p(const Expr& x);
+
 Value astype(GraphBuilder& g, const Value& x, DType dtype);
 Value where(GraphBuilder& g, const Value& condition, const Value& a, const Value& b);
 /// Either bound may be absent.

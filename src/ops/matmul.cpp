@@ -48,8 +48,7 @@ Value matmul(GraphBuilder& g, const Value& a, const Value& b) {
 }
 
 Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, double alpha, double beta) {
-  if (a.rank() != 2 || b.rank() != 2)
-    fail("the operands must be matrices, but their shapes are {} and {}", str(a.shape()), str(b.shape()));
+  if (b.rank() != 2) fail("the second operand must be a matrix, but its shape is {}", str(b.shape()));
   require_same_dtype({a, b, c});
   Value result = scaled(g, accumulate_product(g, a, b), alpha);
   if (c && beta != 0) {

@@ -29,8 +29,14 @@ Value softmax(GraphBuilder& g, const Value& x, const Ints& axes) {
 
 Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes) {
   const Value shifted = minus_maximum(g, x, axes);
-  const Value total = reduce(g, Op::Add, primitive(g, "exp", Op::Exp, {shifted}), axes, true);
-  return astype(g, subtract(g, shifted, primitive(g, "log", Op::Log, {total})), x.dtype());
+  const auto sum_of = [&](const char* name, const std::function<Expr(const Exprs&)>& term) {
+    return reduce(g, Op::Add, elementwise(g, name, {shifted}, term), axes, true);
+  };
+  // The maxima each add exactly 1. Counting them apart keeps a log-probability near 0 from rounding to it.
+  const Value maxima = sum_of("is_max", [](const Exprs& e) { return cast(e[0]->dtype, eq(e[0], 0.0)); });
+  const Value rest = sum_of("exp", [](const Exprs& e) { return select(eq(e[0], 0.0), 0.0, apply(Op::Exp, e)); });
+  const Value log_total = elementwise(g, "log", {maxima, rest}, [](const Exprs& e) { return log1p(e[0] - 1.0 + e[1]); });
+  return astype(g, subtract(g, shifted, log_total), x.dtype());
 }
 
 Values layer_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, int64_t axis,
@@ -40,8 +46,17 @@ Values layer_norm(GraphBuilder& g, const Value& x, const Value& scale, const Val
   if (bias) require_broadcastable(g, bias, x.shape());
   const Ints axes = axis_range(normalize_axis(axis, x.rank()), x.rank());
   const Value wide = widened(g, x);
-  const Value average = mean(g, wide, axes, true);
-  const Value centred = subtract(g, wide, average);
+  // Measuring from a row's first element keeps the deviations exact when the mean is much larger than they are.
+  const auto first_of_row = [&](Exprs i) {
+    for (int64_t within : axes) i[within] = 0;
+    return wide(i);
+  };
+  const Value offsets = g.compute("subtract", x.shape(), [&](Indices i) { return wide(i) - first_of_row(i); });
+  const Value mean_offset = mean(g, offsets, axes, true);
+  const Value average = g.compute("add", mean_offset.shape(), [&](Indices i) {
+    return if_else(product(x.shape()) > 0, first_of_row(i) + mean_offset(i), mean_offset(i));
+  });
+  const Value centred = subtract(g, offsets, mean_offset);
   const Value inverse = inverse_deviation(g, mean(g, multiply(g, centred, centred), axes, true), epsilon);
   Value result = multiply(g, multiply(g, centred, inverse), widened(g, scale));
   if (bias) result = add(g, result, widened(g, bias));

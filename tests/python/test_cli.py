@@ -1,0 +1,110 @@
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, assert_equal, f32, model_of, node, normal
+
+COMMAND = Path(sys.prefix) / "bin" / "treadle"
+W, X = normal(40, 30), normal(5, 40)
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model_of([node("MatMul", "x w", name="dense")], {"x": ("batch", 40)}, constants={"w": W}), "model.onnx")
+    np.save("x.npy", X)
+
+
+def treadle(*arguments, code=0):
+    result = subprocess.run([COMMAND, *arguments], capture_output=True, text=True)
+    assert result.returncode == code, result.stderr
+    return result.stderr if code else result.stdout
+
+
+def test_compile_then_run():
+    treadle("compile", "model.onnx", "--dim", "batch=5")
+    treadle("run", "model.tdl", "--input", "x=x.npy", "--output", "results/")
+    assert_close(np.load("results/y.npy"), X @ W)
+    assert treadle("run", "--input", "x.npy", "model.onnx").startswith(f"y: float32 (5, 30) [{(X @ W)[0, 0]:.3f}"[:-2])
+
+
+@pytest.mark.parametrize("array", [np.asfortranarray(X), X.astype(">f4")], ids=["fortran", "big-endian"])
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_npy_variants(array, version):
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array(file, array, version)
+    treadle("run", "model.onnx", "-i", "x=x.npy", "-o", ".")
+    assert_close(np.load("y.npy"), X @ W)
+
+
+def test_odd_names_stay_inside_the_output_folder():
+    names = ["gpu_0/y.1", "gpu_0_y.1", "../escape", "出 力"]
+    onnx.save(model_of([node("Neg", ["a=b:0"], [name]) for name in names], {"a=b:0": ()}, names), "odd.onnx")
+    np.save("one.npy", f32(1))
+    treadle("run", "odd.onnx", "--input", "a=b:0=one.npy", "--output", "out")
+    assert sorted(os.listdir("out")) == ["_.._escape.npy", "gpu_0_y.1.npy", "gpu_0_y.1_2.npy", "出 力.npy"]
+    assert_equal(np.load("out/出 力.npy"), f32(-1))
+
+
+def test_a_default_input_may_be_fed():
+    onnx.save(model_of([node("Neg", "w")], {"w": X}, constants={"w": X * 0}), "default.onnx")
+    treadle("run", "default.onnx", "-i", "w=x.npy", "-o", ".")
+    assert_equal(np.load("y.npy"), -X)
+
+
+@pytest.mark.parametrize(
+    ("stage", "text"),
+    [("graph", "= matmul(x, w)"), ("fused", "group matmul"), ("loops", "parallel"), ("llvm", "llvm.fma"), ("asm", "fmla")],
+)
+def test_show(stage, text):
+    assert text in treadle("show", "model.onnx", "--stage", stage, "--target", "aarch64-linux")
+
+
+def test_bench_with_a_profile():
+    lines = treadle("bench", "model.onnx", "--shape", "x=64,40", "--seconds", "0.05", "--threads", "1", "--profile").splitlines()
+    assert lines[0] == "input x: float32 (64, 40)"
+    assert "on 1 thread" in lines[2]
+    assert "of limit" in lines[-2]
+    assert lines[-1].endswith("dense")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ([], 2, "Usage"),
+        (["fly"], 2, "fly"),
+        (["run"], 2, "model is required"),
+        (["run", "model.onnx", "--dim", "batch"], 2, "NAME=SIZE"),
+        (["show", "model.onnx", "--stage", "x"], 2, "graph,fused"),
+        (["run", "absent.onnx"], 1, "absent.onnx: cannot open"),
+        (["run", "model.onnx"], 1, 'input "x" is missing'),
+        (["run", "model.onnx", "-i", "z=x.npy"], 1, 'no input "z"'),
+        (["run", "model.onnx", "-i", "x=model.onnx"], 1, "not a NumPy .npy file"),
+        (["run", "model.onnx", "-i", "x.npy", "--dim", "batch=2"], 1, "expected shape (2, 40)"),
+        (["compile", "model.onnx", "-o", "model.onnx"], 1, "this is the model itself"),
+        (["bench", "model.onnx", "--dim", "bach=2"], 1, 'no dimension named "bach"'),
+    ],
+)
+def test_failures(arguments, code, message):
+    assert message in treadle(*arguments, code=code)
+
+
+def test_help():
+    assert all(name in treadle("--help") for name in ("compile", "run", "bench", "show"))
+    assert "--profile" in treadle("bench", "--help")
+
+
+def test_progress_shows_only_on_a_terminal():
+    """The model arrives through a pipe that is kept waiting, so the compile is long on any machine."""
+    arguments = ["sh", "-c", f'(sleep 1; cat model.onnx) | "{COMMAND}" compile /dev/stdin -o out.tdl']
+    assert "compiling" not in subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    ours, theirs = pty.openpty()
+    subprocess.run(arguments, stderr=theirs, check=True)
+    assert b"compiling kernels" in os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
