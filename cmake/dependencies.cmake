@@ -2,7 +2,7 @@
 
 function(treadle_require found what package)
   if(NOT found)
-    message(FATAL_ERROR "Treadle needs ${what}. On Debian or Ubuntu, install ${package}, or run `make setup`.")
+    message(FATAL_ERROR "Treadle needs ${what}. On Debian or Ubuntu, install ${package}, or run `make`.")
   endif()
 endfunction()
 

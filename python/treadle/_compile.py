@@ -12,7 +12,6 @@ from treadle._model import Model
 
 if TYPE_CHECKING:
     import onnx
-
     from treadle import _compiler, _runtime
 
     OnnxModel: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
@@ -103,7 +102,7 @@ def from_onnx(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Graph:
-    """Imports an ONNX model from its path, its bytes or an `onnx.ModelProto`. `dims` and `shapes` are as in `compile`."""
+    """Imports an ONNX model from its path, its bytes or an `onnx.ModelProto`. The options are `compile`'s."""
     return Graph._wrap(_onnx_source(source).import_graph(_pins(dims, shapes)))
 
 

@@ -122,7 +122,8 @@ LlvmValue LlvmBuilder::opaque_mask(LlvmValue mask, int lanes) const {
   if (!mask) return integer(1, DType::Bool, lanes);
   LLVMTypeRef bits = type(DType::I32, lanes);
   LLVMTypeRef floats = type(DType::F32, lanes);
-  LlvmValue fenced = intrinsic("llvm.arithmetic.fence", {floats}, {LLVMBuildBitCast(builder_, LLVMBuildSExt(builder_, mask, bits, ""), floats, "")});
+  LlvmValue fenced = intrinsic("llvm.arithmetic.fence", {floats},
+                               {LLVMBuildBitCast(builder_, LLVMBuildSExt(builder_, mask, bits, ""), floats, "")});
   return LLVMBuildICmp(builder_, LLVMIntSLT, LLVMBuildBitCast(builder_, fenced, bits, ""), LLVMConstNull(bits), "");
 }
 
@@ -131,8 +132,7 @@ LlvmValue LlvmBuilder::load(DType dtype, int lanes, LlvmValue pointer, LlvmValue
   LlvmValue value = nullptr;
   if (mask || is_vector(pointer)) {
     value = masked_access(is_vector(pointer) ? "llvm.masked.gather" : "llvm.masked.load", stored,
-                          {pointer, opaque_mask(mask, lanes), LLVMConstNull(stored)}, 0,
-                          size_of(dtype));
+                          {pointer, opaque_mask(mask, lanes), LLVMConstNull(stored)}, 0, size_of(dtype));
   } else {
     value = LLVMBuildLoad2(builder_, stored, pointer, "");
     LLVMSetAlignment(value, size_of(dtype));

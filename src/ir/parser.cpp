@@ -18,7 +18,8 @@ class Lexer {
   explicit Lexer(std::string_view text) : rest_(text) { advance(); }
 
   Kind kind() const { return kind_; }
-  int line() const { return line_; }
+  /// Of the token that was taken last.
+  int line() const { return taken_line_; }
   bool at(std::string_view text) const { return kind_ != Kind::String && kind_ != Kind::End && token_ == text; }
 
   std::string take() {
@@ -43,6 +44,7 @@ class Lexer {
 
  private:
   void advance() {
+    taken_line_ = line_;
     while (!rest_.empty() && (std::string_view(" \t\r\n#").find(rest_[0]) != std::string_view::npos)) {
       if (rest_[0] == '\n') ++line_;
       rest_.remove_prefix(rest_[0] == '#' ? std::min(rest_.find('\n'), rest_.size()) : 1);
@@ -92,6 +94,7 @@ class Lexer {
   std::string token_;
   Kind kind_ = Kind::End;
   int line_ = 1;
+  int taken_line_ = 1;
 };
 
 class Parser {

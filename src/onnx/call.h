@@ -35,7 +35,9 @@ struct Call {
   std::optional<Ints> constants(const std::string& attribute, size_t input) const;
   std::optional<Exprs> sizes(const std::string& attribute, size_t input) const;
 
-  bool has(const std::string& attribute) const { return node.attributes.contains(*attributes_read.insert(attribute).first); }
+  bool has(const std::string& attribute) const {
+    return node.attributes.contains(*attributes_read.insert(attribute).first);
+  }
   const AttributeProto& attribute(const std::string& name) const;
   int64_t integer(const std::string& name, std::optional<int64_t> otherwise = {}) const;
   bool flag(const std::string& name, bool otherwise = false) const { return integer(name, otherwise) != 0; }

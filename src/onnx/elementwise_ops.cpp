@@ -48,9 +48,10 @@ Results import_dropout(const Call& c) {
 Results import_mod(const Call& c) {
   if (c.flag("fmod") || !is_float(c[0].dtype()))
     return primitive(c.g, "mod", c.flag("fmod") ? Op::TruncMod : Op::Mod, {c[0], c[1]});
-  return elementwise(c.g, "mod", {primitive(c.g, "fmod", Op::TruncMod, {c[0], c[1]}), c[1]},
-                     [](const Exprs& e) { const Expr zero = number(e[0]->dtype, 0);
-    return select(eq(e[0], 0), select(e[1] < 0, -zero, zero), select(ne(e[0] < 0, e[1] < 0), e[0] + e[1], e[0])); });
+  return elementwise(c.g, "mod", {primitive(c.g, "fmod", Op::TruncMod, {c[0], c[1]}), c[1]}, [](const Exprs& e) {
+    const Expr zero = number(e[0]->dtype, 0);
+    return select(eq(e[0], 0), select(e[1] < 0, -zero, zero), select(ne(e[0] < 0, e[1] < 0), e[0] + e[1], e[0]));
+  });
 }
 
 constexpr Importer kImporters[] = {

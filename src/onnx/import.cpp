@@ -13,7 +13,9 @@ namespace {
 constexpr std::string_view kChangedInOpset7[] = {"BatchNormalization", "Dropout", "PRelu", "Tile"};
 
 /// These affect only training, unsupported types or outputs, or precision that Treadle exceeds anyway.
-constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_inputs", "momentum", "ratio", "round_mode", "saturate", "seed", "stash_type", "storage_order"};
+constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_inputs", "momentum",
+                                                    "ratio",     "round_mode",      "saturate",
+                                                    "seed",      "stash_type",      "storage_order"};
 
 const std::map<std::string_view, const Importer*>& importers() {
   static const auto table = [] {
@@ -111,7 +113,9 @@ class Scope {
     Values results = importers().at(node.op)->run(call).values;
     // An attribute from an older or a newer opset could change the result.
     for (const auto& [name, attribute] : node.attributes) {
-      if (call.attributes_read.contains(name) || name.starts_with('_') || std::ranges::count(kHarmlessAttributes, name) > 0) continue;
+      if (call.attributes_read.contains(name) || name.starts_with('_') ||
+          std::ranges::count(kHarmlessAttributes, name) > 0)
+        continue;
       fail("the attribute {} is not supported", quote(name));
     }
     results.resize(std::max(results.size(), node.outputs.size()));

@@ -33,7 +33,9 @@ Value arange(GraphBuilder& g, const Expr& start, const Expr& end, const Expr& st
   }
   const DType working = accumulator_type(dtype);
   return g.compute("arange", {g.to_index(count)}, [&](Indices i) {
-    return cast(dtype, cast(working, start) + cast(working, i[0]) * cast(working, step));
+    // The cast to uint64 marks the index as data: later ops may well make it overflow.
+    const Expr position = working == DType::I64 ? cast(DType::U64, i[0]) : i[0];
+    return cast(dtype, cast(working, start) + cast(working, position) * cast(working, step));
   });
 }
 

@@ -120,9 +120,7 @@ Value sigmoid(GraphBuilder& g, const Value& x) {
 }
 
 Value softplus(GraphBuilder& g, const Value& x) {
-  return float_function(g, "softplus", x, [](const Expr& e) {
-    return max(e, 0.0) + log1p(exp(-apply(Op::Abs, {e})));
-  });
+  return float_function(g, "softplus", x, [](const Expr& e) { return max(e, 0.0) + log1p(exp(-apply(Op::Abs, {e}))); });
 }
 
 Value leaky_relu(GraphBuilder& g, const Value& x, double slope) {

@@ -35,7 +35,8 @@ Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes) {
   // The maxima each add exactly 1. Counting them apart keeps a log-probability near 0 from rounding to it.
   const Value maxima = sum_of("is_max", [](const Exprs& e) { return cast(e[0]->dtype, eq(e[0], 0.0)); });
   const Value rest = sum_of("exp", [](const Exprs& e) { return select(eq(e[0], 0.0), 0.0, apply(Op::Exp, e)); });
-  const Value log_total = elementwise(g, "log", {maxima, rest}, [](const Exprs& e) { return log1p(e[0] - 1.0 + e[1]); });
+  const Value log_total =
+      elementwise(g, "log", {maxima, rest}, [](const Exprs& e) { return log1p(e[0] - 1.0 + e[1]); });
   return astype(g, subtract(g, shifted, log_total), x.dtype());
 }
 

@@ -49,7 +49,9 @@ Value reduce(GraphBuilder& g, Op reducer, const Value& x, const Ints& axes, bool
 Value mean(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_dims) {
   const Split split(x, axes, keep_dims);
   // The sum of integers may not fit their type, though their mean does.
-  const DType working = is_float(x.dtype()) ? accumulator_type(x.dtype()) : is_signed(x.dtype()) ? DType::I64 : DType::U64;
+  const DType working = is_float(x.dtype())    ? accumulator_type(x.dtype())
+                        : is_signed(x.dtype()) ? DType::I64
+                                               : DType::U64;
   const Value total = accumulate(g, Op::Add, x, split, [&](const Expr& e) { return cast(working, e); });
   return elementwise(g, "mean", {total}, [&](const Exprs& e) {
     return cast(x.dtype(), apply(is_float(x.dtype()) ? Op::Div : Op::TruncDiv,

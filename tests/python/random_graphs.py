@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+
 from onnx import helper, numpy_helper
 from support import graph_of, i64, model_of, node, onnx_type
 
@@ -116,7 +117,10 @@ class Generator:
         fitting = [
             v
             for v in self.values
-            if v.dtype.kind in kinds and v.rank >= rank and not (exact and v.error) and (dtype is None or v.dtype == dtype)
+            if v.dtype.kind in kinds
+            and v.rank >= rank
+            and not (exact and v.error)
+            and (dtype is None or v.dtype == dtype)
         ]
         return self.pick(fitting[-2:] if self.chance(0.6) else fitting)
 
@@ -201,12 +205,18 @@ class Generator:
 
     def op_divide(self):
         x = self.value("iuf", exact=True)
-        y = self.constant(np.array(self.pick([2, 3, 7, -1, -3])).astype(x.dtype)) if self.chance(0.7) else self.partner(x, True)
+        y = (
+            self.constant(np.array(self.pick([2, 3, 7, -1, -3])).astype(x.dtype))
+            if self.chance(0.7)
+            else self.partner(x, True)
+        )
         require(all(np.all(a != 0) for a in y.arrays))
         if x.dtype.kind == "f":
             self.emit("Div", [x, y], np.divide)
         else:
-            op, function, options = self.pick([("Div", trunc_div, {}), ("Mod", np.mod, {}), ("Mod", np.fmod, {"fmod": 1})])
+            op, function, options = self.pick(
+                [("Div", trunc_div, {}), ("Mod", np.mod, {}), ("Mod", np.fmod, {"fmod": 1})]
+            )
             self.emit(op, [x, y], function, **options)
 
     def op_square(self):
@@ -215,7 +225,11 @@ class Generator:
 
     def op_clip(self):
         x = self.value("if")
-        self.emit("Clip", [x, self.operand([], x.dtype), self.operand([], x.dtype)], lambda x, a, b: np.minimum(np.maximum(x, a), b))
+        self.emit(
+            "Clip",
+            [x, self.operand([], x.dtype), self.operand([], x.dtype)],
+            lambda x, a, b: np.minimum(np.maximum(x, a), b),
+        )
 
     def op_compare(self):
         x = self.value("iuf", exact=True)
@@ -224,7 +238,9 @@ class Generator:
 
     def op_logic(self):
         x = self.value("b")
-        op, function = self.pick([("And", np.logical_and), ("Or", np.logical_or), ("Xor", np.logical_xor), ("Not", np.logical_not)])
+        op, function = self.pick(
+            [("And", np.logical_and), ("Or", np.logical_or), ("Xor", np.logical_xor), ("Not", np.logical_not)]
+        )
         self.emit(op, [x] if op == "Not" else [x, self.partner(x)], function)
 
     def op_where(self):
@@ -258,10 +274,18 @@ class Generator:
         if self.chance(0.4):
             self.emit("Reshape", [x, picked], np.reshape, allowzero=1)
         elif self.chance(0.5):
-            self.emit("Expand", [self.value(), shape], lambda x, s: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(s))))
+            self.emit(
+                "Expand", [self.value(), shape], lambda x, s: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(s)))
+            )
         else:
             fill = self.random([1], x.dtype)
-            self.emit("ConstantOfShape", [picked], lambda s: np.full(s, fill[0]), dtype=x.dtype, value=numpy_helper.from_array(fill))
+            self.emit(
+                "ConstantOfShape",
+                [picked],
+                lambda s: np.full(s, fill[0]),
+                dtype=x.dtype,
+                value=numpy_helper.from_array(fill),
+            )
 
     def op_range(self):
         size = self.emit("Size", [self.value()], np.size, dtype="int64")
@@ -288,7 +312,11 @@ class Generator:
             first = max(start, -x.shape[axis])
             return np.moveaxis(np.moveaxis(x, axis, 0)[first:end:step], 0, axis)
 
-        self.emit("Slice", [x, self.sizes([start]), self.sizes([end]), self.constant(i64([axis])), self.sizes([step])], function)
+        self.emit(
+            "Slice",
+            [x, self.sizes([start]), self.sizes([end]), self.constant(i64([axis])), self.sizes([step])],
+            function,
+        )
 
     def op_concat(self):
         x = self.value(rank=1)
@@ -314,7 +342,12 @@ class Generator:
         x = self.value(rank=1)
         axis = self.axis(x)
         indices = self.value(dtype="int64") if self.chance(0.3) else self.operand(self.pick([[], [3], [2, 2]]), "int64")
-        require(all(np.all((i >= -a.shape[axis]) & (i < a.shape[axis])) for a, i in zip(x.arrays, indices.arrays, strict=True)))
+        require(
+            all(
+                np.all((i >= -a.shape[axis]) & (i < a.shape[axis]))
+                for a, i in zip(x.arrays, indices.arrays, strict=True)
+            )
+        )
         self.emit("Gather", [x, indices], lambda x, i: np.take(x, i, axis), axis=axis)
 
     def op_reduce(self):
@@ -375,11 +408,15 @@ class Generator:
         if self.chance(0.3):
             y = self.value(dtype=x.dtype)
         elif self.chance(0.3) and x.rank > 1:
-            y = self.emit("Transpose", [x], lambda x: x.swapaxes(-1, -2), perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+            y = self.emit(
+                "Transpose", [x], lambda x: x.swapaxes(-1, -2), perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]
+            )
         else:
             y = self.operand([x.fixed(-1), self.pick([*SIZES, 70])], x.dtype)
         gain = max(a.shape[-1] for a in x.arrays) * max(x.magnitude, y.magnitude)
-        self.emit("MatMul", [x, y], lambda x, y: wide(x) @ wide(y), gain=gain, rounds=gain * min(x.magnitude, y.magnitude))
+        self.emit(
+            "MatMul", [x, y], lambda x, y: wide(x) @ wide(y), gain=gain, rounds=gain * min(x.magnitude, y.magnitude)
+        )
 
     op_more_matmuls = op_matmul
 
@@ -403,9 +440,14 @@ class Generator:
             return y.reshape(len(x), outputs, *y.shape[3:]) + b[:, None, None]
 
         gain = 2 * channels // groups * math.prod(size) + 1
-        y = self.emit("Conv", operands, function, gain=gain, rounds=gain * x.magnitude, group=groups, strides=strides, pads=pads)
+        y = self.emit(
+            "Conv", operands, function, gain=gain, rounds=gain * x.magnitude, group=groups, strides=strides, pads=pads
+        )
         if self.chance(0.4):
-            statistics = [*(self.operand([outputs], x.dtype) for _ in range(3)), self.constant(np.full(outputs, 3, x.dtype))]
+            statistics = [
+                *(self.operand([outputs], x.dtype) for _ in range(3)),
+                self.constant(np.full(outputs, 3, x.dtype)),
+            ]
 
             def norm(y, *vectors):
                 scale, bias, mean, _ = (wide(v)[:, None, None] for v in vectors)
@@ -423,7 +465,9 @@ class Generator:
             return
 
         def average(x):
-            return windows(wide(x), size, strides, pads, 0).sum((4, 5)) / windows(np.ones(x.shape), size, strides, pads, 0).sum((4, 5))
+            return windows(wide(x), size, strides, pads, 0).sum((4, 5)) / windows(
+                np.ones(x.shape), size, strides, pads, 0
+            ).sum((4, 5))
 
         self.emit("AveragePool", [x], average, rounds=4 * x.magnitude, **options)
 

@@ -1,9 +1,10 @@
 """Small ONNX models, and the oracles to hold them to."""
 
 import numpy as np
-import onnx
 import onnxruntime
 import treadle as td
+
+import onnx
 from onnx import helper, numpy_helper
 
 onnxruntime.disable_telemetry_events()

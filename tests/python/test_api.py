@@ -12,10 +12,15 @@ import numpy as np
 import pytest
 import torch
 import treadle as td
+
 from onnx import helper
 from support import assert_close, assert_equal, f32, model_of, node, normal
 
-SOURCE = model_of([node("Sub", "a b", "difference"), node("Relu", "a", "positive")], {"a": ("n", 3), "b": ("n", 3)}, "positive difference")
+SOURCE = model_of(
+    [node("Sub", "a b", "difference"), node("Relu", "a", "positive")],
+    {"a": ("n", 3), "b": ("n", 3)},
+    "positive difference",
+)
 A, B = normal(4, 3), normal(4, 3) * 3
 
 
@@ -26,7 +31,9 @@ def model():
 
 def slow_model(threads, layers=6):
     nodes = [node("MatMul", f"v{i} w", f"v{i + 1}") for i in range(layers)]
-    return td.compile(model_of(nodes, {"v0": ("n", 1024)}, f"v{layers}", {"w": normal(1024, 1024) / 32}), threads=threads)
+    return td.compile(
+        model_of(nodes, {"v0": ("n", 1024)}, f"v{layers}", {"w": normal(1024, 1024) / 32}), threads=threads
+    )
 
 
 def test_calling(model):
@@ -136,8 +143,14 @@ def test_save_load_and_pickle(model, tmp_path):
 
 def test_loading_and_running_needs_no_llvm(model, tmp_path):
     model.save(tmp_path / "model.tdl")
-    code = "import sys, treadle as td; td.load(sys.argv[1])([[1, 2, 3]], [[1, 1, 1]]); print(open('/proc/self/maps').read())"
-    maps = subprocess.run([sys.executable, "-c", code, tmp_path / "model.tdl"], capture_output=True, text=True, check=True)
+    code = """if True:
+        import sys, treadle as td
+        td.load(sys.argv[1])([[1, 2, 3]], [[1, 1, 1]])
+        print(open("/proc/self/maps").read())
+    """
+    maps = subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "model.tdl"], capture_output=True, text=True, check=True
+    )
     assert "_runtime" in maps.stdout
     assert "LLVM" not in maps.stdout
 

@@ -1,6 +1,7 @@
-import onnx
 import pytest
 import treadle as td
+
+import onnx
 from support import assert_equal, f32, model_of, node, normal
 
 

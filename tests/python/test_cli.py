@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
+
+import onnx
 from support import assert_close, assert_equal, f32, model_of, node, normal
 
 COMMAND = Path(sys.prefix) / "bin" / "treadle"
@@ -59,14 +60,22 @@ def test_a_default_input_may_be_fed():
 
 @pytest.mark.parametrize(
     ("stage", "text"),
-    [("graph", "= matmul(x, w)"), ("fused", "group matmul"), ("loops", "parallel"), ("llvm", "llvm.fma"), ("asm", "fmla")],
+    [
+        ("graph", "= matmul(x, w)"),
+        ("fused", "group matmul"),
+        ("loops", "parallel"),
+        ("llvm", "llvm.fma"),
+        ("asm", "fmla"),
+    ],
 )
 def test_show(stage, text):
     assert text in treadle("show", "model.onnx", "--stage", stage, "--target", "aarch64-linux")
 
 
 def test_bench_with_a_profile():
-    lines = treadle("bench", "model.onnx", "--shape", "x=64,40", "--seconds", "0.05", "--threads", "1", "--profile").splitlines()
+    lines = treadle(
+        "bench", "model.onnx", "--shape", "x=64,40", "--seconds", "0.05", "--threads", "1", "--profile"
+    ).splitlines()
     assert lines[0] == "input x: float32 (64, 40)"
     assert "on 1 thread" in lines[2]
     assert "of limit" in lines[-2]

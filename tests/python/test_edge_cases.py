@@ -5,6 +5,7 @@ import mmap
 import numpy as np
 import pytest
 import treadle as td
+
 from support import assert_equal, check_op, f32, i64, model_of, node, normal
 
 NAN = np.nan
@@ -49,7 +50,10 @@ def test_an_index_out_of_range_is_an_error(op, index, target):
         td.compile(model_of([node(op, "x i")], constants=named), target=target)()
 
 
-@pytest.mark.parametrize(("start", "end", "step", "expected"), [(9, 0, -3, [9, 6, 3]), (0, 5, -1, []), (-1, -(2**63), -(2**63), [9]), (1, 2**63 - 1, 2**63 - 1, [1])])
+@pytest.mark.parametrize(
+    ("start", "end", "step", "expected"),
+    [(9, 0, -3, [9, 6, 3]), (0, 5, -1, []), (-1, -(2**63), -(2**63), [9]), (1, 2**63 - 1, 2**63 - 1, [1])],
+)
 def test_steps(start, end, step, expected, target):
     operands = [np.arange(10, dtype="f4"), i64([start]), i64([end]), i64([0]), i64([step])]
     check_op("Slice", operands, f32(expected), target, fixed=[3])
@@ -96,7 +100,9 @@ def test_nan(target):
     ("exclusive", "reverse", "expected"), [(1, 0, [0, 1, 3, 6]), (0, 1, [10, 9, 7, 4]), (1, 1, [9, 7, 4, 0])]
 )
 def test_rare_attributes(exclusive, reverse, expected, target):
-    check_op("CumSum", [f32([1, 2, 3, 4]), i64(0)], f32(expected), target, fixed=[1], exclusive=exclusive, reverse=reverse)
+    check_op(
+        "CumSum", [f32([1, 2, 3, 4]), i64(0)], f32(expected), target, fixed=[1], exclusive=exclusive, reverse=reverse
+    )
 
 
 def test_a_symbolic_one(target):
@@ -140,7 +146,10 @@ def test_outputs_alias_nothing():
 
 @pytest.mark.parametrize("name", ["gpu_0/y.1", 'say "hi"', "../up", "出力", "{}", "a\nb", "self", "for"])
 def test_odd_names(name):
-    nodes = [node("Sub", ["a:0", "a_0"], [name + "'"], name=name), node("Gather", [name + "'", name], [name + "!"], name=name)]
+    nodes = [
+        node("Sub", ["a:0", "a_0"], [name + "'"], name=name),
+        node("Gather", [name + "'", name], [name + "!"], name=name),
+    ]
     source = model_of(nodes, {"a:0": (name,), "a_0": (name,), name: i64(0)}, [name + "!"])
     model = td.compile(source)
     feeds = {"a:0": f32([5, 6]), "a_0": f32([1, 1]), name: i64(1)}
@@ -173,7 +182,10 @@ def test_unsound_rewrites(target):
         node("Mod", "c four"),
     ]
     constants = {"zero": i64(0), "one": i64(1), "two": i64(2), "four": i64(4), "twenty": i64(20)}
-    assert_equal(td.compile(model_of(nodes, {"n": i64(0)}, constants=constants), target=target)(100), np.arange(100) % 20 // 2 * 2 % 4)
+    assert_equal(
+        td.compile(model_of(nodes, {"n": i64(0)}, constants=constants), target=target)(100),
+        np.arange(100) % 20 // 2 * 2 % 4,
+    )
 
 
 def test_default_inputs():
@@ -190,3 +202,16 @@ def test_past_two_billion_elements(target):
     table[255_999] = np.arange(8960) % 251
     model = td.compile(model_of([node("Gather", "table row")], {"table": table, "row": i64([0])}), target=target)
     assert_equal(model(table, i64([255_999])), table[255_999:256_000])
+
+
+def test_arithmetic_on_a_range_wraps_like_any_data(target):
+    nodes = [
+        node("Range", "zero n one", "i"),
+        node("Mul", "i big", "a"),
+        node("Mul", "a a", "b"),
+        node("Less", "b zero"),
+    ]
+    constants = {"zero": i64(0), "one": i64(1), "n": i64(100_000), "big": i64(100_000)}
+    expected = (np.arange(100_000) * 100_000) ** 2 < 0
+    assert expected.any()
+    assert_equal(td.compile(model_of(nodes, constants=constants), target=target)(), expected)

@@ -5,10 +5,11 @@ import resource
 import signal
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import treadle as td
+
+import onnx
 from onnx import TensorProto, helper
 from support import assert_equal, f32, graph_of, i64, model_of, node, normal
 
@@ -44,7 +45,12 @@ def test_files_that_are_not_models(contents, message, tmp_path):
 def test_paths_that_are_not_models(model, tmp_path):
     torch.save({"w": torch.zeros(2)}, tmp_path / "model.pt")
     model.save(tmp_path / "model.tdl")
-    for name, message in [("model.pt", "PyTorch checkpoint"), ("model.tdl", "already compiled"), ("absent.onnx", "No such file"), (".", "directory")]:
+    for name, message in [
+        ("model.pt", "PyTorch checkpoint"),
+        ("model.tdl", "already compiled"),
+        ("absent.onnx", "No such file"),
+        (".", "directory"),
+    ]:
         with pytest.raises(td.Error, match=message):
             td.compile(tmp_path / name)
     with pytest.raises(td.Error, match="cannot compile a Linear"):
@@ -60,7 +66,9 @@ def test_every_truncation_is_refused():
 
 def test_damaged_bytes_never_crash_the_importer():
     nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Reshape", "c shape", "r"), node("Softmax", "r", axis=1)]
-    data = model_of(nodes, {"x": ("n", 1, 3, 3)}, constants={"w": normal(2, 1, 1, 1), "shape": i64([0, -1])}).SerializeToString()
+    data = model_of(
+        nodes, {"x": ("n", 1, 3, 3)}, constants={"w": normal(2, 1, 1, 1), "shape": i64([0, -1])}
+    ).SerializeToString()
     rng = np.random.default_rng(0)
     refused = 0
     for _ in range(3000):
@@ -82,7 +90,9 @@ def test_unsupported_ops_are_listed_together():
         node("FusedThing", "b", "c", domain="com.example"),
         node("If", "c", then_branch=arm, else_branch=arm),
     ]
-    expected = r'3 unsupported ops: Det \(node "inner" and 1 more\), Einsum \(node "first" and 1 more\), com.example.Fused'
+    expected = (
+        r'3 unsupported ops: Det \(node "inner" and 1 more\), Einsum \(node "first" and 1 more\), com.example.Fused'
+    )
     with pytest.raises(td.Error, match=expected):
         td.compile(model_of(nodes, {"x": (2,)}))
 
@@ -90,7 +100,10 @@ def test_unsupported_ops_are_listed_together():
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ([node("MatMul", "x x", name="square")], r'node "square" \(MatMul\): cannot multiply \(2, 3\) by \(2, 3\): 3 != 2'),
+        (
+            [node("MatMul", "x x", name="square")],
+            r'node "square" \(MatMul\): cannot multiply \(2, 3\) by \(2, 3\): 3 != 2',
+        ),
         ([node("Add", "x i")], 'one dtype, but "x" is float32 and "i" is int64'),
         ([node("Add", "x")], "input 1 is missing"),
         ([node("Relu", "nothing")], '"nothing" is not an input'),
@@ -119,7 +132,9 @@ def test_inputs_that_are_not_tensors():
 
 def test_external_data(tmp_path):
     path = tmp_path / "model.onnx"
-    onnx.save(onnx.ModelProto.FromString(SOURCE.SerializeToString()), path, save_as_external_data=True, location="weights")
+    onnx.save(
+        onnx.ModelProto.FromString(SOURCE.SerializeToString()), path, save_as_external_data=True, location="weights"
+    )
     assert_equal(td.compile(path)(X), td.compile(SOURCE)(X))
     with pytest.raises(td.Error, match="has to be given by its path"):
         td.compile(path.read_bytes())
@@ -172,7 +187,11 @@ def test_bad_calls_leave_the_model_working(model, call, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"target": "z80"}, "the targets are native, x86-64-v4"), ({"threads": 0}, "threads must be from 1"), ({"dims": [1]}, "must be a dict")],
+    [
+        ({"target": "z80"}, "the targets are native, x86-64-v4"),
+        ({"threads": 0}, "threads must be from 1"),
+        ({"dims": [1]}, "must be a dict"),
+    ],
 )
 def test_bad_options(options, message):
     with pytest.raises(td.Error, match=message):
@@ -187,8 +206,17 @@ def test_damaged_compiled_models(model, tmp_path):
     def flipped(position):
         return data[:position] + bytes([data[position] ^ 0x40]) + data[position + 1 :]
 
-    cases = [(data[:20], "truncated"), (data[:-1], "truncated"), (flipped(8), "newer Treadle"), (flipped(900), "damaged")]
-    for contents, message in [*cases, (flipped(len(data) - 9), "weights"), (SOURCE.SerializeToString(), "compiled first")]:
+    cases = [
+        (data[:20], "truncated"),
+        (data[:-1], "truncated"),
+        (flipped(8), "newer Treadle"),
+        (flipped(900), "damaged"),
+    ]
+    for contents, message in [
+        *cases,
+        (flipped(len(data) - 9), "weights"),
+        (SOURCE.SerializeToString(), "compiled first"),
+    ]:
         path.write_bytes(contents)
         with pytest.raises(td.Error, match=f"model.tdl: .*{message}"):
             td.load(path)

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import treadle as td
+
 from onnx import helper
 from support import assert_close, f32, i64, kernels_run, model_of, node, normal, session_of
 
@@ -62,7 +63,12 @@ def test_a_spelled_out_layer_norm_is_one_kernel():
 
 
 def test_views_cost_no_kernel():
-    nodes = [node("Reshape", "x heads", "split"), node("Transpose", "split", "q", perm=[1, 0, 2]), node("Transpose", "split", "k", perm=[1, 2, 0]), node("MatMul", "q k")]
+    nodes = [
+        node("Reshape", "x heads", "split"),
+        node("Transpose", "split", "q", perm=[1, 0, 2]),
+        node("Transpose", "split", "k", perm=[1, 2, 0]),
+        node("MatMul", "q k"),
+    ]
     assert check(model_of(nodes, {"x": ("s", 24)}, constants={"heads": i64([0, 3, 8])}), {"x": normal(21, 24)}) == 1
 
 
@@ -77,7 +83,12 @@ def test_equal_kernels_compile_once_and_share_the_arena():
 
 @pytest.mark.parametrize(
     ("first", "second", "kernels"),
-    [({"tag": "a"}, {"tag": "a"}, 1), ({"tag": "a"}, {}, 1), ({"tag": "a"}, {"tag": "b"}, 2), ({"namespace": "a", "pkg.x": "a"}, {"namespace": "b", "pkg.x": "b"}, 1)],
+    [
+        ({"tag": "a"}, {"tag": "a"}, 1),
+        ({"tag": "a"}, {}, 1),
+        ({"tag": "a"}, {"tag": "b"}, 2),
+        ({"namespace": "a", "pkg.x": "a"}, {"namespace": "b", "pkg.x": "b"}, 1),
+    ],
 )
 def test_only_conflicting_attributes_keep_nodes_apart(first, second, kernels):
     nodes = [node("Exp", "x", "t"), node("Neg", "t")]
@@ -95,7 +106,11 @@ def test_a_long_chain_that_reuses_each_value_compiles():
 
 @pytest.mark.parametrize(
     ("target", "fma", "spill"),
-    [("x86-64-v4", r"vfmadd\w+\s.*zmm", r"zmm.*%r[sb]p|%r[sb]p.*zmm"), ("x86-64-v3", r"vfmadd\w+\s.*ymm", r"ymm.*%rsp|%rsp.*ymm"), ("aarch64-linux", r"fmla\s+v\d+\.4s", r"q\d+, \[sp")],
+    [
+        ("x86-64-v4", r"vfmadd\w+\s.*zmm", r"zmm.*%r[sb]p|%r[sb]p.*zmm"),
+        ("x86-64-v3", r"vfmadd\w+\s.*ymm", r"ymm.*%rsp|%rsp.*ymm"),
+        ("aarch64-linux", r"fmla\s+v\d+\.4s", r"q\d+, \[sp"),
+    ],
 )
 def test_the_hot_loop_of_a_matmul_holds_its_sums_in_registers(target, fma, spill):
     source = model_of([node("MatMul", "x w")], {"x": (120, 1536)}, constants={"w": normal(1536, 384)})

@@ -7,6 +7,7 @@ import torch
 import torchvision
 import transformers
 import treadle as td
+
 from support import assert_close, normal, session_of
 
 
@@ -40,10 +41,16 @@ def test_minilm_still_runs_after_bad_input():
     good = tokens(2, 9)
     expected = model(**good)
     for change, message in [
-        ({"input_ids": good["input_ids"] + 30522}, r'\(Gather\): index \d+ in "input_ids" is out of range .* size is 30522'),
+        (
+            {"input_ids": good["input_ids"] + 30522},
+            r'\(Gather\): index \d+ in "input_ids" is out of range .* size is 30522',
+        ),
         ({"input_ids": good["input_ids"].astype("i4")}, 'input "input_ids": expected dtype int64, but got int32'),
         ({"input_ids": good["input_ids"][0]}, r"expected shape \(batch_size, sequence_length\), but got \(9\)"),
-        ({"attention_mask": np.ones((2, 5), "i8")}, 'dimension "sequence_length" is 5 here, but 9 in input "input_ids"'),
+        (
+            {"attention_mask": np.ones((2, 5), "i8")},
+            'dimension "sequence_length" is 5 here, but 9 in input "input_ids"',
+        ),
         ({"ids": good["input_ids"]}, 'no input "ids"; its inputs are "input_ids", "attention_mask", "token_type_ids"'),
         (tokens(1, 513), r"cannot broadcast \(1, 513, 384\) with \(1, 512, 384\)"),
     ]:

@@ -1,15 +1,18 @@
 """ONNX's own node tests, from the installed package, for every op that Treadle supports."""
 
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import treadle as td
-from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
-from support import session_of
 from treadle import _compiler
+
+import onnx
+from onnx import TensorProto, numpy_helper
+from support import session_of
 
 SUPPORTED_OPS = set(_compiler.supported_ops())
 UNSUPPORTED_TYPES = {TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128, *range(17, 64)}
@@ -65,6 +68,11 @@ def run(case, inputs, target):
 
 def test_the_suite_covers_every_op():
     assert {node.op_type for case in CASES for node in case.model.graph.node} == SUPPORTED_OPS
+
+
+def test_the_docs_list_every_op():
+    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+    assert set(re.findall(r"\w+", page.split("## Ops\n\n")[1].split(".")[0])) == SUPPORTED_OPS
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import treadle as td
+
 from support import assert_close, assert_equal, check_op, f32, i64, model_of, node, normal, onnx_type, op_results
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -55,7 +56,9 @@ def test_matmul_dtypes(dtype, target):
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 def test_one_matmul_serves_every_row_count(threads, target):
     w = normal(900, 70)
-    model = td.compile(model_of([node("MatMul", "x w")], {"x": ("m", 900)}, constants={"w": w}), target=target, threads=threads)
+    model = td.compile(
+        model_of([node("MatMul", "x w")], {"x": ("m", 900)}, constants={"w": w}), target=target, threads=threads
+    )
     for rows in [*range(20), 287, 288, 289, 700]:
         x = normal(rows, 900)
         assert_close(model(x), x @ w)
@@ -127,7 +130,9 @@ def test_activations_saturate_exactly(target):
 def test_casts(source, target):
     kind = np.dtype(source).kind
     values = [0, 1, 2, 3, 100, 127] * 4
-    x = np.array([*values, 0.5, 1.5, 99.9] if kind in "fV" else [*values, -1, -128, 300, 2**24 + 1, 2**40 + 77]).astype(source)
+    x = np.array([*values, 0.5, 1.5, 99.9] if kind in "fV" else [*values, -1, -128, 300, 2**24 + 1, 2**40 + 77]).astype(
+        source
+    )
     dtypes = ["bool", *INTEGERS, *FLOATS]
     nodes = [node("Cast", "x", f"y{i}", to=onnx_type(dtype)) for i, dtype in enumerate(dtypes)]
     outputs = [n.output[0] for n in nodes]
@@ -135,7 +140,9 @@ def test_casts(source, target):
     folded = td.compile(model_of(nodes, {}, outputs, {"x": x}), target=target)()
     for dtype, first, second in zip(dtypes, at_run_time, folded, strict=True):
         with np.errstate(over="ignore"):
-            expected = x.astype("f4").astype(dtype) if np.dtype(dtype).itemsize == 2 and dtype in FLOATS else x.astype(dtype)
+            expected = (
+                x.astype("f4").astype(dtype) if np.dtype(dtype).itemsize == 2 and dtype in FLOATS else x.astype(dtype)
+            )
         assert_equal(first, expected)
         assert_equal(second, expected)
 
@@ -190,9 +197,17 @@ def test_a_long_sum_stays_accurate(target):
 
 def test_a_slice_that_runs_backward_feeds_a_matmul(target):
     nodes = [node("Slice", "x start end axes step", "reversed"), node("MatMul", "reversed w")]
-    constants = {"start": i64([-1, -1]), "end": i64([-99, -99]), "axes": i64([0, 1]), "step": i64([-1, -2]), "w": normal(10, 20)}
+    constants = {
+        "start": i64([-1, -1]),
+        "end": i64([-99, -99]),
+        "axes": i64([0, 1]),
+        "step": i64([-1, -2]),
+        "w": normal(10, 20),
+    }
     x = normal(13, 20)
-    assert_close(td.compile(model_of(nodes, {"x": x}, constants=constants), target=target)(x), x[::-1, ::-2] @ constants["w"])
+    assert_close(
+        td.compile(model_of(nodes, {"x": x}, constants=constants), target=target)(x), x[::-1, ::-2] @ constants["w"]
+    )
 
 
 def test_a_padded_operand_whose_mask_is_partly_constant(target):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import treadle as td
 from random_graphs import random_graph
+
 from support import interpret
 
 SEEDS = range(*map(int, os.environ.get("TREADLE_RANDOM_GRAPHS", "0:200").split(":")))

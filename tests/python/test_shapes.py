@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import treadle as td
+
 from onnx import TensorProto
 from support import assert_equal, f32, graph_of, i64, kernels_run, model_of, node, normal
 
@@ -48,8 +49,17 @@ def test_a_data_dependent_size_shows_as_a_symbol():
 
 
 def test_nested_branches_capture_outer_values(target):
-    inner = branch("b", [node("Add", "twice w", "sum")], [node("NonZero", "twice", "i"), node("Cast", "i", "f", to=1), node("Squeeze", "f zero", "s")], "z")
-    nodes = [node("Add", "x x", "twice"), branch("a", [inner], [node("Identity", "w", "copy")], "chosen"), node("Relu", "chosen")]
+    inner = branch(
+        "b",
+        [node("Add", "twice w", "sum")],
+        [node("NonZero", "twice", "i"), node("Cast", "i", "f", to=1), node("Squeeze", "f zero", "s")],
+        "z",
+    )
+    nodes = [
+        node("Add", "x x", "twice"),
+        branch("a", [inner], [node("Identity", "w", "copy")], "chosen"),
+        node("Relu", "chosen"),
+    ]
     inputs = {"x": (3,), "a": ("bool", ()), "b": ("bool", ())}
     model = td.compile(model_of(nodes, inputs, constants={"w": f32([1, -1, 1]), "zero": i64([0])}), target=target)
     for a, b, expected in [(True, True, [3, 0, 7]), (True, False, [0, 2]), (False, True, [1, 0, 1])]:
@@ -58,7 +68,9 @@ def test_nested_branches_capture_outer_values(target):
 
 def test_a_branch_that_is_not_taken_cannot_fail():
     nodes = [branch("c", [node("Gather", "w far", "bad")], [node("Gather", "w near", "good")])]
-    model = td.compile(model_of(nodes, {"c": ("bool", ())}, constants={"w": f32([1, 2]), "far": i64(9), "near": i64(1)}))
+    model = td.compile(
+        model_of(nodes, {"c": ("bool", ())}, constants={"w": f32([1, 2]), "far": i64(9), "near": i64(1)})
+    )
     assert model(False) == 2
     with pytest.raises(td.Error, match="index 9"):
         model(True)
@@ -88,7 +100,9 @@ def test_shape_arithmetic_runs_in_no_kernel():
         node("Where", "is_zero one sizes", "ends"),
         node("Slice", "x zero ends"),
     ]
-    model = td.compile(model_of(nodes, {"x": ("h", "w")}, constants={"scale": f32([0.5, 0.7]), "zero": i64([0, 0]), "one": i64(1)}))
+    model = td.compile(
+        model_of(nodes, {"x": ("h", "w")}, constants={"scale": f32([0.5, 0.7]), "zero": i64([0, 0]), "one": i64(1)})
+    )
     assert_equal(model(normal(9, 10)), normal(9, 10)[:4, :7])
     assert_equal(model(normal(1, 3)), normal(1, 3)[:1, :2])
     assert len(kernels_run(model, {"x": normal(9, 10)})) == 1

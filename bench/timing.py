@@ -1,0 +1,57 @@
+"""How every comparison is timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds: the median of all calls, and the range of the rounds' own medians."""
+
+    median: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.median * 1e3:.3g} ({self.low * 1e3:.3g} to {self.high * 1e3:.3g})"
+
+
+def race(engines: dict[str, Callable[[], Any]], rounds: int = 7, block_seconds: float = 0.35) -> dict[str, Timing]:
+    """The engines take turns in short blocks. A pause before each lets the last one's spinning threads go to sleep."""
+    blocks: dict[str, list[list[float]]] = {name: [] for name in engines}
+    for _ in range(rounds):
+        for name, call in engines.items():
+            time.sleep(0.15)
+            call()
+            call()
+            samples: list[float] = []
+            while len(samples) < 3 or sum(samples) < block_seconds:
+                start = time.perf_counter()
+                call()
+                samples.append(time.perf_counter() - start)
+            blocks[name].append(samples)
+    timings = {}
+    for name, runs in blocks.items():
+        medians = [statistics.median(samples) for samples in runs]
+        timings[name] = Timing(statistics.median(t for samples in runs for t in samples), min(medians), max(medians))
+    return timings
+
+
+def relative_error(actual: Any, expected: Any, tolerance: float = 1e-4) -> float:
+    """As a share of the largest expected magnitude. A wrong result ends the benchmark."""
+    error = float(np.abs(np.asarray(actual) - np.asarray(expected)).max() / np.abs(np.asarray(expected)).max())
+    if not error <= tolerance:
+        raise SystemExit(f"wrong result: the error is {error:.1e} of the largest magnitude")
+    return error
+
+
+def print_table(title: str, header: list[str], rows: list[list[object]]) -> None:
+    print(f"\n## {title}\n")
+    lines: list[Sequence[object]] = [header, ["---"] * len(header), *rows]
+    for row in lines:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,71 @@
+#include <filesystem>
+#include <fstream>
+
+#include "runtime/cpus.h"
+#include "runtime/thread_pool.h"
+#include "testing.h"
+
+namespace treadle {
+namespace {
+
+bool count_visits(void* state, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) ++(*static_cast<std::vector<int>*>(state))[i];
+  return true;
+}
+
+void expect_each_iteration_once(ThreadPool& pool) {
+  for (int round = 0; round < 2000; ++round) {
+    std::vector<int> visits(round % 300);
+    ASSERT_TRUE(pool.run(count_visits, &visits, std::ssize(visits), round % 7));
+    ASSERT_EQ(visits, std::vector<int>(visits.size(), 1));
+  }
+}
+
+TEST(ThreadPool, RunsEachIterationOnce) {
+  for (int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    expect_each_iteration_once(pool);
+  }
+}
+
+TEST(ThreadPool, ServesTwoCallersAtOnce) {
+  ThreadPool pool(2);
+  const std::jthread other([&] { expect_each_iteration_once(pool); });
+  expect_each_iteration_once(pool);
+}
+
+TEST(ThreadPool, ReportsAFailureAndCarriesOn) {
+  ThreadPool pool(3);
+  EXPECT_FALSE(pool.run([](void*, int64_t begin, int64_t end) { return begin > 900 || end <= 900; }, nullptr, 1000, 1));
+  expect_each_iteration_once(pool);
+}
+
+std::optional<int> quota_given(const std::map<std::string, std::string>& files) {
+  const std::filesystem::path root = ::testing::TempDir() + "treadle-cgroup-" + std::to_string(getpid());
+  for (const auto& [name, text] : files) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  }
+  const auto quota = cgroup_cpu_quota(root / "self", root);
+  std::filesystem::remove_all(root);
+  return quota;
+}
+
+TEST(Cpus, TheTightestQuotaAboveTheProcessCounts) {
+  EXPECT_EQ(quota_given({{"self", "0::/a/b\n"},
+                         {"a/b/cpu.max", "max 100000\n"},
+                         {"a/cpu.max", "250000 100000\n"},
+                         {"cpu.max", "800000 100000\n"}}),
+            3);
+  EXPECT_EQ(quota_given({{"self", "0::/\n"}, {"cpu.max", "max 100000\n"}}), std::nullopt);
+}
+
+TEST(Cpus, VersionOneInsideAContainer) {
+  EXPECT_EQ(quota_given({{"self", "5:cpuset:/\n4:cpu,cpuacct:/docker/abc\n"},
+                         {"cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
+                         {"cpu,cpuacct/cpu.cfs_period_us", "100000\n"}}),
+            1);
+}
+
+}  // namespace
+}  // namespace treadle
