@@ -20,6 +20,7 @@ import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import CASES, ort_session
+from kernels import roi, tutorial
 from timing import print_table, race, relative_error
 from treadle import _compiler
 
@@ -40,8 +41,8 @@ def latency() -> None:
             pinned, symbolic = times["pinned"], times["symbolic"]
             peer = min(times["peer pinned"], times["peer symbolic"], key=lambda timing: timing.median)
             ratios = [
-                f"{peer.median / min(pinned.median, symbolic.median):.2f}x",
-                f"{symbolic.median / pinned.median - 1:+.1%}",
+                f"{max(peer.over(pinned), peer.over(symbolic)):.2f}x",
+                f"{symbolic.over(pinned) - 1:+.1%}",
             ]
             rows.append([case.title, threads, pinned, symbolic, peer, *ratios, f"{error:.0e}"])
     header = ["Model", "Threads", "Pinned", "Symbolic", "ONNX Runtime", "Speed-up", "Cost of symbols", "Error"]
@@ -120,7 +121,7 @@ def startup() -> None:
     print_table("Peak resident memory, in MB", ["Model", "Treadle, saved model", "ONNX Runtime", "Ratio"], memory)
 
 
-SECTIONS = {"latency": latency, "matmul": matmul, "startup": startup}
+SECTIONS = {"latency": latency, "matmul": matmul, "tutorial": tutorial, "roi": roi, "startup": startup}
 
 
 def main(names: list[str]) -> None:

@@ -16,17 +16,22 @@ class Timing:
     median: float
     low: float
     high: float
+    rounds: tuple[float, ...]
+
+    def over(self, other: "Timing") -> float:
+        """The median of the ratios within each round, which cancels what slows the machine for seconds at a time."""
+        return statistics.median(mine / theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True))
 
     def __str__(self) -> str:
         return f"{self.median * 1e3:.3g} ({self.low * 1e3:.3g} to {self.high * 1e3:.3g})"
 
 
-def race(engines: dict[str, Callable[[], Any]], rounds: int = 7, block_seconds: float = 0.35) -> dict[str, Timing]:
+def race(engines: dict[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12) -> dict[str, Timing]:
     """The engines take turns in short blocks. A pause before each lets the last one's spinning threads go to sleep."""
     blocks: dict[str, list[list[float]]] = {name: [] for name in engines}
     for _ in range(rounds):
         for name, call in engines.items():
-            time.sleep(0.15)
+            time.sleep(0.08)
             call()
             call()
             samples: list[float] = []
@@ -38,7 +43,9 @@ def race(engines: dict[str, Callable[[], Any]], rounds: int = 7, block_seconds: 
     timings = {}
     for name, runs in blocks.items():
         medians = [statistics.median(samples) for samples in runs]
-        timings[name] = Timing(statistics.median(t for samples in runs for t in samples), min(medians), max(medians))
+        timings[name] = Timing(
+            statistics.median(t for samples in runs for t in samples), min(medians), max(medians), tuple(medians)
+        )
     return timings
 
 

@@ -5,7 +5,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 # Two modules, so that a program which only loads and runs models never loads LLVM.
 function(treadle_module name layer)
-  nanobind_add_module(_${name} NB_DOMAIN treadle NB_SUPPRESS_WARNINGS NOMINSIZE bindings/${name}.cpp bindings/shared.cpp)
+  list(TRANSFORM ARGN PREPEND bindings/)
+  nanobind_add_module(_${name} NB_DOMAIN treadle NB_SUPPRESS_WARNINGS bindings/shared.cpp ${ARGN})
   target_link_libraries(_${name} PRIVATE treadle_${layer})
   target_link_options(_${name} PRIVATE LINKER:--exclude-libs,ALL)
   if(SKBUILD)
@@ -15,5 +16,5 @@ function(treadle_module name layer)
   endif()
 endfunction()
 
-treadle_module(runtime runtime)
-treadle_module(compiler driver)
+treadle_module(runtime runtime runtime.cpp)
+treadle_module(compiler driver compiler.cpp graph.cpp ir.cpp schedule.cpp)

@@ -1,25 +1,40 @@
 // treadle._compiler: everything that needs LLVM.
 
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
+#include "compiler.h"
 
 #include "driver/compile.h"
 #include "driver/limits.h"
-#include "shared.h"
 
 namespace treadle::python {
 namespace {
 
+using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-/// Lets Ctrl-C stop a compile between its steps.
-CompileOptions options_for(const std::string& target) {
-  return {target, [](std::string_view, size_t, size_t) {
-            const nb::gil_scoped_acquire locked;
-            if (PyErr_CheckSignals() != 0) throw nb::python_error();
-          }};
+void create_options(CompileOptions* self, const std::string& target, const std::function<Schedule(Schedule)>& schedule,
+                    const std::vector<std::string>& scheduled,
+                    const std::vector<std::pair<std::string, std::function<Stmt(Kernel)>>>& passes,
+                    const std::map<std::string, CalleePointer>& hooks) {
+  // Lets Ctrl-C stop a compile between its steps.
+  const auto check_signals = [](std::string_view, size_t, size_t) {
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  new (self) CompileOptions{target, check_signals, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
+  if (schedule) self->schedule = [schedule](Schedule& s) { s = schedule(s); };
+  for (const auto& [name, run] : passes) self->passes.push_back({name, run});
+}
+
+/// The image, and for each of its externals the Python object that it calls, if it has one.
+nb::tuple compile_graph(const Graph& graph, const CompileOptions& options) {
+  const Compiled compiled = [&] {
+    const nb::gil_scoped_release unlocked;
+    return compile(graph, options);
+  }();
+  nb::list functions;
+  for (const CalleePointer& callee : compiled.callees)
+    functions.append(callee->object ? nb::borrow(static_cast<PyObject*>(callee->object.get())) : nb::none());
+  return nb::make_tuple(Image(compiled.image), functions);
 }
 
 nb::list run_interpreter(const Graph& graph, const nb::list& arrays) {
@@ -35,32 +50,49 @@ nb::list run_interpreter(const Graph& graph, const nb::list& arrays) {
 
 NB_MODULE(_compiler, m) {
   nb::module_::import_("treadle._runtime");
+  nb::set_leak_warnings(false);
   translate_errors();
+  bind_ir(m);
+  bind_graph(m);
+  bind_schedule(m);
 
   nb::class_<Pins>(m, "Pins").def(
       nb::init<std::map<std::string, int64_t>, std::map<std::string, std::vector<int64_t>>>());
+  nb::class_<CompileOptions>(m, "Options")
+      .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a);
 
+  using Names = std::vector<std::string>;
   nb::class_<OnnxSource>(m, "OnnxSource")
       .def_static("from_path",
                   [](const nb::bytes& path) { return OnnxSource{.path = std::string(path.c_str(), path.size())}; })
       .def_static("from_bytes",
                   [](const nb::bytes& data) { return OnnxSource{.bytes = Bytes::copy({data.c_str(), data.size()})}; })
       .def(
-          "import_graph", [](const OnnxSource& source, const Pins& pins) { return import_onnx(source, {pins, {}}); },
+          "import_graph",
+          [](const OnnxSource& source, const Pins& pins, const Names& fed) { return import_onnx(source, {pins, fed}); },
           Unlocked())
       .def(
           "compile",
-          [](const OnnxSource& source, const Pins& pins, const std::vector<std::string>& fed_defaults,
-             const std::string& target) { return compile(source, {pins, fed_defaults}, options_for(target)); },
+          [](const OnnxSource& source, const Pins& pins, const Names& fed, const CompileOptions& options) {
+            return compile(source, {pins, fed}, options);
+          },
           Unlocked());
 
   nb::class_<Graph>(m, "Graph")
+      .def_prop_ro(
+          "inputs", [](const Graph& graph) { return graph.inputs; }, nb::rv_policy::copy)
+      .def_prop_ro("outputs",
+                   [](const Graph& graph) {
+                     nb::list outputs;
+                     for (const Output& output : graph.outputs)
+                       outputs.append(nb::make_tuple(to_python(output.name), Value(output.value)));
+                     return outputs;
+                   })
+      .def_ro("metadata", &Graph::metadata)
       .def("pin", pin)
-      .def(
-          "compile", [](const Graph& graph, const std::string& target) { return compile(graph, options_for(target)); },
-          Unlocked())
-      .def("show", [](const Graph& graph, const std::string& target,
-                      const std::string& stage) { return to_python(show(graph, options_for(target), stage)); })
+      .def("compile", compile_graph)
+      .def("show", [](const Graph& graph, const CompileOptions& options,
+                      const std::string& stage) { return to_python(show(graph, options, stage)); })
       .def("interpret", run_interpreter);
 
   m.def("supported_ops", onnx::supported_ops);

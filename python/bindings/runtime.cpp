@@ -84,11 +84,43 @@ nb::list profile(const Model& model, const nb::list& inputs) {
   return rows;
 }
 
+/// Arrays are copies, so the function may keep them. What it changes in a writable one is copied back.
+Scalar call_back(nb::handle function, std::span<const CallbackArgument> arguments, DType result) {
+  std::vector<Tensor> copies;
+  for (const CallbackArgument& argument : arguments) copies.push_back(copy_to_tensor(argument.view));
+  const nb::gil_scoped_acquire locked;
+  nb::list values;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const Tensor& copy = copies[i];
+    values.append(arguments[i].is_scalar
+                      ? to_python(copy.dtype, copy.get(0))
+                      : nb::make_tuple(to_python(copy), to_python(str(copy.dtype)), arguments[i].is_writable));
+  }
+  const nb::object returned = function(values);
+  for (size_t i = 0; i < copies.size(); ++i) {
+    if (arguments[i].is_writable) copy_to_view(copies[i], arguments[i].view);
+  }
+  try {
+    return result == DType::Pointer || returned.is_none() ? Scalar() : scalar_from_python(returned, result);
+  } catch (const nb::python_error&) {
+    fail("a function that the model called returned {}, but the call is for a number of dtype {}",
+         nb::repr(returned).c_str(), str(result));
+  }
+}
+
+/// The Python object that owns the model keeps `functions` alive, where the garbage collector can see them.
+void create_model(Model* model, const Image& image, std::optional<int64_t> threads, const nb::list& functions) {
+  std::vector<Callback> callbacks;
+  for (nb::handle function : functions)
+    callbacks.push_back(function.is_none() ? Callback() : std::bind_front(call_back, function));
+  new (model) Model(image, threads, std::move(callbacks));
+}
+
 std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 }  // namespace
 
-NB_MODULE(_runtime, m) {
+NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the macro's own signature.
   using namespace nb::literals;
   translate_errors();
 
@@ -112,14 +144,24 @@ NB_MODULE(_runtime, m) {
       .def_prop_ro("inputs", [](const Image& image) { return describe(image.signature.inputs); })
       .def_prop_ro("outputs", [](const Image& image) { return describe(image.signature.outputs); })
       .def_prop_ro("defaulted_inputs", [](const Image& image) { return to_list(image.signature.defaulted_inputs); })
+      .def_prop_ro("externals",
+                   [](const Image& image) {
+                     nb::list externals;
+                     for (const External& external : image.signature.externals)
+                       externals.append(nb::make_tuple(static_cast<int>(external.kind), to_python(external.name)));
+                     return externals;
+                   })
       .def_prop_ro("metadata", [](const Image& image) {
         nb::dict metadata;
         for (const auto& [key, value] : image.signature.metadata) metadata[to_python(key)] = to_python(value);
         return metadata;
       });
 
+  m.def("write_file",
+        [](const nb::bytes& path, const nb::bytes& data) { write_file(as_string(path), {as_string(data)}); });
+
   nb::class_<Model>(m, "Model")
-      .def(nb::init<Image, std::optional<int64_t>>(), "image"_a, "threads"_a.none())
+      .def("__init__", create_model, "image"_a, "threads"_a.none(), "functions"_a)
       .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none())
       .def("profile", profile)
       .def_prop_ro("threads", &Model::threads);

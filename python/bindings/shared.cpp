@@ -44,6 +44,24 @@ nb::object to_python(const Tensor& tensor) {
       .cast();
 }
 
+nb::object to_python(DType dtype, Scalar value) {
+  if (is_float(dtype)) return nb::float_(value.f);
+  if (dtype == DType::Bool) return nb::bool_(value.i != 0);
+  return dtype == DType::U64 ? nb::int_(static_cast<uint64_t>(value.i)) : nb::int_(value.i);
+}
+
+Scalar scalar_from_python(nb::handle value, DType dtype) {
+  Scalar scalar;
+  if (is_float(dtype)) {
+    scalar.f = PyFloat_AsDouble(value.ptr());
+  } else {
+    scalar.i = dtype == DType::Bool ? PyObject_IsTrue(value.ptr())
+                                    : static_cast<int64_t>(PyLong_AsUnsignedLongLongMask(value.ptr()));
+  }
+  if (PyErr_Occurred()) throw nb::python_error();
+  return scalar;
+}
+
 Borrowed borrow(nb::handle object, bool for_writing) {
   const bool is_bfloat16 = nb::isinstance<nb::tuple>(object);
   if (is_bfloat16) object = nb::borrow<nb::tuple>(object)[0];

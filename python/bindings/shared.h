@@ -19,6 +19,11 @@ nb::str to_python(std::string_view text);
 /// A NumPy array that shares the tensor's memory. NumPy has no bfloat16, so that comes as its bits, in uint16.
 nb::object to_python(const Tensor& tensor);
 
+/// A Python bool, int or float.
+nb::object to_python(DType dtype, Scalar value);
+/// Raises what Python does if `value` is not a number of the right kind.
+Scalar scalar_from_python(nb::handle value, DType dtype);
+
 /// A Python array, borrowed through DLPack or the buffer protocol with no copy.
 struct Borrowed {
   nb::ndarray<nb::ro> array;

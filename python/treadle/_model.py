@@ -6,12 +6,15 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from treadle import _arrays, _runtime
+from treadle import _arrays, _registry, _runtime
 from treadle._error import Error, as_integer, as_path, quoted
+
+_ANONYMOUS, _REGISTERED, _NATIVE = range(3)  # The kinds of external.
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,24 @@ class Model:
     def __init__(
         self,
         image: _runtime.Image,
+        functions: list[Any],
         threads: int | None,
-        recompile: Callable[[list[str]], _runtime.Image] | None = None,
+        recompile: Callable[[list[str]], tuple[_runtime.Image, list[Any]]] | None = None,
     ) -> None:
-        """Private. `recompile` makes a variant that takes the named inputs in place of their default values."""
+        """Private. `functions` has the Python object, if any, behind each of the image's externals.
+
+        `recompile` makes a variant that takes the named inputs in place of their default values.
+        """
         self._image = image
         self._threads = None if threads is None else as_integer(threads, "threads")
-        self._native = _runtime.Model(image, self._threads)
+        self._anonymous = [name for kind, name in image.externals if kind == _ANONYMOUS]
+        if self._anonymous and not functions:
+            raise Error(f"the model calls {quoted(self._anonymous)}, which only the process that compiled it had")
+        self._callbacks = [
+            None if kind == _NATIVE else _registry.callback(name, function)
+            for (kind, name), function in zip_longest(image.externals, functions)
+        ]
+        self._native = _runtime.Model(image, self._threads, self._callbacks)
         self._inputs = _describe(image.inputs)
         self._outputs = _describe(image.outputs)
         self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in self._inputs}
@@ -118,16 +132,24 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .tdl file for `load`. If that fails, what was at `path` is untouched."""
-        self._image.save(as_path(path))
+        self._saveable_image().save(as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._image.to_bytes(), self._threads)
+        return _unpickle, (self._saveable_image().to_bytes(), self._threads)
 
     def __repr__(self) -> str:
         def show(tensors: tuple[TensorInfo, ...]) -> str:
             return ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(str, t.shape))}]" for t in tensors)
 
         return f"<treadle.Model ({show(self._inputs)}) -> ({show(self._outputs)}) for {self._image.target}>"
+
+    def _saveable_image(self) -> _runtime.Image:
+        if self._anonymous:
+            raise Error(
+                f"the model calls the Python function {quoted(dict.fromkeys(self._anonymous))}, so it cannot be saved; "
+                "name that with td.register, and call it by the name"
+            )
+        return self._image
 
     def _variant_for(self, inputs: Mapping[str, Any]) -> Model:
         """The model that takes exactly these names: this one, unless they replace a default value."""
@@ -145,7 +167,7 @@ class Model:
                 "only a model compiled straight from ONNX in this process can be fed it"
             )
         if fed not in self._variants:
-            self._variants[fed] = Model(self._recompile(sorted(fed)), self._threads)
+            self._variants[fed] = Model(*self._recompile(sorted(fed)), self._threads)
         return self._variants[fed]
 
     def _arrays_of(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -176,9 +198,9 @@ class Model:
 
 def _unpickle(data: bytes, threads: int | None) -> Model:
     """Pickles name this function, so it keeps its name and arguments."""
-    return Model(_runtime.Image.from_bytes(data), threads)
+    return Model(_runtime.Image.from_bytes(data), [], threads)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Loads a model that `Model.save` or `treadle compile` wrote. It holds native code: load only files you trust."""
-    return Model(_runtime.Image.load(as_path(path)), threads)
+    return Model(_runtime.Image.load(as_path(path)), [], threads)

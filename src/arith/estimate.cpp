@@ -22,8 +22,9 @@ int64_t operations_in(const Expr& e) {
 
 /// Takes loaded values and the variables in `unknown` out of a size.
 Expr guess(const Expr& size, const Substitution& unknown) {
-  return rewrite(unknown(size),
-                 [](const Expr& e) { return e->has_load || e->has_call ? number(e->dtype, kTypicalSize) : e; });
+  return rewrite(unknown(size), [](const Expr& e) {
+    return e->has_load || e->has_call || e->has_check ? number(e->dtype, kTypicalSize) : e;
+  });
 }
 
 Expr work_with(const Stmt& s, Substitution& inner) {

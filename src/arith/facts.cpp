@@ -173,7 +173,7 @@ Interval Facts::structural_range(const Expr& e) const {
     case Op::If: return range(e[1]).unite(range(e[2]));
     case Op::Check: return range(e[1]);
     case Op::Cast: return range_of_type(e[0]->dtype);
-    case Op::Call: return e->text == Service::kThreads ? Interval{1, 1 << 16} : Interval{};
+    case Op::Call: return !e->callee && e->text == Service::kThreads ? Interval{1, 1 << 16} : Interval{};
     default: return {};
   }
 }

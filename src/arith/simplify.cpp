@@ -31,7 +31,7 @@ class Simplifier {
   Expr run(const Expr& e) {
     if (e->op == Op::Const) return e;
     if (const auto found = done_.find(e.get()); found != done_.end()) return found->second.second;
-    Expr result = is_index(e) && is_ring_operation(e) ? recombine(expand(e)).expr() : run_on_atom(e);
+    Expr result = is_index(e) && is_ring_operation(e) && !e->has_call ? recombine(expand(e)).expr() : run_on_atom(e);
     done_[e.get()] = {e, result};
     return result;
   }
@@ -85,10 +85,11 @@ class Simplifier {
     args.reserve(e->args.size());
     for (const Expr& arg : e->args) args.push_back(run(arg));
     Expr result = with_args(e, std::move(args));
+    if (result->has_call) return result;
     if (result->op == e->op && result->lanes == 1) result = apply_rules(result);
     if (result->op == Op::Const) return result;
     if (const Expr known = facts_.replacement(result)) return run(known);
-    if (is_index(result) && !result->has_call) {
+    if (is_index(result)) {
       const Interval range = facts_.range(result);
       if (range.low == range.high && range.is_finite() && !result->has_check) return range.low;
     }
@@ -117,7 +118,7 @@ class Simplifier {
       case Op::Min:
       case Op::Max: return extremum(e);
       case Op::And:
-      case Op::Or: return same(x[0], x[1]) && !e->has_call ? x[0] : e;
+      case Op::Or: return same(x[0], x[1]) ? x[0] : e;
       case Op::Eq:
       case Op::Ne:
       case Op::Lt:
@@ -144,7 +145,7 @@ class Simplifier {
 
   Expr extremum(const Expr& e) {
     const bool is_min = e->op == Op::Min;
-    if (same(e[0], e[1]) && !e->has_call) return e[0];
+    if (same(e[0], e[1])) return e[0];
     if (!is_index(e)) return e;
     if (at_most(e[0], e[1])) return e[is_min ? 0 : 1];
     if (at_most(e[1], e[0])) return e[is_min ? 1 : 0];

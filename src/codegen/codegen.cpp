@@ -1,14 +1,24 @@
 #include "codegen/codegen.h"
 
 #include <llvm-c/Analysis.h>
+#include <llvm-c/ErrorHandling.h>
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <mutex>
+#include <set>
+#include <shared_mutex>
 
 #include "codegen/llvm_builder.h"
+#include "ir/visit.h"
 #include "support/error.h"
+#include "support/file.h"
+#include "support/text.h"
 
 namespace treadle {
 namespace {
@@ -36,14 +46,14 @@ void initialize_llvm() {
   LLVMInitializeAArch64AsmPrinter();
 }
 
-Owned<LLVMTargetMachineRef> target_machine(const Target& target) {
+Owned<LLVMTargetMachineRef> target_machine(const Target& target, const std::string& features) {
   static std::once_flag once;
   std::call_once(once, initialize_llvm);
   LLVMTargetRef back_end = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(target.triple.c_str(), &back_end, &message)) fail("LLVM: {}", take_message(message));
-  return {LLVMCreateTargetMachine(back_end, target.triple.c_str(), target.cpu.c_str(), "", LLVMCodeGenLevelDefault,
-                                  LLVMRelocPIC, LLVMCodeModelDefault),
+  return {LLVMCreateTargetMachine(back_end, target.triple.c_str(), target.cpu.c_str(), features.c_str(),
+                                  LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelDefault),
           LLVMDisposeTargetMachine};
 }
 
@@ -57,10 +67,8 @@ void optimize(LLVMModuleRef module, LLVMTargetMachineRef machine) {
   }
 }
 
-}  // namespace
-
-std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat format) {
-  const auto machine = target_machine(target);
+std::string generate(const Kernel& kernel, const Target& target, CodeFormat format, const std::string& features) {
+  const auto machine = target_machine(target, features);
   const LlvmBuilder builder(kernel.name);
   LLVMSetTarget(builder.module(), target.triple.c_str());
   LLVMSetModuleDataLayout(
@@ -77,6 +85,57 @@ std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat
     bug("LLVM: {}", take_message(message));
   const Owned<LLVMMemoryBufferRef> owned(buffer, LLVMDisposeMemoryBuffer);
   return {LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer)};
+}
+
+/// LLVM ends the process when it cannot select an intrinsic, so a child process tries first.
+void try_in_child(const std::function<void()>& work, const std::string& intrinsics, const Target& target) {
+  const Descriptor log(memfd_create("treadle-log", MFD_CLOEXEC));
+  const pid_t child = log.get() < 0 ? -1 : fork();
+  if (child == 0) {
+    dup2(log.get(), STDERR_FILENO);
+    // The exit handlers belong to the parent. The alarm ends a child that was born holding another thread's lock.
+    LLVMInstallFatalErrorHandler([](const char* reason) { _exit(write_all(STDERR_FILENO, reason) ? 1 : 2); });
+    for (int signal_number : {SIGSEGV, SIGABRT, SIGALRM}) std::signal(signal_number, SIG_DFL);
+    alarm(60);
+    try {
+      work();
+    } catch (const std::exception& error) {
+      _exit(write_all(STDERR_FILENO, error.what()) ? 1 : 2);
+    }
+    _exit(0);
+  }
+  int status = 0;
+  while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (child < 0) fail("cannot start a process to try {} in: {}", intrinsics, system_error());
+  std::string said(300, '\0');
+  said.resize(std::max<ssize_t>(pread(log.get(), said.data(), said.size(), 0), 0));
+  if (status == 0 && said.empty()) return;
+  if (const size_t start = said.find("invalid LLVM IR: "); start != std::string::npos) said.erase(0, start);
+  fail("LLVM cannot compile {} for {}; check the types, and name the CPU features that it needs ({})", intrinsics,
+       target.name, said.substr(0, said.find('\n')));
+}
+
+}  // namespace
+
+std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat format) {
+  std::set<std::string> intrinsics;
+  std::set<std::string> features;
+  visit_exprs(kernel.body, [&](const Expr& e) {
+    if (!e->callee || e->callee->kind != Callee::Kind::Intrinsic) return;
+    if (LLVMLookupIntrinsicID(e->text.data(), e->text.size()) == 0) fail("LLVM has no intrinsic {}", quote(e->text));
+    intrinsics.insert(e->text);
+    features.insert(e->callee->features.begin(), e->callee->features.end());
+  });
+  const std::string enabled = join(features, [](const std::string& feature) { return "+" + feature; }, ",");
+  // A child must not be born while another thread is inside LLVM.
+  static std::shared_mutex in_llvm;
+  if (!intrinsics.empty()) {
+    const std::scoped_lock alone(in_llvm);
+    try_in_child([&] { generate(kernel, target, CodeFormat::Object, enabled); }, join(intrinsics), target);
+  }
+  const std::shared_lock lock(in_llvm);
+  return generate(kernel, target, format, enabled);
 }
 
 std::string llvm_version() {

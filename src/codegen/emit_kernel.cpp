@@ -122,7 +122,7 @@ class FunctionEmitter {
         return b_.load(e->dtype, e->lanes, pointer_to(e->buffer, e[0]), mask);
       }
       case Op::Address: return pointer_to(e->buffer, e[0]);
-      case Op::Call: return emit_call(e->text, emit(e->args));
+      case Op::Call: return e->callee ? emit_external_call(e) : emit_call(e->text, emit(e->args));
       case Op::Check: return emit_check(e);
       case Op::If: return emit_choice(e);
       default: return emit_operation(b_, e, emit(e->args));
@@ -149,6 +149,46 @@ class FunctionEmitter {
     // For reading, into all but the first level, of the data cache.
     b_.intrinsic("llvm.prefetch", {b_.type(DType::Pointer)}, {args[0], flag(0), flag(2), flag(1)});
     return flag(0);
+  }
+
+  /// The first argument of a callback or a C function is its number among the model's externals.
+  LlvmValue emit_external_call(const Expr& e) {
+    const Callee& callee = *e->callee;
+    if (callee.kind == Callee::Kind::Callback) return emit_callback(e);
+    LlvmValues args;
+    for (const Expr& arg : e->args) {
+      args.push_back(emit(is_view_argument(arg) ? arg[0] : arg));
+      if (callee.kind == Callee::Kind::Native && size_of(arg->dtype) < 4 && !is_view_argument(arg)) {
+        args.back() = LLVMBuildIntCast2(b_, args.back(), b_.type(DType::I32, arg->lanes), is_signed(arg->dtype), "");
+      }
+    }
+    LLVMTypeRef type = callee.returns_value ? b_.type(e->dtype, e->lanes) : LLVMVoidTypeInContext(b_.context());
+    LlvmValue result = callee.kind == Callee::Kind::Intrinsic
+                           ? b_.call(type, callee.name, args)
+                           : b_.call(type, service(offsetof(abi::Table, function), b_.type(DType::Pointer), {args[0]}),
+                                     {args.begin() + 1, args.end()});
+    return callee.returns_value ? result : b_.constant(e->dtype, {});
+  }
+
+  LlvmValue emit_callback(const Expr& e) {
+    std::vector<std::pair<DType, LlvmValue>> words;
+    const auto add = [&](auto number) { words.emplace_back(DType::I64, b_.integer(static_cast<int64_t>(number))); };
+    add(e->callee->returns_value ? e->dtype : DType::Pointer);
+    add(e->args.size() - 1);
+    for (const Expr& arg : std::span(e->args).subspan(1)) {
+      const bool is_view = is_view_argument(arg);
+      add(!is_view ? abi::kScalar : arg->text == Service::kView ? abi::kView : abi::kWritableView);
+      add(arg->dtype);
+      if (is_view) add(arg->args.size() / 2);
+      for (const Expr& part : is_view ? arg->args : Exprs{arg}) words.emplace_back(part->dtype, emit(part));
+    }
+    LlvmValue memory = b_.stack_slot(LLVMArrayType2(b_.type(DType::I64), words.size() + 1));
+    const auto word = [&](size_t i) {
+      return b_.element_pointer(DType::I64, memory, b_.integer(static_cast<int64_t>(i)));
+    };
+    for (size_t i = 0; i < words.size(); ++i) b_.store(words[i].first, 1, words[i].second, word(i), nullptr);
+    require_success(service(offsetof(abi::Table, callback), status_type(), {emit(e[0]), memory, word(words.size())}));
+    return e->callee->returns_value ? b_.load(e->dtype, 1, word(words.size()), nullptr) : b_.constant(e->dtype, {});
   }
 
   LlvmValue emit_check(const Expr& e) {

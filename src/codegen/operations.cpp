@@ -164,6 +164,15 @@ LlvmValue emit_ramp(const LlvmBuilder& b, const Expr& e, LlvmValue base, LlvmVal
   return LLVMBuildAdd(b, b.splat(base, e->lanes), offsets, "");
 }
 
+LlvmValue emit_zip(const LlvmBuilder& b, const Expr& e, const LlvmValues& args) {
+  LlvmValues picks;
+  for (int lane = 0; lane < e->lanes; ++lane) {
+    picks.push_back(
+        b.integer((lane % 2 * e->lanes) + (lane / 2) + (e->op == Op::ZipHigh ? e->lanes / 2 : 0), DType::I32));
+  }
+  return LLVMBuildShuffleVector(b, args[0], args[1], LLVMConstVector(picks.data(), e->lanes), "");
+}
+
 /// Folds the vector in halves. Its lanes are a power of two.
 LlvmValue emit_reduction(const LlvmBuilder& b, const Expr& e, LlvmValue x) {
   constexpr Op kSteps[] = {Op::Add, Op::Mul, Op::Min, Op::Max};
@@ -184,6 +193,8 @@ LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& 
     case Op::Bitcast: return LLVMBuildBitCast(b, args[0], b.type(e->dtype, e->lanes), "");
     case Op::Select: return b.select(args[0], args[1], args[2]);
     case Op::Ramp: return emit_ramp(b, e, args[0], args[1]);
+    case Op::ZipLow:
+    case Op::ZipHigh: return emit_zip(b, e, args);
     case Op::Broadcast: return b.splat(args[0], e->lanes);
     case Op::Div:
     case Op::Mod:

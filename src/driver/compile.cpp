@@ -9,6 +9,7 @@
 #include "driver/host.h"
 #include "ir/printer.h"
 #include "lower/lower.h"
+#include "ops/hooks.h"
 #include "support/error.h"
 #include "support/file.h"
 #include "support/text.h"
@@ -23,12 +24,28 @@ void report(const CompileOptions& options, std::string_view phase) {
   if (options.progress) options.progress(phase, 0, 0);
 }
 
+void require_all_scheduled(std::set<std::string> wanted, const std::vector<std::string>& stages) {
+  for (const std::string& stage : stages) wanted.erase(stage);
+  if (wanted.empty()) return;
+  const std::span<const std::string> shown = std::span(stages).first(std::min<size_t>(stages.size(), 30));
+  fail("schedule: no kernel computes {}; the computed tensors are {}{}", join(wanted, quote), join(shown, quote),
+       shown.size() < stages.size() ? ", ..." : "");
+}
+
 FusedGraph optimize(Graph graph, const CompileOptions& options) {
   report(options, "folding constants");
-  graph = fold_batch_norms(std::move(graph));
+  graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   graph = fold_constants(std::move(graph), evaluate_jobs);
   report(options, "fusing");
-  return fuse(graph);
+  FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
+  if (!options.schedule) return fused;
+  std::vector<std::string> stages;
+  fused.program = apply_schedules(std::move(fused.program), [&](Schedule& schedule) {
+    for (const Stage& stage : schedule.kernel().stages) stages.push_back(stage.name);
+    options.schedule(schedule);
+  });
+  require_all_scheduled(options.scheduled_tensors, stages);
+  return fused;
 }
 
 std::vector<Dimension> dimensions_of(const Exprs& shape, Printer& printer) {
@@ -43,6 +60,15 @@ std::vector<Dimension> dimensions_of(const Exprs& shape, Printer& printer) {
 
 Signature signature_of(const Graph& graph, const Target& target, const Module& module) {
   Signature signature{target.name, {}, {}, module.call_sites, graph.metadata, graph.defaulted_inputs};
+  for (const auto& callee : module.callees) {
+    const bool is_native = callee->kind == Callee::Kind::Native;
+    using Kind = External::Kind;
+    signature.externals.push_back({is_native        ? Kind::Native
+                                   : callee->object ? Kind::Anonymous
+                                                    : Kind::Registered,
+                                   callee->name, callee->library});
+  }
+  signature.cpu_features.assign(module.cpu_features.begin(), module.cpu_features.end());
   Printer printer;
   for (const Value& input : graph.inputs)
     signature.inputs.push_back({input.name(), input.dtype(), dimensions_of(graph.pinned(input.shape()), printer)});
@@ -98,15 +124,16 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
 
 }  // namespace
 
-Image compile(const Graph& graph, const CompileOptions& options) {
+Compiled compile(const Graph& source, const CompileOptions& options) {
   const Target target = find_target(options.target);
-  const Module module = assemble(graph, optimize(graph, options), target);
+  const Graph graph = with_hooks(source, options.hooks);
+  const Module module = assemble(graph, optimize(graph, options), target, options.passes);
   const std::string code = build_library(module.kernels, target, options.progress);
   report(options, "packing weights");
   Image image = create_image(signature_of(graph, target, module), code, module.weights.size());
   module.weights.fill(image.weights.data(), evaluate_jobs);
   seal(image);
-  return image;
+  return {std::move(image), module.callees};
 }
 
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options) {
@@ -116,7 +143,8 @@ Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const
   const Cache cache = Cache::from_environment();
   const std::string key = cache.is_enabled() ? cache_key(model, import, target) : "";
   if (std::optional<Image> cached = cache.find(key)) return std::move(*cached);
-  Image image = at_source(source, [&] { return compile(onnx::import_model(model, import), options); });
+  Image image = at_source(
+      source, [&] { return compile(onnx::import_model(model, import), {options.target, options.progress}).image; });
   cache.store(key, image);
   return image;
 }
@@ -129,14 +157,15 @@ Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import) {
   return graph;
 }
 
-std::string show(const Graph& graph, const CompileOptions& options, std::string_view stage) {
+std::string show(const Graph& source, const CompileOptions& options, std::string_view stage) {
   if (std::ranges::count(kStages, stage) == 0) fail("unknown stage {}; the stages are {}", quote(stage), join(kStages));
   const Target target = find_target(options.target);
+  const Graph graph = with_hooks(source, options.hooks);
   if (stage == "graph") return str(graph);
   const FusedGraph fused = optimize(graph, options);
   if (stage == "fused") return str(fused.program);
   return join(
-      assemble(graph, fused, target).kernels,
+      assemble(graph, fused, target, options.passes).kernels,
       [&](const Kernel& kernel) {
         if (stage == "loops") return str(kernel);
         return generate_code(lower(kernel, target), target, stage == "llvm" ? CodeFormat::Llvm : CodeFormat::Assembly);

@@ -5,15 +5,30 @@
 #include "graph/graph.h"
 #include "onnx/import.h"
 #include "runtime/image.h"
+#include "schedule/schedule.h"
 
 namespace treadle {
 
 /// Called on the compiling thread. It may throw, which ends the compile.
 using Progress = std::function<void(std::string_view phase, size_t done, size_t total)>;
 
+/// Runs on each kernel after it is scheduled, and before it is flattened.
+struct UserPass {
+  std::string name;
+  std::function<Stmt(const Kernel&)> run;  ///< Returns the new body.
+};
+
+using Callees = std::vector<std::shared_ptr<const Callee>>;
+
 struct CompileOptions {
   std::string target = "native";
   Progress progress;
+  /// Sees each kernel as plain loops. One that it leaves alone is implemented as usual.
+  std::function<void(Schedule&)> schedule;
+  std::set<std::string> scheduled_tensors;  ///< Each must be a stage of some kernel.
+  std::vector<UserPass> passes;
+  /// By tensor: a callback that gets it, writable, once it is computed.
+  std::map<std::string, std::shared_ptr<const Callee>> hooks;
 };
 
 /// An ONNX model in a file, or in memory.
@@ -22,9 +37,14 @@ struct OnnxSource {
   Bytes bytes;
 };
 
-Image compile(const Graph& graph, const CompileOptions& options);
+struct Compiled {
+  Image image;
+  Callees callees;  ///< One for each external of the image's signature.
+};
 
-/// Goes through the disk cache, so a second compile of the same file is a load.
+Compiled compile(const Graph& graph, const CompileOptions& options);
+
+/// Goes through the disk cache, so a second compile of the same file is a load. Uses no schedules, passes or hooks.
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options);
 
 /// The graph owns copies of its constants, so the files may change afterwards.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "driver/library.h"
+#include "driver/user_passes.h"
 #include "ir/builder.h"
 
 namespace treadle {
@@ -10,7 +11,8 @@ namespace {
 
 class HostWriter {
  public:
-  HostWriter(const FusedGraph& fused, const Target& target) : fused_(fused), target_(target) {}
+  HostWriter(const FusedGraph& fused, const Target& target, const std::vector<UserPass>& passes)
+      : fused_(fused), target_(target), passes_(passes) {}
 
   Module run(const Values& inputs) {
     Exprs sizes;
@@ -53,9 +55,26 @@ class HostWriter {
     places_[output] = b_.let(output->name, call(Service::kOutput, DType::Pointer, {number, address(shape, {0})}));
   }
 
+  /// Gives each call of a callback or C function its number among the model's externals, as a first argument.
+  Kernel number_callees(const Kernel& kernel) {
+    return with_body(kernel, rewrite_exprs(kernel.body, [&](const Expr& e) {
+                       if (!e->callee) return e;
+                       module_.cpu_features.insert(e->callee->features.begin(), e->callee->features.end());
+                       if (e->callee->kind == Callee::Kind::Intrinsic) return e;
+                       Callees& callees = module_.callees;
+                       const auto known = std::ranges::find(callees, e->callee);
+                       Exprs args = {known - callees.begin()};
+                       if (known == callees.end()) callees.push_back(e->callee);
+                       args.insert(args.end(), e->args.begin(), e->args.end());
+                       return with_args(e, args);
+                     }));
+  }
+
   void write(const Group& group) {
     const auto is_constant = [&](const Buffer& buffer) { return fused_.constants.contains(buffer); };
-    const auto [kernel, preparations] = implement(group.kernel, is_constant, target_);
+    const auto [implemented, preparations] = group.schedule ? implement(*group.schedule, is_constant, target_)
+                                                            : implement(group.kernel, is_constant, target_);
+    const Kernel kernel = number_callees(run_user_passes(implemented, passes_, group.results));
     for (const Preparation& preparation : preparations) {
       std::vector<Weights::Constant> operands;
       for (const Buffer& buffer : preparation.kernel.buffers)
@@ -118,6 +137,7 @@ class HostWriter {
 
   const FusedGraph& fused_;
   const Target& target_;
+  const std::vector<UserPass>& passes_;
   Buffer weights_ = make_buffer("weights", DType::U8, {0});  ///< Stands in until the size is known.
   std::unordered_map<Buffer, Expr> places_;
   int64_t segments_ = 0;
@@ -128,8 +148,9 @@ class HostWriter {
 
 }  // namespace
 
-Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target) {
-  return HostWriter(fused, target).run(graph.inputs);
+Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target,
+                const std::vector<UserPass>& passes) {
+  return HostWriter(fused, target, passes).run(graph.inputs);
 }
 
 }  // namespace treadle

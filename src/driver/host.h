@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/compile.h"
 #include "driver/weights.h"
 #include "runtime/image.h"
 #include "transform/program.h"
@@ -11,10 +12,12 @@ struct Module {
   std::vector<Kernel> kernels;  ///< The last is the host program.
   std::vector<KernelInfo> call_sites;
   Weights weights;
+  Callees callees;
+  std::set<std::string> cpu_features;
 };
 
 /// Implements each group, and writes the host program: it binds symbols, checks them, lays out the arena, and invokes
 /// the kernels. `fused` comes from `graph`, whose inputs say which dimension binds which symbol.
-Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target);
+Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target, const std::vector<UserPass>& passes);
 
 }  // namespace treadle

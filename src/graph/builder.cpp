@@ -45,7 +45,7 @@ GraphBuilder::GraphBuilder(const GraphBuilder* outer)
       bindings_(outer->bindings_),
       newest_input_symbol_(outer->newest_input_symbol_) {}
 
-Value GraphBuilder::remember(Value value) { return values_[value.buffer] = value; }
+Value GraphBuilder::remember(const Value& value) { return values_[value.buffer] = value; }
 
 const Value& GraphBuilder::value_of(const Buffer& buffer) const {
   if (const auto found = values_.find(buffer); found != values_.end()) return found->second;
@@ -109,10 +109,15 @@ Value GraphBuilder::declare(const std::string& name, DType dtype, const Exprs& s
 }
 
 Value GraphBuilder::add_compute(const std::string& op, Compute compute) {
-  const Exprs shape = extents_of(compute.axes);
+  const Exprs shape = settle_shape(extents_of(compute.axes));
+  for (size_t axis = 0; axis < shape.size(); ++axis) compute.axes[axis].extent = shape[axis];
   const DType dtype = compute.value->dtype;
-  Values inputs = values_read_by(invoke("", {compute.value}), {});
   Value value{make_buffer(op, dtype, shape)};
+  if (has_effects(code_of(compute))) {
+    add_loops(op, {value}, {{stage_of(compute, value.buffer)}, {}});
+    return remember(value);
+  }
+  Values inputs = values_read_by(code_of(compute), {});
   if (const auto elements = track(compute, inputs, facts())) {
     const auto is_known = [](const Expr& e) { return static_cast<bool>(e); };
     if (const auto fixed = as_ints(shape); fixed && std::ranges::all_of(*elements, is_known))
@@ -130,10 +135,15 @@ Value GraphBuilder::compute(const std::string& op, const Exprs& shape, const std
 }
 
 Value GraphBuilder::reduce(const std::string& op, const Exprs& shape, Op reducer, const Exprs& extents,
-                           const std::function<Expr(Indices, Indices)>& term) {
+                           const std::function<Expr(Indices, Indices)>& term,
+                           const std::vector<std::string>& loop_names, std::vector<int> order) {
   const Exprs settled = settle_shape(shape);
   const Exprs reduced = settle_shape(extents);
   Compute compute{make_loops("i", settled), make_loops("k", reduced, LoopMark::Reduction), reducer};
+  for (size_t i = 0; i < loop_names.size(); ++i) {
+    (i < shape.size() ? compute.axes[i] : compute.reduction[i - shape.size()]).var = variable(loop_names[i]);
+  }
+  compute.order = std::move(order);
   compute.value = term(vars_of(compute.axes), vars_of(compute.reduction));
   return add_compute(op, std::move(compute));
 }
@@ -157,6 +167,7 @@ Value GraphBuilder::named(const Value& value, const std::string& name) {
   *output = renamed;
   if (auto* loops = std::get_if<Loops>(&node.definition)) {
     for (Stage& stage : loops->stages) {
+      if (stage.name == value.name()) stage.name = name;
       stage.init = replace_buffer(stage.init, value.buffer, renamed.buffer);
       stage.body = replace_buffer(stage.body, value.buffer, renamed.buffer);
     }
@@ -210,7 +221,13 @@ void GraphBuilder::require(const Expr& condition, std::string_view message, cons
     auto number = whole.numbers.begin();
     throw Error(fill_message(whole.text, [&] { return str(*number++); }));
   }
-  const Expr& check = checks_.emplace_back(checked(open, 0, message, details));
+  require(checked(open, 0, message, details));
+}
+
+void GraphBuilder::require(const Expr& given) {
+  const Expr check = facts().simplify(given);
+  if (check->op != Op::Check) return;
+  const Expr& open = checks_.emplace_back(check)[0];
   // The check runs as soon as all its symbols are bound. If its message holds it back past the symbols of the
   // condition, code in between must not rely on it.
   if (check->newest <= std::max(open->newest, newest_input_symbol_)) graph_.facts.assume(open);
@@ -304,6 +321,23 @@ void GraphBuilder::place_checks() {
       add_checks_older_than(next_symbol(i + 1));
   }
   graph_.nodes = std::move(nodes);
+}
+
+void GraphBuilder::tag(const Value& value, const Attributes& added) {
+  auto& nodes = graph_.nodes;
+  const auto producer = std::ranges::find_if(
+      nodes, [&](const Node& node) { return std::ranges::count(node.outputs, value.buffer, &Value::buffer) > 0; });
+  if (producer == nodes.end()) return;
+  auto node = producer;
+  while (node != nodes.begin() && (node - 1)->origin.serial == producer->origin.serial) --node;
+  for (; node <= producer; ++node) {
+    for (const auto& [key, text] : added) node->attributes[key] = text;
+  }
+}
+
+Graph GraphBuilder::finish_fragment() {
+  place_checks();
+  return std::move(graph_);
 }
 
 Graph GraphBuilder::finish(std::vector<Output> outputs) {

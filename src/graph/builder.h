@@ -35,6 +35,8 @@ class GraphBuilder {
 
   /// Each dimension is a constant or a variable of `Sort::Size`. All inputs come before any node.
   Value input(std::string name, DType dtype, Exprs shape);
+  /// Lets ops here read a value that was made elsewhere.
+  Value remember(const Value& value);
   Value constant(Tensor tensor, std::string name = "constant");
   Value scalar(DType dtype, double value);
   /// A tensor with these elements, which are expressions over symbols.
@@ -43,7 +45,10 @@ class GraphBuilder {
   Value compute(const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element);
   /// `term` takes the output's indices and those within `extents`.
   Value reduce(const std::string& op, const Exprs& shape, Op reducer, const Exprs& extents,
-               const std::function<Expr(Indices, Indices)>& term);
+               const std::function<Expr(Indices, Indices)>& term, const std::vector<std::string>& loop_names = {},
+               std::vector<int> order = {});
+  /// The general form of the two above.
+  Value add_compute(const std::string& op, Compute compute);
   /// A value for `add_loops` to fill.
   Value declare(const std::string& name, DType dtype, const Exprs& shape);
   void add_loops(const std::string& op, const Values& outputs, Loops loops);
@@ -59,6 +64,8 @@ class GraphBuilder {
   Expr element(const Value& value, int64_t position);
   /// An int64 expression as one that is safe to do index arithmetic on: values beyond `kMaxSize` are clamped.
   Expr to_index(const Expr& e);
+  /// A symbol that is given `value` at run time.
+  Expr bind(const std::string& name, const Expr& value, Sort sort);
   /// A new size, bound at run time to `value`, which may read tensors and is from 0 to `most`.
   Expr bind_size(const std::string& name, const Expr& value, const Expr& most);
 
@@ -68,17 +75,21 @@ class GraphBuilder {
   Expr checked(const Expr& condition, const Expr& value, std::string_view message,
                const std::vector<Detail>& details = {}) const;
 
+  /// Adds attributes to the nodes of the op that made `value`.
+  void tag(const Value& value, const Attributes& added);
+  /// Requires a Check expression's condition, with its message.
+  void require(const Expr& check);
+
   Graph finish(std::vector<Output> outputs);
+  /// All that was built, dead nodes too, to be replayed as a part of another graph.
+  Graph finish_fragment();
 
  private:
   explicit GraphBuilder(const GraphBuilder* outer);
 
-  Value remember(Value value);
   const Value& value_of(const Buffer& buffer) const;
   Values values_read_by(const Stmt& code, const std::vector<Buffer>& own) const;
   Exprs settle_shape(const Exprs& shape);
-  Value add_compute(const std::string& op, Compute compute);
-  Expr bind(const std::string& name, const Expr& value, Sort sort);
   Values join_arms(const Expr& condition, std::array<Graph, 2> arms, uint64_t newest_outer);
   void place_checks();
 

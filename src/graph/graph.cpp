@@ -14,9 +14,35 @@ Stage stage_of(const Compute& compute, const Buffer& output) {
   Stage stage{output->name, compute.axes, {}, store(output, at, compute.value)};
   if (compute.reduction.empty()) return stage;
   stage.loops.insert(stage.loops.end(), compute.reduction.begin(), compute.reduction.end());
-  stage.init = store(output, at, identity_of(compute.reducer, output->dtype));
-  stage.body = store(output, at, apply(compute.reducer, {load(output, at), compute.value}));
+  stage.reducer = compute.custom ? compute.custom : Reducer::of(compute.reducer, output->dtype);
+  stage.init = store(output, at, compute.init ? compute.init : stage.reducer->identity[0]);
+  stage.body = stage.reducer->update({output}, at, {compute.value});
   return stage;
+}
+
+Stmt code_of(const Compute& compute) {
+  Exprs parts = {compute.value};
+  if (compute.init) parts.push_back(compute.init);
+  if (compute.custom) parts.push_back(compute.custom->combined[0]);
+  return nest(compute.reduction, invoke("", parts));
+}
+
+Exprs loads_in(const Compute& compute) {
+  Exprs loads;
+  visit_exprs(code_of(compute), [&](const Expr& e) {
+    if (e->op == Op::Load) loads.push_back(e);
+  });
+  return loads;
+}
+
+Compute rewrite_exprs(Compute compute, const ExprRewriter& rewriter) {
+  for (std::vector<Loop>* loops : {&compute.axes, &compute.reduction}) {
+    for (Loop& loop : *loops) loop.extent = rewrite(loop.extent, rewriter);
+  }
+  compute.value = rewrite(compute.value, rewriter);
+  if (compute.init) compute.init = rewrite(compute.init, rewriter);
+  compute.custom = rewrite_exprs(Stage{.reducer = compute.custom}, rewriter).reducer;
+  return compute;
 }
 
 Loops loops_of(const Node& node) {
@@ -30,6 +56,16 @@ Exprs bound_symbols(const Node& node) {
   return {};
 }
 
+bool has_effects(const Node& node) {
+  if (const auto* branch = node.as<Branch>()) {
+    return std::ranges::any_of(branch->arms, [](const auto& arm) {
+      return std::ranges::any_of(arm->nodes, [](const Node& n) { return has_effects(n); });
+    });
+  }
+  const auto* loops = node.as<Loops>();
+  return loops && std::ranges::any_of(loops->stages, [](const Stage& stage) { return has_effects(code_of(stage)); });
+}
+
 void remove_dead_nodes(Graph& graph) {
   std::unordered_set<Buffer> live;
   for (const Output& output : graph.outputs) live.insert(output.value.buffer);
@@ -37,7 +73,9 @@ void remove_dead_nodes(Graph& graph) {
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     Node& node = graph.nodes[i];
     const auto is_live = [&](const Value& value) { return live.contains(value.buffer); };
-    if (!node.as<Require>() && bound_symbols(node).empty() && std::ranges::none_of(node.outputs, is_live)) continue;
+    if (!node.as<Require>() && bound_symbols(node).empty() && !has_effects(node) &&
+        std::ranges::none_of(node.outputs, is_live))
+      continue;
     for (const Value& input : node.inputs) live.insert(input.buffer);
     kept.push_back(std::move(node));
   }

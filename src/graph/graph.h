@@ -46,6 +46,10 @@ struct Compute {
   std::vector<Loop> reduction;
   Op reducer = Op::Add;
   Expr value;
+  std::shared_ptr<const Reducer> custom;  ///< A user's reducer, in place of `reducer`.
+  Expr init;                              ///< What a reduction starts from, if not its identity.
+  /// If not empty, the result is stored, with its axes in this order from the outermost.
+  std::vector<int> order;
 };
 
 /// Any number of outputs, written by explicit loops.
@@ -76,6 +80,8 @@ struct Branch {
 struct Origin {
   std::string name;
   std::string place;  ///< As it starts an error: `node "a/b" (MatMul)`.
+  std::string op;
+  uint64_t serial = 0;  ///< Shared by the nodes that one source node became.
 };
 
 struct Node {
@@ -109,12 +115,18 @@ struct Graph {
 
 /// The stage that fills `output` by a Compute.
 Stage stage_of(const Compute& compute, const Buffer& output);
+/// Everything in a Compute, its extents included, for analyses to look through.
+Stmt code_of(const Compute& compute);
+Exprs loads_in(const Compute& compute);
+Compute rewrite_exprs(Compute compute, const ExprRewriter& rewriter);
 /// The stages of a Compute or Loops node.
 Loops loops_of(const Node& node);
 /// The symbols that a node binds.
 Exprs bound_symbols(const Node& node);
+/// Whether a node calls a user's function. A Compute never does: one that would is made a Loops.
+bool has_effects(const Node& node);
 
-/// Drops the nodes that neither an output nor a symbol depends on.
+/// Drops the nodes that call no function, and that neither an output nor a symbol depends on.
 void remove_dead_nodes(Graph& graph);
 
 /// Sizes that a caller fixes: symbols by name, and whole inputs by name.

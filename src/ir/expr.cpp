@@ -34,6 +34,7 @@ bool introduces_wrapping(const ExprNode& node) {
     case Op::Var: return node.sort == Sort::Data;
     case Op::Mul: return exceeds(node.args[0], kLargestScale) || exceeds(node.args[1], kLargestScale);
     case Op::Cast: return node.args[0]->dtype != DType::Bool;
+    case Op::Call: return node.callee != nullptr;
     case Op::Load:
     case Op::MaskedLoad:
     case Op::Bitcast:
@@ -63,7 +64,7 @@ void match_operands(Op op, Exprs& args) {
 /// The result of an operation that one constant operand decides, or nothing.
 Expr fold_identity(Op op, const Exprs& args) {
   if (op == Op::Select || op == Op::If) return args[0]->op == Op::Const ? args[is_int(args[0], 1) ? 1 : 2] : Expr();
-  if (args.size() != 2) return {};
+  if (args.size() != 2 || args[0]->has_call || args[1]->has_call) return {};
   const Expr& a = args[0];
   const Expr& b = args[1];
   if (a->dtype == DType::Bool && (op == Op::And || op == Op::Or)) {
@@ -141,6 +142,8 @@ Expr identity_of(Op op, DType dtype) {
 
 Expr apply(Op op, Exprs args) {
   if (op >= Op::ReduceAdd) return make_expr({.op = op, .dtype = args[0]->dtype, .args = args});
+  if (op == Op::ZipLow || op == Op::ZipHigh)
+    return make_expr({.op = op, .dtype = args[0]->dtype, .lanes = args[0]->lanes, .args = args});
   match_operands(op, args);
   if (Expr folded = fold_identity(op, args)) return folded;
   const DType operand = args.back()->dtype;
@@ -162,7 +165,8 @@ Expr cast(DType dtype, const Expr& e) {
 
 Expr bitcast(DType dtype, const Expr& e) {
   if (e->dtype == dtype) return e;
-  return make_expr({.op = Op::Bitcast, .dtype = dtype, .lanes = e->lanes, .args = {e}});
+  const int lanes = std::max(e->lanes * size_of(e->dtype) / size_of(dtype), 1);
+  return make_expr({.op = Op::Bitcast, .dtype = dtype, .lanes = lanes, .args = {e}});
 }
 
 Expr load(const Buffer& buffer, Exprs indices) {
@@ -177,6 +181,25 @@ Expr address(const Buffer& buffer, Exprs indices) {
 
 Expr call(const char* service, DType dtype, Exprs args) {
   return make_expr({.op = Op::Call, .dtype = dtype, .args = std::move(args), .text = service});
+}
+
+Expr call(std::shared_ptr<const Callee> callee, DType dtype, Exprs args, int lanes) {
+  return make_expr({.op = Op::Call,
+                    .dtype = dtype,
+                    .lanes = lanes,
+                    .args = std::move(args),
+                    .text = callee->name,
+                    .callee = std::move(callee)});
+}
+
+Expr view_argument(const Buffer& buffer, Exprs starts, const Exprs& sizes, bool is_writable) {
+  Exprs args = {address(buffer, std::move(starts))};
+  args.insert(args.end(), sizes.begin(), sizes.end());
+  return call(is_writable ? Service::kWritableView : Service::kView, buffer->dtype, args);
+}
+
+bool is_view_argument(const Expr& e) {
+  return e->op == Op::Call && !e->callee && (e->text == Service::kView || e->text == Service::kWritableView);
 }
 
 Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details) {

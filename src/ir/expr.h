@@ -18,7 +18,7 @@ enum class Op : uint8_t {
   Const, Var,
   Load,        // buffer[indices...]
   Address,     // &buffer[indices...]
-  Call,        // A service of the runtime or the CPU, by name: see `Service`.
+  Call,        // Of a user's `Callee`, or else of a `Service` by name.
   Check,       // (condition, value, details...): the value, or an error whose message is the node's text.
   Cast, Bitcast,
   Neg, Not, Abs, Sqrt, Floor, Ceil, Round, Exp, Log, Tanh, Erf, Sin, Cos,
@@ -35,6 +35,7 @@ enum class Op : uint8_t {
   Ramp,        // (base, stride)
   Broadcast,
   MaskedLoad,  // (index, mask): zero in the lanes that are off.
+  ZipLow, ZipHigh,  // (a, b): a0, b0, a1, b1, ... from their lower or upper halves.
   ReduceAdd, ReduceMul, ReduceMin, ReduceMax,
 };
 // clang-format on
@@ -73,6 +74,21 @@ class Expr {
 
 using Exprs = std::vector<Expr>;
 
+/// A user's function. A call of it is an effect: it is never dropped, repeated or moved.
+struct Callee {
+  enum class Kind : uint8_t {
+    Callback,   ///< The embedding language runs `object`, or with none, whatever it has registered as `name`.
+    Native,     ///< The symbol `name` in the shared object `library`.
+    Intrinsic,  ///< The LLVM intrinsic `name`, which needs `features` of the CPU.
+  };
+  Kind kind = Kind::Callback;
+  std::string name;
+  std::string library;
+  std::vector<std::string> features;
+  std::shared_ptr<void> object;
+  bool returns_value = true;  ///< If not, a call is 0.
+};
+
 struct ExprNode {
   Op op = Op::Const;
   DType dtype = DType::I64;
@@ -81,6 +97,7 @@ struct ExprNode {
   Scalar value;      ///< Of a Const.
   std::string text;  ///< The name of a Var or Call; the message of a Check.
   Buffer buffer;
+  std::shared_ptr<const Callee> callee;
   Sort sort = Sort::Data;  ///< Of a Var.
 
   // Derived when the node is made.
@@ -110,6 +127,9 @@ struct Service {
   static constexpr const char* kOutput = "output";          // (number, pointer to the shape) -> pointer
   static constexpr const char* kCheckpoint = "checkpoint";  // (kernel, flops, bytes)
   static constexpr const char* kPrefetch = "prefetch";      // (pointer): fetches toward L2, and never faults
+  // Only as an argument of a `Callee`: (the address of the first element, a size per axis, or -1 to drop the axis).
+  static constexpr const char* kView = "view";
+  static constexpr const char* kWritableView = "writable_view";
 };
 
 /// Completes the derived fields of a node. Nothing is folded or checked.
@@ -129,10 +149,14 @@ Expr identity_of(Op op, DType dtype);
 /// An arithmetic, logical or selecting operation. Folds constants and the plainest identities.
 Expr apply(Op op, Exprs args);
 Expr cast(DType dtype, const Expr& e);
+/// Of a vector, to elements of another size, it changes the number of lanes.
 Expr bitcast(DType dtype, const Expr& e);
 Expr load(const Buffer& buffer, Exprs indices);
 Expr address(const Buffer& buffer, Exprs indices);
 Expr call(const char* service, DType dtype, Exprs args);
+Expr call(std::shared_ptr<const Callee> callee, DType dtype, Exprs args, int lanes = 1);
+Expr view_argument(const Buffer& buffer, Exprs starts, const Exprs& sizes, bool is_writable);
+bool is_view_argument(const Expr& e);
 Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details = {});
 Expr ramp(const Expr& base, const Expr& stride, int lanes);
 Expr broadcast(const Expr& e, int lanes);

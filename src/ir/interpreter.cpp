@@ -55,7 +55,8 @@ Scalar Interpreter::evaluate(const Expr& e) {
     case Op::Load: return read_scalar(e->dtype, locate(e->buffer, e->args, true), 0);
     case Op::Address: return {.i = std::bit_cast<int64_t>(locate(e->buffer, e->args, false))};
     case Op::Call:
-      if (e->text != Service::kThreads && e->text != Service::kPrefetch) bug("the interpreter cannot call {}", e->text);
+      if (e->callee || (e->text != Service::kThreads && e->text != Service::kPrefetch))
+        fail("the interpreter cannot call {}", e->text);
       return {.i = 1};
     case Op::Check:
       if (evaluate(e[0]).i) return evaluate(e[1]);

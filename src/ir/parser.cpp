@@ -176,7 +176,7 @@ class Parser {
   /// The position in `words` of the next token, which is consumed; or 0.
   template <size_t N>
   uint8_t optional_word(const std::string_view (&words)[N]) {
-    for (uint8_t i = 1; i < N; ++i) {
+    for (size_t i = 1; i < N; ++i) {
       if (in_.accept(words[i])) return i;
     }
     return 0;
@@ -274,8 +274,7 @@ class Parser {
   Expr element(const std::string& id) {
     const auto found = std::find_if(buffers_.rbegin(), buffers_.rend(), [&](const Buffer& b) { return b->name == id; });
     if (found == buffers_.rend()) fail("unknown buffer {}", quote(id));
-    const Buffer buffer = *found;
-    return load(buffer, exprs("[", "]"));
+    return load(*found, exprs("[", "]"));
   }
 
   static Expr operation(Op op, Exprs args) {

@@ -40,6 +40,39 @@ Stmt nest(const Stage& stage) {
   return nest({stage.loops.begin(), inner}, block({stage.init, nest({inner, stage.loops.end()}, stage.body)}));
 }
 
+Stmt code_of(const Stage& stage) {
+  return nest(stage.loops, block({invoke("", stage.guards), stage.init, stage.body}));
+}
+
+std::shared_ptr<const Reducer> Reducer::of(Op op, DType dtype) {
+  const Expr a = variable("a", dtype, Sort::Data);
+  const Expr b = variable("b", dtype, Sort::Data);
+  return std::make_shared<const Reducer>(Reducer{{a}, {b}, {apply(op, {a, b})}, {identity_of(op, dtype)}});
+}
+
+Stmt Reducer::assign(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& values) {
+  Stmts stores;
+  for (size_t i = 0; i < targets.size(); ++i) stores.push_back(store(targets[i], at, values[i]));
+  return block(stores);
+}
+
+Stmt Reducer::update(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& terms) const {
+  Substitution operands;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    operands.set(left[i], load(targets[i], at));
+    operands.set(right[i], terms[i]);
+  }
+  Exprs values = operands(combined);
+  // All of a tuple is worked out before any of it is stored.
+  Stmts stmts;
+  for (size_t i = 0; values.size() > 1 && i < values.size(); ++i) {
+    stmts.push_back(let(variable_for("next", values[i]), values[i]));
+    values[i] = stmts.back()->var;
+  }
+  stmts.push_back(assign(targets, at, values));
+  return block(stmts);
+}
+
 Kernel make_kernel(std::string name, std::vector<Buffer> buffers, const Stmt& body, Attributes attributes) {
   Stmts everything = {body};
   for (const Buffer& buffer : buffers) everything.push_back(alloc(buffer));

@@ -8,6 +8,20 @@
 
 namespace treadle {
 
+/// An associative and commutative way to fold values, or tuples of them.
+struct Reducer {
+  Exprs left;  ///< Variables, one for each member of the tuple.
+  Exprs right;
+  Exprs combined;
+  Exprs identity;
+
+  static std::shared_ptr<const Reducer> of(Op op, DType dtype);
+  /// Stores `values` at the element `at` of each target.
+  static Stmt assign(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& values);
+  /// Folds `terms` into the element `at` of each target.
+  Stmt update(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& terms) const;
+};
+
 struct Stage {
   std::string name;
   /// Outermost first. Neighbouring stages that begin with the same loop variables run inside the same loops.
@@ -17,6 +31,8 @@ struct Stage {
   Stmt body;
   /// Conditions on the loop variables, left by splits that do not divide.
   Exprs guards;
+  std::shared_ptr<const Reducer> reducer;  ///< If set, `body` is its `update`.
+  Expr init_before;                        ///< The loop that `init` runs before, if not the first reduction.
 };
 
 struct StagedKernel {
@@ -38,6 +54,9 @@ Stmt nest(std::span<const Loop> loops, Stmt body);
 
 /// An unscheduled stage as plain loops.
 Stmt nest(const Stage& stage);
+
+/// Everything in a stage, its extents and guards included, for analyses to look through.
+Stmt code_of(const Stage& stage);
 
 /// Wraps a body as a kernel whose scalars are the free variables of the body and the buffers, oldest first.
 Kernel make_kernel(std::string name, std::vector<Buffer> buffers, const Stmt& body, Attributes attributes = {});

@@ -48,6 +48,10 @@ struct Loop {
   Expr extent;
   LoopMark mark = LoopMark::Independent;
   LoopKind kind = LoopKind::Plain;
+  // Only schedules use these.
+  bool is_borrowed = false;  ///< A consumer's loop, in each iteration of which this stage computes what that needs.
+  int64_t peel_first = 0;
+  int64_t peel_last = 0;
 };
 
 using Attributes = std::map<std::string, std::string>;

@@ -26,6 +26,7 @@ constexpr Operator kOperators[] = {
     {Op::Erf, "erf", 1}, {Op::Sin, "sin", 1}, {Op::Cos, "cos", 1},
     {Op::TruncDiv, "trunc_div", 2}, {Op::TruncMod, "trunc_mod", 2}, {Op::Pow, "pow", 2},
     {Op::Min, "min", 2}, {Op::Max, "max", 2}, {Op::Fma, "fma", 3}, {Op::Select, "select", 3}, {Op::If, "if_else", 3},
+    {Op::ZipLow, "zip_low", 2}, {Op::ZipHigh, "zip_high", 2},
     {Op::ReduceAdd, "reduce_add", 1}, {Op::ReduceMul, "reduce_mul", 1},
     {Op::ReduceMin, "reduce_min", 1}, {Op::ReduceMax, "reduce_max", 1},
 };

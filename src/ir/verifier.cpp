@@ -37,6 +37,7 @@ class Verifier {
   void declare(uint64_t serial, const std::string& name) {
     if (!visible_.insert(serial).second) fail("{} is declared inside its own scope", quote(name));
     declared_.push_back(serial);
+    names_.insert(name);
   }
 
   void declare(const Buffer& buffer) {
@@ -60,10 +61,16 @@ class Verifier {
 
   void check(const Expr& root) const {
     visit(root, [&](const Expr& e) {
-      if (e->op == Op::Var && !visible_.contains(e->newest)) fail("variable {} is not in scope", quote(e->text));
+      if (e->op == Op::Var && !visible_.contains(e->newest)) {
+        fail("variable {} is not in scope{}", quote(e->text),
+             names_.contains(e->text)
+                 ? ": it is a stranger to the kernel's own variable of that name, which only the kernel can give you"
+                 : "");
+      }
       if (e->buffer) check_access(e->buffer, e->op == Op::MaskedLoad ? Exprs{e[0]} : e->args);
       if (e->op == Op::Check) require_type(e[0], DType::Bool, "a condition");
-      if (e->op == Op::Bitcast && size_of(e->dtype) != size_of(e[0]->dtype)) fail("{} changes the size", str(e));
+      if (e->op == Op::Bitcast && size_of(e->dtype) * e->lanes != size_of(e[0]->dtype) * e[0]->lanes)
+        fail("{} changes the size", str(e));
       if (e->op >= Op::Neg && e->op <= Op::If) verify_operands(e->op, e->args);
     });
   }
@@ -77,6 +84,7 @@ class Verifier {
 
   static void check_loop(const Loop& loop) {
     require_type(loop.extent, DType::I64, "an extent");
+    if (loop.extent->lanes != 1) fail("an extent cannot be a vector");
     const std::string name = quote(loop.var->text);
     if (loop.kind == LoopKind::Unrolled && !as_int(loop.extent))
       fail("loop {} is unrolled, but its extent is not a constant", name);
@@ -109,6 +117,9 @@ class Verifier {
       case StmtKind::MaskedStore:
         check_access(s->buffer, s->kind == StmtKind::Store ? indices_of(s) : Exprs{s->args[1]});
         require_type(s->args[0], s->buffer->dtype, "a value stored in " + quote(s->buffer->name));
+        if (const int lanes = s->args.size() > 1 ? s->args.back()->lanes : 1; lanes != s->args[0]->lanes) {
+          fail("a value of {} lanes is stored in {} elements of {}", s->args[0]->lanes, lanes, quote(s->buffer->name));
+        }
         break;
       case StmtKind::Evaluate:
       case StmtKind::Invoke: break;
@@ -117,6 +128,7 @@ class Verifier {
 
   std::unordered_set<uint64_t> visible_;
   std::vector<uint64_t> declared_;
+  std::unordered_set<std::string> names_;
 };
 
 }  // namespace
@@ -127,6 +139,9 @@ void verify_operands(Op op, const Exprs& args) {
   const std::string_view name = std::ranges::find(syntax::kOperators, op, &syntax::Operator::op)->text;
   const DType dtype = args.back()->dtype;
   for (size_t i = selects ? 1 : 0; i < args.size(); ++i) {
+    if (args[i]->lanes != args.back()->lanes && std::min(args[i]->lanes, args.back()->lanes) > 1) {
+      fail("the operands of {} have {} and {} lanes", quote(name), args[i]->lanes, args.back()->lanes);
+    }
     if (args[i]->dtype != dtype) fail("the operands of {} are {} and {}", quote(name), str(args[i]->dtype), str(dtype));
   }
   if (!is_defined_on(op, dtype)) fail("{} is not defined on {}", quote(name), str(dtype));

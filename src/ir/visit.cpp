@@ -17,7 +17,8 @@ void visit_once(const Expr& e, const ExprVisitor& visitor, std::unordered_set<co
 }
 
 Expr rewrite_once(const Expr& e, const ExprRewriter& rewriter, std::unordered_map<const ExprNode*, Expr>& done) {
-  if (e->args.empty()) return rewriter(e);
+  // A call that is shared must stay shared, or it would run twice.
+  if (e->args.empty() && !e->has_call) return rewriter(e);
   if (const auto found = done.find(e.get()); found != done.end()) return found->second;
   Exprs args;
   args.reserve(e->args.size());
@@ -99,6 +100,12 @@ Stage rewrite_exprs(Stage stage, const ExprRewriter& rewriter) {
   stage.init = rewrite_exprs(stage.init, rewriter);
   stage.body = rewrite_exprs(stage.body, rewriter);
   stage.guards = rewrite_all(stage.guards, rewriter);
+  if (stage.reducer) {
+    Reducer reducer = *stage.reducer;
+    reducer.combined = rewrite_all(reducer.combined, rewriter);
+    reducer.identity = rewrite_all(reducer.identity, rewriter);
+    stage.reducer = std::make_shared<const Reducer>(std::move(reducer));
+  }
   return stage;
 }
 
@@ -200,6 +207,12 @@ bool uses_any(const Expr& e, const Exprs& vars) {
 bool uses(const Stmt& s, const Expr& var) {
   bool found = false;
   visit_exprs(s, [&](const Expr& node) { found |= node.is(var); });
+  return found;
+}
+
+bool has_effects(const Stmt& s) {
+  bool found = false;
+  visit_exprs(s, [&](const Expr& e) { found |= e->callee != nullptr; });
   return found;
 }
 

@@ -67,6 +67,9 @@ bool uses(const Expr& e, const Expr& var);
 bool uses_any(const Expr& e, const Exprs& vars);
 bool uses(const Stmt& s, const Expr& var);
 
+/// Whether the code calls a user's function.
+bool has_effects(const Stmt& s);
+
 /// The variables that are used but not declared, oldest first.
 Exprs free_variables(const Stmt& s);
 Exprs free_variables(const Exprs& exprs);

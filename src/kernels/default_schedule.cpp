@@ -17,7 +17,8 @@ bool may_exceed(const Expr& extent, int64_t limit) { return as_int(extent).value
 
 class DefaultScheduler {
  public:
-  DefaultScheduler(const StagedKernel& group, const Target& target) : s_(group), lanes_(target.lanes()) {}
+  DefaultScheduler(const StagedKernel& group, const Target& target)
+      : s_(group), lanes_(target.lanes()), registers_(target.vector_registers) {}
 
   Kernel run() {
     const size_t depth = share_loops();
@@ -29,7 +30,8 @@ class DefaultScheduler {
     };
     if (!has_inner(LoopMark::Reduction) && stages().size() == 1) {
       schedule_elementwise();
-    } else if (depth == 0 || has_inner(LoopMark::Independent) || std::ranges::all_of(stages(), reads_along_rows)) {
+    } else if (depth == 0 || has_inner(LoopMark::Independent) || has_ragged_columns(depth) ||
+               std::ranges::all_of(stages(), reads_along_rows)) {
       schedule_rows(depth);
     } else {
       schedule_columns(depth);
@@ -47,7 +49,7 @@ class DefaultScheduler {
     for (; depth > 0; --depth) {
       Schedule attempt = s_;
       try {
-        for (size_t i = 1; i < stages().size(); ++i) attempt.reverse_compute_at(i, stages()[0].loops[depth - 1].var);
+        for (size_t i = 1; i < stages().size(); ++i) attempt.share_loops(i, stages()[0].loops[depth - 1].var);
       } catch (const Error&) {
         continue;
       }
@@ -55,6 +57,13 @@ class DefaultScheduler {
       break;
     }
     return depth;
+  }
+
+  /// Whether neighbouring results differ in the length of their reduction.
+  bool has_ragged_columns(size_t depth) const {
+    return std::ranges::any_of(stages(), [&](const Stage& stage) {
+      return uses(product(extents_of(stage.loops)), stage.loops[depth - 1].var);
+    });
   }
 
   /// The offset of the first access that a stage's reduction moves.
@@ -83,7 +92,7 @@ class DefaultScheduler {
       const Loop outer = stage.loops[stage.loops.size() - 2];
       const Stmt without_indices = rewrite_accesses(stage.body, [](const Access& a) { return Access{a.buffer, {}}; });
       if (inner.mark != mark || outer.mark != mark || uses(without_indices, inner.var) ||
-          uses(without_indices, outer.var) || uses(inner.extent, outer.var) ||
+          uses(without_indices, outer.var) || uses(inner.extent, outer.var) || inner.extent->may_wrap ||
           !is_contiguous(outer, inner, offsets_in(stage.body, stage.loops))) {
         return;
       }
@@ -143,7 +152,8 @@ class DefaultScheduler {
   void schedule_columns(size_t depth) {
     Exprs shared = vars_of(std::span(stages()[0].loops).first(depth));
     const auto count = as_int(s_.loop(shared.back()).extent);
-    int64_t width = int64_t{4} * lanes_;
+    // Wider strips share the work on addresses among more vectors, as long as the sums fit in registers.
+    int64_t width = int64_t{registers_ / 4} * lanes_;
     if (count && *count % lanes_ == 0) {
       while (*count % width != 0) width -= lanes_;
     }
@@ -160,12 +170,23 @@ class DefaultScheduler {
 
   Schedule s_;
   int lanes_;
+  int registers_;
 };
 
 }  // namespace
 
 Kernel default_schedule(const StagedKernel& group, const Target& target) {
-  return DefaultScheduler(group, target).run();
+  const auto is_free = [](const Stage& stage) {
+    return !has_effects(code_of(stage)) && loops_marked(stage, LoopMark::Serial).empty();
+  };
+  if (std::ranges::all_of(group.stages, is_free)) return DefaultScheduler(group, target).run();
+  // Calls and serial loops run exactly as written.
+  Schedule schedule(group);
+  for (size_t i = 0; i < group.stages.size(); ++i) {
+    if (is_free(group.stages[i]))
+      schedule.replace_stage(i, DefaultScheduler({group.name, {}, {}, {group.stages[i]}}, target).run().body);
+  }
+  return schedule.build();
 }
 
 }  // namespace treadle

@@ -1,5 +1,7 @@
 #include "kernels/kernels.h"
 
+#include <algorithm>
+
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "kernels/contraction.h"
@@ -11,14 +13,39 @@ Implementation implement(const StagedKernel& group, const IsConstant& is_constan
   if (const auto contraction = match_contraction(group, is_constant)) {
     return generate_contraction(group, *contraction, choose_tiling(*contraction, target));
   }
+  if (auto transpose = generate_transpose(group, target)) return {std::move(*transpose), {}};
   return {default_schedule(group, target), {}};
+}
+
+Implementation implement(Schedule schedule, const IsConstant& is_constant, const Target& target) {
+  std::vector<Preparation> preparations;
+  for (size_t i = 0; i < schedule.kernel().stages.size(); ++i) {
+    if (!schedule.is_untouched(i)) continue;
+    const StagedKernel& whole = schedule.kernel();
+    const Stmt code = code_of(whole.stages[i]);
+    const Kernel alone = default_schedule({whole.name, free_buffers(code), {}, {whole.stages[i]}}, target);
+    const std::vector<Access> writes = writes_of(whole.stages[i].body);
+    const bool is_fixed =
+        writes.size() == 1 && std::ranges::count(whole.temporaries, writes[0].buffer) > 0 && alone.scalars.empty() &&
+        !has_effects(code) &&
+        std::ranges::all_of(alone.buffers, [&](const Buffer& b) { return b == writes[0].buffer || is_constant(b); });
+    if (is_fixed) schedule.expose(preparations.emplace_back(Preparation{alone, writes[0].buffer}).result);
+    schedule.replace_stage(i, is_fixed ? Stmt() : alone.body);
+  }
+  Kernel kernel = schedule.build();
+  const std::vector<Buffer> used = free_buffers(kernel.body);
+  std::erase_if(kernel.buffers,
+                [&](const Buffer& buffer) { return is_constant(buffer) && std::ranges::count(used, buffer) == 0; });
+  return {std::move(kernel), std::move(preparations)};
 }
 
 Work work_of(const StagedKernel& group) {
   Work work{0, 0};
   Expr most_steps = 0;
   for (const Stage& stage : group.stages) {
-    const Expr steps = product(extents_of(stage.loops));
+    Expr steps = 1;
+    for (const Loop& loop : stage.loops)
+      steps = steps * (loop.extent->has_load || uses_any(loop.extent, vars_of(stage.loops)) ? 1 : loop.extent);
     bool has_own_loops = false;
     visit(stage.body, [&](const Stmt& s) { has_own_loops |= s->kind == StmtKind::For; });
     most_steps = max(most_steps, has_own_loops ? kMaxSize : steps);

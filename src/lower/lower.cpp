@@ -21,6 +21,7 @@ Kernel for_any_target(const Kernel& kernel, const Target& /*target*/) {
 Kernel simplify_kernel(const Kernel& kernel) { return with_body(kernel, simplify(kernel.body)); }
 
 constexpr Pass kLowering[] = {
+    {"fuse-multiply-adds", for_any_target<fuse_multiply_adds>},
     {"flatten-buffers", for_any_target<flatten_buffers>},
     {"unroll", for_any_target<unroll_loops>},
     {"simplify", for_any_target<simplify_kernel>},

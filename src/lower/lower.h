@@ -10,6 +10,9 @@ namespace treadle {
 /// Runs the passes below in order, and the verifier after each.
 Kernel lower(Kernel kernel, const Target& target);
 
+/// Turns `sum = sum + a * b` on floats, inside a reduction loop, into a fused multiply-add.
+Kernel fuse_multiply_adds(const Kernel& kernel);
+
 /// Gives every buffer one dimension, and every access one index.
 Kernel flatten_buffers(const Kernel& kernel);
 

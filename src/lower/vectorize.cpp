@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "arith/estimate.h"
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "lower/lower.h"
@@ -112,6 +111,10 @@ class Widener {
   }
 
   Expr widen(const Expr& e) {
+    if (e->lanes != 1) {
+      succeeded_ = false;
+      return e;
+    }
     if (e->op == Op::Var) {
       const auto found = vectors_.find(e->newest);
       return found == vectors_.end() ? e : found->second;
@@ -163,6 +166,7 @@ std::optional<Accumulation> find_accumulation(const Stmt& loop) {
   if (value->dtype == DType::I64 && !reads_buffer(Polynomial(value - accumulator).expr(), last->buffer)) {
     return Accumulation{accumulator, Op::Add};
   }
+  if (value->op == Op::Fma && same(value[2], accumulator)) return Accumulation{accumulator, Op::Add};
   const bool is_associative =
       value->op == Op::Add || value->op == Op::Mul || value->op == Op::Min || value->op == Op::Max;
   if (is_associative && (same(value[0], accumulator) || same(value[1], accumulator)))
@@ -201,12 +205,21 @@ class LoopVectorizer {
   }
 
  private:
+  /// Whether the body is worth unrolling. What all lanes share is computed once for all the copies.
+  bool is_short() const {
+    int operations = 0;
+    visit_exprs(loop_->body[0], [&](const Expr& e) {
+      if (e->dtype != DType::I64 && (uses(e, loop_->var) || (e->op == Op::Var)))
+        operations += e->op >= Op::Exp && e->op <= Op::Cos ? 12 : 1;
+    });
+    return operations <= 24;
+  }
+
   Stmt vectors() {
     const Expr count = facts_.simplify(extent_ / lanes_);
     const Expr rest = facts_.simplify(extent_ % lanes_);
     Stmts stmts;
-    if (facts_.range(count).high <= 1 ||
-        (as_int(count) <= 4 && as_int(count) && estimate(work_in(loop_->body[0])) <= 16)) {
+    if (facts_.range(count).high <= 1 || (as_int(count) <= 8 && as_int(count) && is_short())) {
       for (int64_t i = 0; i < facts_.range(count).high; ++i) {
         stmts.push_back(if_then(facts_.simplify(count > i), one_vector(i * lanes_, {}, facts_, count > i)));
       }

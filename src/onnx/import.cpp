@@ -79,7 +79,8 @@ class Scope {
       if (!values_.contains(tensor.name)) define(tensor.name, g_.constant(to_tensor(tensor), tensor.name));
     }
     for (const NodeProto& node : graph.nodes) {
-      const Origin origin{label_of(node), fmt::format("node {} ({})", quote(label_of(node)), node.op)};
+      const Origin origin{label_of(node), fmt::format("node {} ({})", quote(label_of(node)), node.op), node.op,
+                          variable("")->newest};
       g_.origin = origin;
       g_.attributes = attributes_of(node);
       at_place(origin.place, [&] { import(node); });
@@ -124,7 +125,11 @@ class Scope {
       const Value& result = results[i];
       const bool is_new = result && result.buffer->serial > serial_before &&
                           std::ranges::count(results, result.buffer, &Value::buffer) == 1;
-      define(node.outputs[i], is_new ? g_.named(result, node.outputs[i]) : result);
+      Value value = is_new || result.constant ? g_.named(result, node.outputs[i]) : result;
+      // Every name is a value of its own, for hooks and schedules to find. Fusion removes the copy.
+      if (value && value.name() != node.outputs[i])
+        value = g_.named(g_.compute("identity", value.shape(), value), node.outputs[i]);
+      define(node.outputs[i], value);
     }
   }
 

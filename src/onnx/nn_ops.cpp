@@ -6,6 +6,7 @@
 #include "ops/movement.h"
 #include "ops/normalization.h"
 #include "ops/reduction.h"
+#include "ops/roi.h"
 #include "ops/scan.h"
 #include "ops/window.h"
 #include "support/error.h"
@@ -83,6 +84,20 @@ Results import_layer_norm(const Call& c) {
   return results;
 }
 
+Results import_max_roi_pool(const Call& c) {
+  const Ints size = c.integers("pooled_shape");
+  if (size.size() != 2) fail("pooled_shape must have 2 entries");
+  return roi_pool(c.g, c[0], c[1], {size[0], size[1], c.real("spatial_scale", 1)});
+}
+
+Results import_roi_align(const Call& c) {
+  const bool is_aligned =
+      c.opset >= 16 && c.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0;
+  return roi_align(c.g, c[0], c[1], c[2],
+                   {c.integer("output_height", 1), c.integer("output_width", 1), c.real("spatial_scale", 1)},
+                   {c.integer("sampling_ratio", 0), is_aligned, c.choice("mode", {"avg", "max"}) == 1});
+}
+
 constexpr Importer kImporters[] = {
     {"ArgMax", import_arg_extremum<Op::Max>},
     {"ArgMin", import_arg_extremum<Op::Min>},
@@ -102,6 +117,7 @@ constexpr Importer kImporters[] = {
     {"LogSoftmax", [](const Call& c) -> Results { return log_softmax(c.g, c[0], softmax_axes(c)); }},
     {"MatMul", [](const Call& c) -> Results { return matmul(c.g, c[0], c[1]); }},
     {"MaxPool", [](const Call& c) -> Results { return max_pool(c.g, c[0], window_of(c)); }},
+    {"MaxRoiPool", import_max_roi_pool},
     {"ReduceL1", import_norm<1, false>},
     {"ReduceL2", import_norm<2, true>},
     {"ReduceMax", import_reduce<Op::Max>},
@@ -110,6 +126,7 @@ constexpr Importer kImporters[] = {
     {"ReduceProd", import_reduce<Op::Mul>},
     {"ReduceSum", import_reduce<Op::Add>},
     {"ReduceSumSquare", import_norm<2, false>},
+    {"RoiAlign", import_roi_align},
     {"Softmax", [](const Call& c) -> Results { return softmax(c.g, c[0], softmax_axes(c)); }},
 };
 

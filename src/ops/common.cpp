@@ -38,6 +38,13 @@ Ints axis_range(int64_t first, int64_t end) {
   return axes;
 }
 
+std::vector<int> channels_last_order(int rank) {
+  std::vector<int> order(rank);
+  std::iota(order.begin() + 1, order.end(), 2);
+  order.back() = 1;
+  return order;
+}
+
 Exprs part(const Exprs& exprs, int first, std::optional<int> end) {
   const auto at = [&](int position) { return position < 0 ? exprs.end() + position : exprs.begin() + position; };
   return {at(first), end ? at(*end) : exprs.end()};

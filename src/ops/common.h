@@ -18,6 +18,9 @@ std::vector<bool> axis_mask(const Ints& axes, int rank);
 /// first, first + 1, ..., end - 1.
 Ints axis_range(int64_t first, int64_t end);
 
+/// The axes of an (N, C, ...) tensor, with the channels innermost.
+std::vector<int> channels_last_order(int rank);
+
 /// `exprs[first, end)`; negative positions count from the end.
 Exprs part(const Exprs& exprs, int first, std::optional<int> end = {});
 Exprs joined(Exprs first, const Exprs& second);

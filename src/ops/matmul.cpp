@@ -27,12 +27,20 @@ Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b) {
   Exprs shape = batch;
   if (has_rows) shape.push_back(a.shape()[a.rank() - 2]);
   if (has_columns) shape.push_back(b.shape().back());
+  std::vector<std::string> names;
+  for (size_t axis = 0; axis < batch.size(); ++axis) names.push_back("b" + std::to_string(axis));
+  if (has_rows) names.emplace_back("i");
+  if (has_columns) names.emplace_back("j");
+  names.emplace_back("k");
   const DType working = accumulator_type(a.dtype());
-  return g.reduce("matmul", shape, Op::Add, {depth}, [&](Indices i, Indices k) {
-    const Exprs in_a = joined(broadcast_indices(g, a_batch, batch, i), has_rows ? Exprs{i[batch.size()], k[0]} : k);
-    const Exprs in_b = joined(broadcast_indices(g, b_batch, batch, i), has_columns ? Exprs{k[0], i.back()} : k);
-    return cast(working, a(in_a)) * cast(working, b(in_b));
-  });
+  return g.reduce(
+      "matmul", shape, Op::Add, {depth},
+      [&](Indices i, Indices k) {
+        const Exprs in_a = joined(broadcast_indices(g, a_batch, batch, i), has_rows ? Exprs{i[batch.size()], k[0]} : k);
+        const Exprs in_b = joined(broadcast_indices(g, b_batch, batch, i), has_columns ? Exprs{k[0], i.back()} : k);
+        return cast(working, a(in_a)) * cast(working, b(in_b));
+      },
+      names);
 }
 
 Value scaled(GraphBuilder& g, const Value& x, double factor) {

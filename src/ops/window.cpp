@@ -66,6 +66,18 @@ struct Geometry {
     return pad(g, x, g.facts().simplify(joined({0, 0}, before)), g.facts().simplify(ends), fill);
   }
 
+  /// `channels`, the spatial axes, `reduced`, then the window's axes.
+  std::vector<std::string> loop_names(std::vector<std::string> channels,
+                                      const std::vector<std::string>& reduced) const {
+    const auto spatial = [&](size_t axis) {
+      return size.size() > 3 ? "s" + std::to_string(axis) : std::string(1, "dhw"[3 - size.size() + axis]);
+    };
+    for (size_t axis = 0; axis < size.size(); ++axis) channels.push_back(spatial(axis));
+    channels.insert(channels.end(), reduced.begin(), reduced.end());
+    for (size_t axis = 0; axis < size.size(); ++axis) channels.push_back("k" + spatial(axis));
+    return channels;
+  }
+
   /// The element of the padded tensor at `tap` of the window for the result's element `at`.
   Exprs source(Indices at, const Expr& channel, Indices tap) const {
     Exprs indices = {at[0], channel};
@@ -79,7 +91,8 @@ Value pool(GraphBuilder& g, const std::string& name, const Value& x, const Geome
   const Value padded = geometry.padded(g, x, identity_of(reducer, x.dtype()));
   return g.reduce(
       name, joined(part(x.shape(), 0, 2), geometry.positions), reducer, to_exprs(geometry.size),
-      [&](Indices i, Indices k) { return cast(accumulator_type(x.dtype()), padded(geometry.source(i, i[1], k))); });
+      [&](Indices i, Indices k) { return cast(accumulator_type(x.dtype()), padded(geometry.source(i, i[1], k))); },
+      geometry.loop_names({"n", "c"}, {}));
 }
 
 }  // namespace
@@ -112,12 +125,14 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
   channels_last.push_back(0);
   const Value filter = is_depthwise ? transpose(g, weight, channels_last) : weight;
   const DType working = accumulator_type(x.dtype());
-  Value result = g.reduce("conv", joined({x.shape()[0], outputs}, geometry.positions), Op::Add, part(weight.shape(), 1),
-                          [&](Indices i, Indices k) {
-                            const Expr channel = groups == 1 ? k[0] : i[1] / (outputs / groups) * group_inputs + k[0];
-                            return cast(working, padded(geometry.source(i, channel, part(k, 1)))) *
-                                   cast(working, filter(is_depthwise ? joined(k, {i[1]}) : joined({i[1]}, k)));
-                          });
+  Value result = g.reduce(
+      "conv", joined({x.shape()[0], outputs}, geometry.positions), Op::Add, part(weight.shape(), 1),
+      [&](Indices i, Indices k) {
+        const Expr channel = groups == 1 ? k[0] : i[1] / (outputs / groups) * group_inputs + k[0];
+        return cast(working, padded(geometry.source(i, channel, part(k, 1)))) *
+               cast(working, filter(is_depthwise ? joined(k, {i[1]}) : joined({i[1]}, k)));
+      },
+      geometry.loop_names({"n", "co"}, {"ci"}), channels_last_order(x.rank()));
   if (bias)
     result = g.compute("bias", result.shape(), [&](Indices i) { return result(i) + cast(working, bias({i[1]})); });
   return astype(g, result, x.dtype());

@@ -21,6 +21,8 @@ using Task = Status (*)(Context* context, const void* closure, int64_t begin, in
 /// `dims` holds the dimensions of all inputs, one input after another.
 using Entry = Status (*)(Context* context, const void* const* inputs, const int64_t* dims, const void* weights);
 
+enum ArgumentKind : uint8_t { kScalar, kView, kWritableView };
+
 /// Functions that return memory return null on failure, with the cause in the context.
 struct Table {
   /// Runs `count` iterations, handing a thread at least `grain` of them at a time.
@@ -36,6 +38,11 @@ struct Table {
   void (*fail)(Context*, const char* message, const int64_t* values);
   /// Follows each kernel, with the work that it did. Profiles and timeouts hang on it.
   Status (*checkpoint)(Context*, int64_t kernel, int64_t flops, int64_t bytes);
+  /// The address of the signature's external with this number, which is a C function.
+  void* (*function)(Context*, int64_t number);
+  /// Runs the external with this number, which is a callback. `words` holds the result's dtype, the count of arguments,
+  /// and for each its `ArgumentKind` and dtype, then a scalar's bits, or a view's rank, address, sizes and strides.
+  Status (*callback)(Context*, int64_t number, const int64_t* words, void* result);
 };
 
 /// The part of a call's context that generated code may read.

@@ -1,5 +1,7 @@
 #include "runtime/context.h"
 
+#include <utility>
+
 #include "support/error.h"
 #include "support/text.h"
 
@@ -42,9 +44,13 @@ void* block_at(std::vector<Bytes>& blocks, size_t index, int64_t size) {
 struct Services {
   static Context& self(abi::Context* context) { return *static_cast<Context*>(context); }
 
-  static void record(abi::Context* context, std::string message) {
+  static void record(abi::Context* context, const std::string& message) {
+    record(context, std::make_exception_ptr(Error(message)));
+  }
+
+  static void record(abi::Context* context, const std::exception_ptr& error) {
     const std::scoped_lock lock(self(context).error_mutex_);
-    if (self(context).error_.empty()) self(context).error_ = std::move(message);
+    if (!self(context).error_) self(context).error_ = error;
   }
 
   template <class Allocate>
@@ -113,7 +119,22 @@ struct Services {
     return 1;
   }
 
-  static constexpr abi::Table kTable = {parallel, threads, scratch, release, segment, output, fail, checkpoint};
+  static void* function(abi::Context* context, int64_t number) {
+    return self(context).call_->externals->address(number);
+  }
+
+  static abi::Status callback(abi::Context* context, int64_t number, const int64_t* words, void* result) {
+    try {
+      self(context).call_->externals->call_back(number, words, result);
+      return 0;
+    } catch (...) {
+      record(context, std::current_exception());
+      return 1;
+    }
+  }
+
+  static constexpr abi::Table kTable = {parallel, threads, scratch,    release,  segment,
+                                        output,   fail,    checkpoint, function, callback};
 };
 
 Context::Context(std::shared_ptr<ThreadPool> pool) : abi::Context{&Services::kTable}, pool_(std::move(pool)) {}
@@ -121,11 +142,10 @@ Context::Context(std::shared_ptr<ThreadPool> pool) : abi::Context{&Services::kTa
 void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
                   const Call& call) {
   call_ = &call;
-  error_.clear();
   if (call.profile || call.timeout) start_ = last_checkpoint_ = Clock::now();
   const abi::Status status = with_scratch([&] { return entry(this, inputs, dims, weights); });
   call_ = nullptr;
-  if (status != 0) throw Error(error_);
+  if (status != 0) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 }  // namespace treadle

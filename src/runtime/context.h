@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "runtime/abi.h"
+#include "runtime/externals.h"
 #include "runtime/thread_pool.h"
-#include "support/bytes.h"
 
 namespace treadle {
 
@@ -27,6 +27,7 @@ struct Call {
   std::function<void*(int64_t, const int64_t*)> output;
   std::vector<KernelProfile>* profile = nullptr;  ///< If set, has an entry per kernel to add to.
   std::optional<double> timeout;                  ///< In seconds.
+  const Externals* externals = nullptr;
 };
 
 /// Everything that generated code needs from the runtime. It serves one call at a time, and keeps its arena between
@@ -35,7 +36,7 @@ class Context : abi::Context {
  public:
   explicit Context(std::shared_ptr<ThreadPool> pool);
 
-  /// Runs an entry point, and raises the first failure that it reports as an `Error`.
+  /// Runs an entry point, and raises the first failure: an `Error`, or what a callback threw.
   void run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
            const Call& call = {});
 
@@ -49,7 +50,7 @@ class Context : abi::Context {
   Clock::time_point start_;
   Clock::time_point last_checkpoint_;
   std::mutex error_mutex_;
-  std::string error_;
+  std::exception_ptr error_;
 };
 
 }  // namespace treadle

@@ -34,7 +34,16 @@ struct Header {
 };
 
 // The signature is a protocol buffer, so that it can gain fields. These are its field numbers.
-enum SignatureField : uint8_t { kTarget = 1, kInput, kOutput, kKernel, kMetadata, kDefaultedInput };
+enum SignatureField : uint8_t {
+  kTarget = 1,
+  kInput,
+  kOutput,
+  kKernel,
+  kMetadata,
+  kDefaultedInput,
+  kExternal,
+  kCpuFeature
+};
 enum EntryField : uint8_t { kName = 1, kNumber, kItem };
 
 void write_tensor(pbf_writer out, const TensorInfo& tensor) {
@@ -61,6 +70,13 @@ std::string encode(const Signature& signature) {
   for (const KernelInfo& kernel : signature.kernels) write_list({out, kKernel}, kernel.name, kernel.nodes);
   for (const auto& [key, value] : signature.metadata) write_list({out, kMetadata}, key, {value});
   for (const std::string& name : signature.defaulted_inputs) out.add_string(kDefaultedInput, name);
+  for (const External& external : signature.externals) {
+    pbf_writer item(out, kExternal);
+    item.add_string(kName, external.name);
+    item.add_sint64(kNumber, static_cast<int64_t>(external.kind));
+    item.add_string(kItem, external.library);
+  }
+  for (const std::string& name : signature.cpu_features) out.add_string(kCpuFeature, name);
   return bytes;
 }
 
@@ -109,6 +125,11 @@ Signature decode(std::string_view bytes) {
     } else if (in.tag() == kMetadata) {
       const Entry entry = read_entry(in.get_message());
       signature.metadata[entry.name] = join(entry.items);
+    } else if (in.tag() == kExternal) {
+      const Entry entry = read_entry(in.get_message());
+      signature.externals.push_back({static_cast<External::Kind>(entry.number), entry.name, join(entry.items)});
+    } else if (in.tag() == kCpuFeature) {
+      signature.cpu_features.push_back(in.get_string());
     } else if (in.tag() == kDefaultedInput) {
       signature.defaulted_inputs.push_back(in.get_string());
     } else {

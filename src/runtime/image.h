@@ -27,6 +27,14 @@ struct KernelInfo {
   std::vector<std::string> nodes;  ///< The nodes of the source model that it computes.
 };
 
+/// A user's function that the code calls.
+struct External {
+  enum class Kind : uint8_t { Anonymous, Registered, Native };
+  Kind kind = Kind::Anonymous;  ///< The first two are callbacks. An anonymous one lasts only as long as the process.
+  std::string name;
+  std::string library;
+};
+
 struct Signature {
   std::string target;
   std::vector<TensorInfo> inputs;
@@ -35,6 +43,8 @@ struct Signature {
   std::map<std::string, std::string> metadata;
   /// Inputs of the source model that have a default value, which was compiled in as a constant.
   std::vector<std::string> defaulted_inputs;
+  std::vector<External> externals;
+  std::vector<std::string> cpu_features;  ///< What a user's intrinsics need beyond the target, by LLVM's names.
 };
 
 /// As "(batch, 3, 224, 224)".

@@ -21,15 +21,20 @@ int checked_threads(std::optional<int64_t> threads) {
 
 }  // namespace
 
-Model::Model(Image image, std::optional<int64_t> threads)
+Model::Model(Image image, std::optional<int64_t> threads, std::vector<Callback> callbacks)
     : image_(std::move(image)),
       pool_(ThreadPool::shared(checked_threads(threads))),
       recycler_(std::make_shared<Recycler>(2 * signature().outputs.size())) {
-  if (host_can_run(signature().target)) library_ = std::make_unique<Library>(image_.code.view());
+  for (const std::string& feature : signature().cpu_features)
+    obstacle_ = host_has_feature(feature) ? obstacle_ : feature;
+  if (!host_can_run(signature().target)) obstacle_ = signature().target;
+  if (!obstacle_.empty()) return;
+  externals_ = std::make_unique<Externals>(signature().externals, std::move(callbacks));
+  library_ = std::make_unique<Library>(image_.code.view());
 }
 
 void Model::require_runnable() const {
-  if (!library_) fail("the model was compiled for {}, which this CPU cannot run", signature().target);
+  if (!library_) fail("the model was compiled for {}, which this CPU cannot run", obstacle_);
 }
 
 std::unique_ptr<Context> Model::borrow_context() const {
@@ -78,7 +83,7 @@ std::vector<Tensor> Model::run(std::span<const TensorView> inputs, const RunOpti
   // A context that fails is dropped, and with it an arena that bad input may have blown up.
   std::unique_ptr<Context> context = borrow_context();
   context->run(library_->entry(), pointers.data(), dims.data(), image_.weights.data(),
-               {std::ref(provide), options.profile, options.timeout});
+               {std::ref(provide), options.profile, options.timeout, externals_.get()});
   {
     const std::scoped_lock lock(mutex_);
     idle_contexts_.push_back(std::move(context));

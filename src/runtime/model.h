@@ -21,7 +21,8 @@ struct RunOptions {
 class Model {
  public:
   /// With no thread count, it uses every CPU that it may. A model for another kind of CPU loads, but refuses to run.
-  explicit Model(Image image, std::optional<int64_t> threads = {});
+  /// `callbacks` has an entry for each external of the signature, which is null for a C function.
+  explicit Model(Image image, std::optional<int64_t> threads = {}, std::vector<Callback> callbacks = {});
 
   const Image& image() const { return image_; }
   const Signature& signature() const { return image_.signature; }
@@ -37,7 +38,9 @@ class Model {
   std::unique_ptr<Context> borrow_context() const;
 
   Image image_;
+  std::string obstacle_;  ///< What keeps this CPU from running the code, if anything.
   std::unique_ptr<Library> library_;
+  std::unique_ptr<Externals> externals_;
   std::shared_ptr<ThreadPool> pool_;
   std::shared_ptr<Recycler> recycler_;
   mutable std::mutex mutex_;

@@ -1,63 +1,39 @@
-// Turns scheduled stages into loops.
+// Turns scheduled stages into loops. First each reduction's init becomes a stage of its own; then neighbours that begin
+// with the same loops are merged, like the words of a trie.
 
 #include <algorithm>
 
+#include "arith/bounds_checks.h"
 #include "arith/estimate.h"
-#include "arith/facts.h"
 #include "ir/visit.h"
+#include "schedule/partition.h"
 #include "schedule/schedule.h"
+#include "support/error.h"
 
 namespace treadle {
 namespace {
 
-using Stages = std::span<const Stage>;
-
 /// A wider range comes from a symbolic extent, and is no bound to allocate by.
 constexpr int64_t kLargestWindow = 1 << 24;
 
-/// How many leading loops all these stages share.
-size_t shared_depth(Stages stages) {
-  for (size_t depth = 0;; ++depth) {
-    for (const Stage& stage : stages) {
-      if (depth == stage.loops.size() || stage.loops[depth].mark != LoopMark::Independent ||
-          !stage.loops[depth].var.is(stages[0].loops[depth].var)) {
-        return depth;
-      }
-    }
-  }
-}
+std::string init_name(const std::string& stage) { return stage + "\n"; }
 
-/// `loops[depth]` around `body`, under the guards that it decides. A guard becomes a shorter extent where it can.
-Stmt guarded_loop(std::span<const Loop> loops, size_t depth, const Exprs& guards, Stmt body) {
-  Loop loop = loops[depth];
-  const Exprs inner = vars_of(loops.subspan(depth + 1));
-  for (const Expr& guard : guards) {
-    if (!uses(guard, loop.var) || uses_any(guard, inner)) continue;
-    const auto step = linear_coefficient(guard[0] - guard[1], loop.var);
-    if (loop.kind != LoopKind::Unrolled && step && is_int(*step, 1)) {
-      loop.extent = min(loop.extent, Substitution(loop.var, 0)(guard[1] - guard[0]));
-    } else {
-      body = if_then(guard, body);
-    }
-  }
-  if (loop.kind != LoopKind::Parallel) return for_loop(loop, body);
-  return for_loop(loop, body, grain_for(Substitution(loop.var, 0)(work_in(body))));
-}
-
-Stmt guarded_nest(std::span<const Loop> loops, size_t from, const Exprs& guards, Stmt body) {
-  for (size_t depth = loops.size(); depth-- > from;) body = guarded_loop(loops, depth, guards, body);
-  return body;
-}
-
-/// A stage from its first loop that is not independent, with the accumulators set just before that loop.
-Stmt reduction_nest(const Stage& stage, size_t depth) {
-  Exprs guards = stage.guards;
+/// The stage that sets the accumulators, before the stage's loop number `depth`.
+Stage init_of(const Stage& stage, size_t depth) {
+  Stage init{init_name(stage.name),
+             {stage.loops.begin(), stage.loops.begin() + static_cast<ptrdiff_t>(depth)},
+             {},
+             stage.init,
+             stage.guards};
   const Exprs reduced = vars_of(loops_marked(stage, LoopMark::Reduction));
-  std::erase_if(guards, [&](const Expr& guard) { return uses_any(guard, reduced); });
-  std::vector<Loop> kept = stage.loops;
-  std::erase_if(kept, [](const Loop& loop) { return loop.mark == LoopMark::Reduction; });
-  return block({guarded_nest(kept, depth, guards, block({stage.init})),
-                guarded_nest(stage.loops, depth, stage.guards, stage.body)});
+  std::erase_if(init.guards, [&](const Expr& guard) { return uses_any(guard, reduced); });
+  Substitution renamed;
+  for (const Loop& loop : std::span(stage.loops).subspan(depth)) {
+    if (loop.mark == LoopMark::Reduction) continue;
+    init.loops.push_back({variable(loop.var->text + ".init"), loop.extent, loop.mark, loop.kind});
+    renamed.set(loop.var, init.loops.back().var);
+  }
+  return renamed(init);
 }
 
 /// A temporary that lives inside the loops that `stages[first..last]` share.
@@ -69,7 +45,7 @@ struct Placement {
 };
 
 std::vector<Access> accesses_to(const Buffer& buffer, const Stage& stage) {
-  const Stmt all = block({stage.init, stage.body});
+  const Stmt all = code_of(stage);
   std::vector<Access> accesses = reads_of(all);
   std::ranges::copy(writes_of(all), std::back_inserter(accesses));
   std::erase_if(accesses, [&](const Access& access) { return access.buffer != buffer; });
@@ -82,30 +58,28 @@ struct Window {
   Expr size;
 };
 
-Window window_of(const Placement& place, Stages users, size_t axis) {
-  const Window whole = {0, place.buffer->shape[axis]};
+std::optional<Window> window_of(const Placement& place, std::span<const Stage> users, size_t axis) {
   const Exprs outer = vars_of(std::span(users[0].loops).first(place.depth));
   Expr start;
-  int64_t size = 1;
+  Interval span{Interval::kTop, Interval::kBottom};
   for (const Stage& stage : users) {
     const Facts facts = Facts().inside(stage.loops);
     for (const Access& access : accesses_to(place.buffer, stage)) {
-      const Polynomial index(access.indices[axis]);
+      const Polynomial index = without_checks(facts.simplify(access.indices[axis]));
       Polynomial fixed;
       for (const Term& term : index.terms()) {
         if (uses_any(product(term.atoms), outer)) fixed = fixed + Polynomial(term);
       }
-      const Interval span = facts.range(index - fixed);
       const Expr own_start = fixed.expr();
-      if (is_int(own_start, 0) || uses_any(own_start, vars_of(std::span(stage.loops).subspan(place.depth))) ||
-          (start && !same(start, own_start)) || span.low < 0 || span.high >= kLargestWindow) {
-        return whole;
-      }
+      if (uses_any(own_start, vars_of(std::span(stage.loops).subspan(place.depth))) ||
+          (start && !same(start, own_start)))
+        return std::nullopt;
       start = own_start;
-      size = std::max(size, span.high + 1);
+      span = span.unite(facts.range(index - fixed));
     }
   }
-  return {start, size};
+  if (is_int(start, 0) || span.low <= -kLargestWindow || span.high >= kLargestWindow) return std::nullopt;
+  return Window{start + span.low, std::max<int64_t>(span.high - span.low + 1, 0)};
 }
 
 /// Finds where a temporary lives, and cuts it down to what one iteration there touches.
@@ -116,31 +90,69 @@ std::optional<Placement> place_temporary(const Buffer& buffer, std::vector<Stage
   }
   if (users.empty()) return std::nullopt;
   const std::span<Stage> span = std::span(stages).subspan(users.front(), users.back() - users.front() + 1);
-  Placement place{buffer, users.front(), users.back(), shared_depth(span)};
+  Placement place{buffer, users.front(), users.back(), span[0].loops.size()};
+  for (const Stage& stage : span) place.depth = std::min(place.depth, shared_loops(stage, span[0]));
+  // What a call does with an address is not known.
+  if (place.depth == 0 || std::ranges::any_of(span, [](const Stage& stage) { return has_effects(stage.body); }))
+    return place;
 
   Exprs starts;
   Exprs shape;
   for (size_t axis = 0; axis < buffer->shape.size(); ++axis) {
-    const Window window = window_of(place, span, axis);
+    const Window window = window_of(place, span, axis).value_or(Window{0, buffer->shape[axis]});
     starts.push_back(window.start);
     shape.push_back(window.size);
   }
   place.buffer = make_buffer(buffer->name, buffer->dtype, shape, storage_order(buffer));
-  const auto redirect = [&](Access access) {
-    if (access.buffer != buffer) return access;
-    for (size_t axis = 0; axis < starts.size(); ++axis)
-      access.indices[axis] = Polynomial(access.indices[axis] - starts[axis]).expr();
-    return Access{place.buffer, access.indices};
-  };
   for (Stage& stage : span) {
-    stage.init = rewrite_accesses(stage.init, redirect);
-    stage.body = rewrite_accesses(stage.body, redirect);
+    stage.body = rewrite_accesses(stage.body, [&](Access access) {
+      if (access.buffer != buffer) return access;
+      for (size_t axis = 0; axis < starts.size(); ++axis)
+        access.indices[axis] = Polynomial(access.indices[axis] - starts[axis]).expr();
+      return Access{place.buffer, access.indices};
+    });
   }
   return place;
 }
 
+/// Takes from the stages the guards that they all have and that their loop number `depth` decides.
+Exprs take_guards(std::span<Stage> stages, size_t depth) {
+  Exprs taken;
+  const Exprs inner = vars_of(std::span(stages[0].loops).subspan(depth + 1));
+  for (const Expr& guard : Exprs(stages[0].guards)) {
+    const auto is_this = [&](const Expr& other) { return same(guard, other); };
+    if (uses_any(guard, inner) ||
+        !std::ranges::all_of(stages, [&](const Stage& stage) { return std::ranges::any_of(stage.guards, is_this); }))
+      continue;
+    taken.push_back(guard);
+    for (Stage& stage : stages) std::erase_if(stage.guards, is_this);
+  }
+  return taken;
+}
+
+/// A guard becomes a shorter extent where it can.
+Stmt guarded_loop(Loop loop, const Exprs& guards, Stmt body) {
+  for (auto guard = guards.rbegin(); guard != guards.rend(); ++guard) {
+    const auto step = (*guard)->op == Op::Lt ? linear_coefficient((*guard)[0] - (*guard)[1], loop.var) : std::nullopt;
+    // An earlier guard may be what makes a load in this one safe.
+    const bool may_move = !(*guard)->has_load || guards.size() == 1;
+    if (loop.kind != LoopKind::Unrolled && step && is_int(*step, 1) && may_move) {
+      loop.extent = min(loop.extent, Substitution(loop.var, 0)((*guard)[1] - (*guard)[0]));
+    } else {
+      body = if_then(*guard, body);
+    }
+  }
+  const Expr grain = loop.kind != LoopKind::Parallel ? Expr()
+                     : has_effects(body)             ? 1
+                                                     : grain_for(Substitution(loop.var, 0)(work_in(body)));
+  Stmt result = for_loop(loop, body, grain);
+  return loop.peel_first + loop.peel_last > 0 && !is_empty(result) ? peel_loop(result, loop.peel_first, loop.peel_last)
+                                                                   : result;
+}
+
 /// `stages[first, end)`, which share their first `depth` loops, from there inward.
-Stmt build_level(Stages stages, size_t first, size_t end, size_t depth, const std::vector<Placement>& placements) {
+Stmt build_level(std::vector<Stage>& stages, size_t first, size_t end, size_t depth,
+                 const std::vector<Placement>& placements) {
   Stmts stmts;
   for (const Placement& place : placements) {
     if (place.depth == depth && place.first >= first && place.last < end) stmts.push_back(alloc(place.buffer));
@@ -148,13 +160,16 @@ Stmt build_level(Stages stages, size_t first, size_t end, size_t depth, const st
   for (size_t i = first, next = 0; i < end; i = next) {
     const Stage& stage = stages[i];
     next = i + 1;
-    if (shared_depth(stages.subspan(i, 1)) == depth) {
-      stmts.push_back(reduction_nest(stage, depth));
+    if (stage.loops.size() == depth) {
+      stmts.push_back(stage.body);
+      for (size_t g = stage.guards.size(); g-- > 0;) stmts.back() = if_then(stage.guards[g], stmts.back());
       continue;
     }
-    while (next < end && shared_depth(stages.subspan(i, next - i + 1)) > depth) ++next;
-    stmts.push_back(
-        guarded_loop(stage.loops, depth, stage.guards, build_level(stages, i, next, depth + 1, placements)));
+    Loop loop = stage.loops[depth];
+    for (; next < end && shared_loops(stage, stages[next]) > depth; ++next)
+      loop.mark = std::max(loop.mark, stages[next].loops[depth].mark);
+    const Exprs guards = take_guards(std::span(stages).subspan(i, next - i), depth);
+    stmts.push_back(guarded_loop(loop, guards, build_level(stages, i, next, depth + 1, placements)));
   }
   return block(stmts);
 }
@@ -162,11 +177,38 @@ Stmt build_level(Stages stages, size_t first, size_t end, size_t depth, const st
 }  // namespace
 
 Kernel Schedule::build() const {
-  std::vector<Stage> stages = kernel_.stages;
+  std::vector<Stage> stages;
+  for (const Stage& stage : kernel_.stages) {
+    size_t depth = std::ranges::find(stage.loops, LoopMark::Reduction, &Loop::mark) - stage.loops.begin();
+    if (stage.init_before) depth = std::min(depth, *position_in(stage, stage.init_before));
+    if (tensorized_.contains(stage.name)) depth = std::min(depth, *position_in(stage, tensorized_.at(stage.name).loop));
+    const auto before =
+        std::ranges::find_if(stages, [&](const Stage& other) { return shared_loops(other, stage) > depth; });
+    if (stage.init) stages.insert(before, init_of(stage, depth));
+    stages.push_back(stage);
+    stages.back().init = nullptr;
+  }
+
   std::vector<Placement> placements;
   for (const Buffer& temporary : kernel_.temporaries) {
     if (auto place = place_temporary(temporary, stages)) placements.push_back(std::move(*place));
   }
+
+  for (const auto& [name, use] : tensorized_) {
+    Stage& stage = *std::ranges::find(stages, name, &Stage::name);
+    const size_t first = *position_in(stage, use.loop);
+    stage.init = kernel_.stages[stage_named(name)].init;
+    const IntrinsicCode code = at_place(fmt::format("tensorize({}, {})", use.loop->text, use.intrinsic->name),
+                                        [&] { return match_intrinsic(*use.intrinsic, stage, first, true); });
+    if (const auto init = std::ranges::find(stages, init_name(name), &Stage::name); code.reset) {
+      // The init's loops are those of the stage without its reductions.
+      init->body = Substitution(vars_of(loops_marked(stage, LoopMark::Independent)), vars_of(init->loops))(code.reset);
+      init->loops.resize(init->loops.size() - loops_marked(use.intrinsic->description, LoopMark::Independent).size());
+    }
+    stage.body = code.update;
+    stage.loops.resize(first);
+  }
+
   const Stmt body = simplify(build_level(stages, 0, stages.size(), 0, placements));
   return make_kernel(kernel_.name, kernel_.buffers, body, kernel_.attributes);
 }

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
+#include <map>
 #include <vector>
 
 #include "support/error.h"
@@ -40,6 +42,22 @@ bool host_can_run(std::string_view name) {
 #else
   return false;
 #endif
+}
+
+bool host_has_feature(std::string feature) {
+  static const std::map<std::string, std::string> kLinuxNames = {
+      {"sse3", "pni"},  {"bmi", "bmi1"},        {"lzcnt", "abm"},       {"pclmul", "pclmulqdq"},
+      {"sha", "shani"}, {"dotprod", "asimddp"}, {"fullfp16", "asimdhp"}};
+  const auto is_separator = [](char c) { return c == '_' || c == '-' || c == '.'; };
+  std::erase_if(feature, is_separator);
+  if (kLinuxNames.contains(feature)) feature = kLinuxNames.at(feature);
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    std::erase_if(line, is_separator);
+    if (line.starts_with("flags") || line.starts_with("Features"))
+      return (line + " ").find(" " + feature + " ") != std::string::npos;
+  }
+  return false;
 }
 
 Target find_target(std::string_view name) {

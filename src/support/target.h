@@ -24,5 +24,7 @@ Target find_target(std::string_view name);
 
 /// Whether this machine can run code compiled for the named target.
 bool host_can_run(std::string_view name);
+/// Whether this CPU has a feature, by LLVM's name for it.
+bool host_has_feature(std::string feature);
 
 }  // namespace treadle

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "graph/graph.h"
 
@@ -16,7 +17,8 @@ struct Job {
 using Evaluator = std::function<void(const std::vector<Job>&)>;
 
 /// Moves the scale of each batch norm that follows a convolution into its weight, and the shift into its bias.
-Graph fold_batch_norms(Graph graph);
+/// It leaves alone a tensor that is named in `kept`.
+Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept = {});
 
 /// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
 Graph fold_constants(Graph graph, const Evaluator& evaluate);

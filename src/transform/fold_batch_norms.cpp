@@ -54,7 +54,7 @@ std::vector<Node> folded(const Node& conv, const Node* bias, const Node& norm, i
 
 }  // namespace
 
-Graph fold_batch_norms(Graph graph) {
+Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept) {
   const Uses uses(graph);
   std::unordered_set<Buffer> computed_from_constants;
   const auto is_fixed = [&](const Value& value) {
@@ -62,8 +62,8 @@ Graph fold_batch_norms(Graph graph) {
   };
   const auto sole_source = [&](const Node& node, const char* op) -> const Node* {
     const Node* source = uses.producer(node.inputs[0]);
-    return source && source->op == op && source->inputs.size() == 2 && uses.sole_consumer(node.inputs[0]) &&
-                   is_fixed(source->inputs[1])
+    return source && source->op == op && !kept.contains(node.inputs[0].name()) && source->inputs.size() == 2 &&
+                   uses.sole_consumer(node.inputs[0]) && is_fixed(source->inputs[1])
                ? source
                : nullptr;
   };

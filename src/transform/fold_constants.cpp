@@ -43,7 +43,7 @@ class Folder {
 
   /// A node that can fail is left alone in a branch, which may never run.
   bool add_job(Node& node, bool may_be_skipped) {
-    if ((!node.as<Compute>() && !node.as<Loops>()) || !is_worth_folding(node)) return false;
+    if ((!node.as<Compute>() && !node.as<Loops>()) || has_effects(node) || !is_worth_folding(node)) return false;
     const Loops loops = loops_of(node);
     StagedKernel staged{node.op, {}, loops.temporaries, loops.stages};
     for (const Values* values : {&node.inputs, &node.outputs}) {
@@ -51,7 +51,7 @@ class Folder {
     }
     Job job{default_schedule(staged, host_), {}};
     bool can_fail = false;
-    visit_exprs(job.kernel.body, [&](const Expr& e) { can_fail |= e->has_check || e->has_call; });
+    visit_exprs(job.kernel.body, [&](const Expr& e) { can_fail |= e->has_check; });
     if (!job.kernel.scalars.empty() || (can_fail && may_be_skipped)) return false;
 
     for (const Value& input : node.inputs) job.memory.push_back(operands_.emplace_back(input.constant)->bytes.data());

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <numeric>
 #include <unordered_set>
+#include <utility>
 
 #include "transform/grouping.h"
 #include "transform/program.h"
@@ -9,19 +11,26 @@ namespace {
 
 using Kind = Grouping::Kind;
 
-/// Gives each output a node of this graph that writes it and nothing else, so that it aliases nothing.
+/// Gives each output a node of this graph that writes it row-major and writes nothing else, so that it aliases nothing.
 Graph with_own_outputs(Graph graph) {
   std::unordered_set<Buffer> unclaimed;
   for (const Node& node : graph.nodes) {
     if (node.as<Branch>()) continue;
     for (const Value& output : node.outputs) unclaimed.insert(output.buffer);
   }
+  const Layouts layouts = choose_layouts(graph);
   for (auto& [name, value] : graph.outputs) {
-    if (unclaimed.erase(value.buffer) > 0) continue;
-    const Value copy{make_buffer(name.empty() ? value.name() : name, value.dtype(), value.shape())};
+    const auto layout = layouts.find(value.buffer);
+    const bool is_transposed =
+        layout != layouts.end() && !is_row_major(layout->second.loops, graph.facts.simplify(value.shape()));
+    if (!is_transposed && unclaimed.erase(value.buffer) > 0) continue;
+    std::vector<int> order(is_transposed ? value.rank() : 0);
+    std::iota(order.begin(), order.end(), 0);
+    const Value copy{make_buffer(name.empty() || name == value.name() ? value.name() + ".copy" : name, value.dtype(),
+                                 value.shape())};
     const std::vector<Loop> axes = make_loops("i", value.shape());
     graph.nodes.push_back(
-        {"copy", {value}, {copy}, Compute{.axes = axes, .value = value(vars_of(axes))}, {copy.name()}});
+        {"copy", {value}, {copy}, Compute{.axes = axes, .value = value(vars_of(axes)), .order = order}, {copy.name()}});
     value = copy;
   }
   return graph;
@@ -32,8 +41,12 @@ using Storage = std::unordered_map<Buffer, Buffer>;
 
 class ProgramWriter {
  public:
-  ProgramWriter(const Graph& graph, Storage& storage, FusedGraph& fused)
-      : graph_(with_own_outputs(graph)), layouts_(choose_layouts(graph_)), storage_(storage), fused_(fused) {}
+  ProgramWriter(const Graph& graph, const FuseOptions& options, Storage& storage, FusedGraph& fused)
+      : graph_(with_own_outputs(graph)),
+        layouts_(choose_layouts(graph_)),
+        options_(options),
+        storage_(storage),
+        fused_(fused) {}
 
   Program run() {
     for (const Value& input : graph_.inputs) fused_.inputs.push_back(stored(input.buffer));
@@ -42,7 +55,7 @@ class ProgramWriter {
         if (input.constant) fused_.constants[stored(input.buffer)] = input.constant;
       }
     }
-    std::vector<Grouping> groups = group_nodes(graph_, layouts_);
+    std::vector<Grouping> groups = group_nodes(graph_, layouts_, options_);
     find_readers(groups);
     Program program;
     for (const Grouping& group : groups) {
@@ -85,7 +98,7 @@ class ProgramWriter {
       for (auto cluster = group->clusters.rbegin(); cluster != group->clusters.rend(); ++cluster) {
         for (auto member = cluster->rbegin(); member != cluster->rend(); ++member) {
           if (!reach_.contains(member->result)) continue;
-          for (const Expr& read : loads_in(member->compute.value)) {
+          for (const Expr& read : loads_in(member->compute)) {
             const Reach reach = !own.contains(read->buffer)      ? Reach::Program
                                 : own[read->buffer] == &*cluster ? Reach::Cluster
                                                                  : Reach::Group;
@@ -105,7 +118,7 @@ class ProgramWriter {
   static void collect_buffers(Group& group) {
     Stmts code;
     for (const Buffer& temporary : group.kernel.temporaries) code.push_back(alloc(temporary));
-    for (const Stage& stage : group.kernel.stages) code.push_back(nest(stage));
+    for (const Stage& stage : group.kernel.stages) code.push_back(code_of(stage));
     group.kernel.buffers = free_buffers(block(code));
     for (const Buffer& result : group.results) {
       if (std::ranges::count(group.kernel.buffers, result) == 0) group.kernel.buffers.push_back(result);
@@ -120,7 +133,8 @@ class ProgramWriter {
     if (const auto* branch = node.as<Branch>()) {
       Choice choice{branch->condition, {}, {}, branch->symbols};
       for (size_t i = 0; i < 2; ++i)
-        choice.arms[i] = std::make_shared<const Program>(ProgramWriter(*branch->arms[i], storage_, fused_).run());
+        choice.arms[i] =
+            std::make_shared<const Program>(ProgramWriter(*branch->arms[i], options_, storage_, fused_).run());
       // The results keep their own symbols, which is how the host program knows what to bind.
       for (const Value& output : node.outputs) choice.results.push_back(storage_[output.buffer] = output.buffer);
       return choice;
@@ -137,6 +151,7 @@ class ProgramWriter {
       stage.body = rewrite_accesses(stage.body, redirect);
     }
     collect_buffers(group);
+    group.plain = group.kernel;
     return group;
   }
 
@@ -151,16 +166,38 @@ class ProgramWriter {
   }
 
   Stage write_reduction(const Member& member, const Buffer& target) {
-    Stage stage{member.result->name};
-    const Compute& compute = member.compute;
-    const Exprs at = open_loops(stage, compute.axes, member.loop_order);
-    const Substitution to_stage(vars_of(compute.axes), at);
-    for (const Loop& loop : compute.reduction) {
-      if (!is_int(loop.extent, 1)) stage.loops.push_back({loop.var, physical(to_stage(loop.extent)), loop.mark});
+    Stage stage =
+        stage_of(rewrite_exprs(member.compute,
+                               [&](const Expr& e) { return e->op == Op::Load ? load(stored(e->buffer), e->args) : e; }),
+                 target);
+    std::erase_if(stage.loops, [](const Loop& loop) { return loop.mark == LoopMark::Independent; });
+    const std::vector<Loop> reduction = std::exchange(stage.loops, {});
+    Substitution to_stage(vars_of(member.compute.axes), open_loops(stage, member.compute.axes, member.loop_order));
+    for (const Loop& loop : reduction) {
+      if (is_int(loop.extent, 1)) {
+        to_stage.set(loop.var, 0);
+      } else {
+        stage.loops.push_back(loop);
+      }
     }
-    stage.init = store(target, at, identity_of(compute.reducer, target->dtype));
-    stage.body = store(target, at, apply(compute.reducer, {load(target, at), physical(to_stage(compute.value))}));
-    return stage;
+    return to_stage(stage);
+  }
+
+  StagedKernel write_plain(const Grouping& grouping, const Group& group) {
+    StagedKernel plain{group.kernel.name, group.kernel.buffers, {}, {}, grouping.attributes};
+    Storage own;
+    const auto place_of = [&](const Buffer& value) { return own.contains(value) ? own.at(value) : stored(value); };
+    for (const Cluster& cluster : grouping.clusters) {
+      for (const Member& member : cluster) {
+        if (reach_.at(member.result) != Reach::Program)
+          own[member.result] = plain.temporaries.emplace_back(buffer_like(member.result, member.loop_order));
+        const auto to_physical = [&](const Expr& e) {
+          return e->op == Op::Load ? load(place_of(e->buffer), e->args) : e;
+        };
+        plain.stages.push_back(stage_of(rewrite_exprs(member.compute, to_physical), place_of(member.result)));
+      }
+    }
+    return plain;
   }
 
   /// Where a member's result goes, if it is read outside its cluster.
@@ -208,9 +245,10 @@ class ProgramWriter {
   }
 
   Group write_group(const Grouping& grouping) {
-    Group group{{.attributes = grouping.attributes}};
+    Group group{.kernel = {.attributes = grouping.attributes}, .is_helper = true};
     for (const Cluster& cluster : grouping.clusters) {
       for (const Member& member : cluster) {
+        group.is_helper &= member.op == "compute" || member.op == "pad";
         if (std::ranges::count(group.kernel.name, '_') < 3)
           group.kernel.name += (group.kernel.name.empty() ? "" : "_") + member.op;
         std::ranges::copy_if(member.sources, std::back_inserter(group.sources), [&](const std::string& source) {
@@ -229,11 +267,13 @@ class ProgramWriter {
       }
     }
     collect_buffers(group);
+    if (options_.for_schedules) group.plain = write_plain(grouping, group);
     return group;
   }
 
   Graph graph_;
   Layouts layouts_;
+  const FuseOptions& options_;
   Storage& storage_;
   FusedGraph& fused_;
   std::unordered_map<Buffer, Reach> reach_;
@@ -241,10 +281,10 @@ class ProgramWriter {
 
 }  // namespace
 
-FusedGraph fuse(const Graph& graph) {
+FusedGraph fuse(const Graph& graph, const FuseOptions& options) {
   FusedGraph fused;
   Storage storage;
-  fused.program = ProgramWriter(graph, storage, fused).run();
+  fused.program = ProgramWriter(graph, options, storage, fused).run();
   return fused;
 }
 

@@ -49,11 +49,8 @@ bool has_shape(const Member& member, const Exprs& shape, bool as_prefix = false)
   return same(own, shape);
 }
 
-/// Axes of size 1 can go anywhere.
 bool is_row_major(const Member& member) {
-  std::vector<int> order = member.loop_order;
-  std::erase_if(order, [&](int axis) { return is_int(member.compute.axes[axis].extent, 1); });
-  return std::ranges::is_sorted(order);
+  return treadle::is_row_major(member.loop_order, extents_of(member.compute.axes));
 }
 
 bool conflict(const Attributes& a, const Attributes& b) {
@@ -63,7 +60,8 @@ bool conflict(const Attributes& a, const Attributes& b) {
 
 class Grouper {
  public:
-  Grouper(const Graph& graph, const Layouts& layouts) : graph_(graph), layouts_(layouts), uses_(graph) {}
+  Grouper(const Graph& graph, const Layouts& layouts, const FuseOptions& options)
+      : graph_(graph), layouts_(layouts), options_(options), uses_(graph) {}
 
   std::vector<Grouping> run() {
     for (const Node& node : graph_.nodes) {
@@ -96,11 +94,12 @@ class Grouper {
     std::ranges::sort(member.sources);
     member.sources.erase(std::unique(member.sources.begin(), member.sources.end()), member.sources.end());
     member.sources.push_back(node.origin.name);
-    const Expr whole = rewrite(compute.value, [&](const Expr& e) {
+    compute = rewrite_exprs(compute, [&](const Expr& e) {
       const auto producer = e->op == Op::Load ? inlined_.find(e->buffer) : inlined_.end();
       if (producer == inlined_.end()) return e;
       return Substitution(vars_of(producer->second.compute.axes), e->args)(producer->second.compute.value);
     });
+    const Expr whole = compute.value;
     for (std::vector<Loop>* loops : {&compute.axes, &compute.reduction}) {
       for (Loop& loop : *loops) loop.extent = graph_.facts.simplify(loop.extent);
     }
@@ -113,7 +112,7 @@ class Grouper {
   }
 
   static bool is_contraction(const Compute& compute, const std::vector<int>& order) {
-    if (compute.reduction.empty() || compute.reducer != Op::Add) return false;
+    if (compute.reduction.empty() || compute.reducer != Op::Add || compute.custom) return false;
     const auto column =
         std::find_if(order.rbegin(), order.rend(), [&](int axis) { return !is_int(compute.axes[axis].extent, 1); });
     return column != order.rend() && is_contraction_term(compute.value, compute.axes[*column]);
@@ -128,8 +127,12 @@ class Grouper {
       return consumer->as<Compute>() && (node.attributes.empty() || node.attributes == consumer->attributes);
     };
     const Value& result = node.outputs[0];
-    return member.compute.reduction.empty() && member.compute.value->size <= kLargestInlined &&
-           !member.compute.value->has_call && !uses_.is_output(result) &&
+    // A schedule can only reach what is there.
+    if (options_.for_schedules &&
+        (options_.scheduled.contains(result.name()) || (node.op == "compute" && result.name() != node.op)))
+      return false;
+    return member.compute.reduction.empty() && member.compute.order.empty() &&
+           member.compute.value->size <= kLargestInlined && !uses_.is_output(result) &&
            std::ranges::all_of(uses_.consumers(result), accepts);
   }
 
@@ -141,7 +144,7 @@ class Grouper {
     if (is_cheap(member.compute.value)) return true;
     const Node* consumer = uses_.sole_consumer(result);
     if (!consumer) return false;
-    Exprs reads = loads_in(consumer->as<Compute>()->value);
+    Exprs reads = loads_in(*consumer->as<Compute>());
     std::erase_if(reads, [&](const Expr& read) { return read->buffer != result.buffer; });
     return std::ranges::all_of(reads, [&](const Expr& read) { return same(read, reads[0]); }) &&
            estimate(count_steps(*consumer->as<Compute>())) <= estimate(count_steps(*node.as<Compute>()));
@@ -150,10 +153,10 @@ class Grouper {
   /// The group that the member could join, if it fits.
   Grouping* candidate_for(const Node& node, const Member& member) {
     std::optional<size_t> latest;
-    for (const Expr& read : loads_in(member.compute.value)) {
+    for (const Expr& read : loads_in(member.compute)) {
       if (homes_.contains(read->buffer)) latest = std::max(latest.value_or(0), homes_.at(read->buffer).group);
     }
-    if (!latest || *latest < first_open_) return nullptr;
+    if (!latest || *latest < first_open_ || !member.compute.order.empty()) return nullptr;
     Grouping& group = groups_[*latest];
     size_t members = 0;
     for (const Cluster& cluster : group.clusters) members += cluster.size();
@@ -164,7 +167,7 @@ class Grouper {
 
   /// Whether the member's reads of the group's clusters from `first_cluster` on agree with its first `count` axes.
   bool reads_in_place_from(const Grouping& group, size_t first_cluster, const Member& member, size_t count) const {
-    return std::ranges::all_of(loads_in(member.compute.value), [&](const Expr& read) {
+    return std::ranges::all_of(loads_in(member.compute), [&](const Expr& read) {
       const auto home = homes_.find(read->buffer);
       return home == homes_.end() || &groups_[home->second.group] != &group || home->second.cluster < first_cluster ||
              reads_in_place(read, member.compute, count);
@@ -198,7 +201,7 @@ class Grouper {
 
   /// Whether a reduction walks along memory.
   bool reduces_rows(const Member& member) const {
-    for (const Expr& read : loads_in(member.compute.value)) {
+    for (const Expr& read : loads_in(member.compute)) {
       if (!uses_any(read, vars_of(member.compute.reduction))) continue;
       const auto layout = layouts_.find(read->buffer);
       const Buffer stored = make_buffer("", read->dtype, read->buffer->shape,
@@ -267,6 +270,7 @@ class Grouper {
 
   const Graph& graph_;
   const Layouts& layouts_;
+  const FuseOptions& options_;
   Uses uses_;
   std::vector<Grouping> groups_;
   size_t first_open_ = 0;
@@ -276,6 +280,8 @@ class Grouper {
 
 }  // namespace
 
-std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts) { return Grouper(graph, layouts).run(); }
+std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const FuseOptions& options) {
+  return Grouper(graph, layouts, options).run();
+}
 
 }  // namespace treadle

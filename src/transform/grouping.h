@@ -4,6 +4,7 @@
 
 #include "graph/graph.h"
 #include "transform/layout.h"
+#include "transform/program.h"
 
 namespace treadle {
 
@@ -34,6 +35,6 @@ struct Grouping {
 };
 
 /// In the order in which they run.
-std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts);
+std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const FuseOptions& options);
 
 }  // namespace treadle

@@ -34,8 +34,8 @@ std::vector<int> order_following(const std::vector<Loop>& axes, const Expr& read
 std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
   const Compute& compute = *node.as<Compute>();
   std::vector<int> order = row_major(compute.axes.size());
-  if (node.op == "conv") std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  if (node.op == "conv" || node.op == "matmul") return order;
+  if (!compute.order.empty()) return compute.order;
+  if (node.op == "matmul") return order;
   for (const Expr& read : loads_in(compute.value)) {
     const auto source = layouts.find(read->buffer);
     if (source != layouts.end() && !std::ranges::is_sorted(source->second.loops))
@@ -48,7 +48,8 @@ std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
 std::vector<int> storage_order(const Value& value, const std::vector<int>& loops, const Uses& uses) {
   if (uses.is_output(value)) return row_major(loops.size());
   const Node* consumer = uses.sole_consumer(value);
-  if (!consumer || consumer->op != "transpose" || loops.empty()) return loops;
+  if (!consumer || consumer->op != "transpose" || loops.empty() || consumer->as<Compute>()->value->op != Op::Load)
+    return loops;
   const Compute& transpose = *consumer->as<Compute>();
   std::vector<int> order;
   for (const Loop& axis : transpose.axes) {
@@ -59,6 +60,11 @@ std::vector<int> storage_order(const Value& value, const std::vector<int>& loops
 }
 
 }  // namespace
+
+bool is_row_major(std::vector<int> order, const Exprs& shape) {
+  std::erase_if(order, [&](int axis) { return is_int(shape[axis], 1); });
+  return std::ranges::is_sorted(order);
+}
 
 Layouts choose_layouts(const Graph& graph) {
   const Uses uses(graph);

@@ -6,19 +6,6 @@
 namespace treadle {
 namespace {
 
-void for_each_use(const Step& step, const std::function<void(const Buffer&)>& use) {
-  const auto use_all = [&](const Expr& e) {
-    for (const Expr& read : loads_in(e)) use(read->buffer);
-  };
-  if (const auto* group = std::get_if<Group>(&step)) std::ranges::for_each(group->kernel.buffers, use);
-  if (const auto* bind = std::get_if<Bind>(&step)) use_all(bind->value);
-  if (const auto* choice = std::get_if<Choice>(&step)) {
-    for (const auto& arm : choice->arms) {
-      for (const Step& inner : arm->steps) for_each_use(inner, use);
-    }
-  }
-}
-
 /// Fills one segment's slots as the steps go by.
 class SlotFiller {
  public:

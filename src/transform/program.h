@@ -3,6 +3,7 @@
 // A graph after fusion: a list of steps over buffers that have their physical layouts.
 
 #include "graph/graph.h"
+#include "schedule/schedule.h"
 
 namespace treadle {
 
@@ -13,6 +14,10 @@ struct Group {
   StagedKernel kernel;
   std::vector<Buffer> results;       ///< The kernel's buffers that it writes.
   std::vector<std::string> sources;  ///< The nodes of the source model that it computes.
+  /// For schedules: the same work with a stage for each tensor, and each with all its logical loops in their order.
+  StagedKernel plain;
+  bool is_helper = false;  ///< Only users' computes and padding, which a schedule may want inside their consumer.
+  std::optional<Schedule> schedule;  ///< A user's, of `plain`, which then replaces `kernel`.
 };
 
 /// Runs one of two programs, whose outputs then are `results`.
@@ -36,9 +41,21 @@ struct FusedGraph {
   Program program;
 };
 
+struct FuseOptions {
+  bool for_schedules = false;       ///< Fills in each group's plain form.
+  std::set<std::string> scheduled;  ///< Tensors that schedules name. They are never inlined.
+};
+
 /// Chooses layouts, inlines views and cheap producers into their consumers, and groups the remaining nodes: elementwise
 /// ones with the reduction or contraction before them, and those that work row by row with each other.
-FusedGraph fuse(const Graph& graph);
+FusedGraph fuse(const Graph& graph, const FuseOptions& options = {});
+
+/// Offers each group to `schedule`, with the helpers that only it reads as its first stages. If that changes anything,
+/// they become one group.
+Program apply_schedules(Program program, const std::function<void(Schedule&)>& schedule);
+
+/// Calls `use` for each buffer that a step reads or writes.
+void for_each_use(const Step& step, const std::function<void(const Buffer&)>& use);
 
 /// The steps in order, each group with its source nodes and its plain loops.
 std::string str(const Program& program);

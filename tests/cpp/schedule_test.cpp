@@ -27,14 +27,14 @@ struct RowSums {
 TEST(Schedule, SharedLoopsShrinkTheTemporary) {
   const RowSums r;
   Schedule s = r.schedule(r.j);
-  s.reverse_compute_at(1, r.i);
+  s.share_loops(1, r.i);
   const auto [outer, inner] = s.split(r.i, 4);
   s.reorder({r.k, inner});
   s.vectorize(inner);
   EXPECT_EQ(reprinted(str(s.build())), reprinted(R"(kernel rows(n: size, x: int64[n, 10], y: int64[n]) {
     for i.outer in range((n + 3) / 4) {
       alloc sum: int64[4]
-      for i.inner in range(min(n - i.outer * 4, 4)) vectorized { sum[i.inner] = 0 }
+      for i.inner.init in range(min(n - i.outer * 4, 4)) vectorized { sum[i.inner.init] = 0 }
       for k in range(10) reduction {
         for i.inner in range(min(n - i.outer * 4, 4)) vectorized { sum[i.inner] = sum[i.inner] + x[i.outer * 4 + i.inner, k] }
       }
@@ -49,7 +49,7 @@ TEST(Schedule, IllegalStepsSayWhy) {
   EXPECT_THAT(error_of([&] { s.fuse(r.i, r.k); }), HasSubstr("only one of the loops is a reduction"));
   EXPECT_THAT(error_of([&] { s.unroll(r.i); }), HasSubstr("not a constant"));
   EXPECT_THAT(error_of([&] { s.reorder({r.i, r.j}); }), HasSubstr("different stages"));
-  EXPECT_THAT(error_of([&] { s.reverse_compute_at(1, r.i); }), HasSubstr("that other iterations write"));
+  EXPECT_THAT(error_of([&] { s.share_loops(1, r.i); }), HasSubstr("that other iterations write"));
   EXPECT_THAT(error_of([&] { s.split(variable("h"), 2); }), HasSubstr("has no loop \"h\"; its loops are i, k, j"));
 }
 

@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+import torchvision
 
 from onnx import helper, numpy_helper
 from support import graph_of, i64, model_of, node, onnx_type
@@ -470,6 +472,34 @@ class Generator:
             ).sum((4, 5))
 
         self.emit("AveragePool", [x], average, rounds=4 * x.magnitude, **options)
+
+    def op_roi(self):
+        x = self.window()[0]
+        require(x.dtype == np.float32 and all(len(a) > 0 and np.isfinite(a).all() for a in x.arrays))
+        corners = self.rng.integers(-3, 9, (3, 2))
+        boxes = np.column_stack([corners, corners + self.rng.integers(0, 9, (3, 2))]).astype("f4")
+        rois = np.column_stack([np.zeros(3, "f4"), boxes])
+
+        def by_torchvision(function):
+            return lambda x, *_: function(torch.tensor(x), torch.tensor(rois), (2, 3), 0.5).numpy()
+
+        if self.chance(0.5):
+            self.emit(
+                "MaxRoiPool",
+                [x, self.constant(rois)],
+                by_torchvision(torchvision.ops.roi_pool),
+                pooled_shape=[2, 3],
+                spatial_scale=0.5,
+            )
+            return
+        options = {
+            "output_height": 2,
+            "output_width": 3,
+            "spatial_scale": 0.5,
+            "coordinate_transformation_mode": "output_half_pixel",
+        }
+        operands = [x, self.constant(boxes), self.constant(i64([0] * 3))]
+        self.emit("RoiAlign", operands, by_torchvision(torchvision.ops.roi_align), rounds=16 * x.magnitude, **options)
 
     def op_nonzero(self):
         self.emit("NonZero", [self.value(rank=1, exact=True)], np.nonzero, dtype="int64")

@@ -1,10 +1,22 @@
+import ctypes
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import attributes
+import call_python
+import fast_matmul
+import fault_injection
+import models
+import numpy as np
 import pytest
+import tensorize_roi_pool
+import torch
+import torchvision
+import treadle as td
+from support import assert_close, assert_equal, normal
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -16,3 +28,49 @@ def test_demo(offline, tmp_path):
     assert ("out of reach" in output) == offline
     assert re.search(r"faster\?\n +\S+  A compiler can", output)
     assert float(re.search(r"difference: (\S+)", output)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_tensorized_roi_pooling(built_in, tmp_path):
+    example = tensorize_roi_pool
+    library = example.build_library(tmp_path)
+    pool = (lambda x, rois: td.vision.roi_pool(x, rois, 4, 0.5, layout="NHWC")) if built_in else example.roi_pool
+    model = td.compile(example.make_graph(pool), schedule={"pooled": example.tensorize_with(library)})
+    data, rois = example.make_inputs()
+    expected = torchvision.ops.roi_pool(
+        torch.tensor(data).float().permute(0, 3, 1, 2), torch.tensor(rois).float(), 4, 0.5
+    )
+    is_empty = (expected == 0).all(dim=1)
+    assert is_empty.flatten(1).all(dim=1).any()
+    assert not is_empty.all()
+    assert_equal(model(data, rois), expected.permute(0, 2, 3, 1).half().numpy())
+    assert ctypes.c_int64.in_dll(ctypes.CDLL(library), "merge_max_calls").value > 1000
+
+
+def test_the_tag_changes_the_loops_and_not_the_result():
+    options = {"schedule": attributes.schedule, "passes": [attributes.peel_borders]}
+    tagged, plain = (attributes.make_graph(tagged=tag) for tag in (True, False))
+    assert "for w.outer in range(478)" in str(td.lower(tagged, **options))
+    assert str(td.lower(plain, **options)) == str(td.lower(plain))
+    image = np.random.default_rng(1).integers(-128, 128, (1, 3, 1080, 1920), np.int8)
+    expected = (
+        torch.conv2d(torch.tensor(image).double(), torch.tensor(attributes.WEIGHT).double(), padding=1).float().numpy()
+    )
+    assert_equal(td.compile(tagged, **options)(image), expected)
+    assert_equal(td.compile(plain, **options)(image), expected)
+
+
+def test_callbacks_see_the_loop_values_in_order():
+    assert call_python.run(trace=False) == [(i,) for i in range(4) for _ in range(12)]
+    assert call_python.run(trace=True) == [(outer, fused) for outer in range(2) for fused in range(6) for _ in range(4)]
+
+
+def test_fault_injection(capsys):
+    fault_injection.main(str(models.resnet50()))
+    assert float(re.search(r"up to (\S+)\.$", capsys.readouterr().out)[1]) > 0
+
+
+@pytest.mark.parametrize("count", range(1, len(fast_matmul.STEPS) + 1))
+def test_each_step_of_the_tutorial(count):
+    a = normal(fast_matmul.M, fast_matmul.K)
+    assert_close(fast_matmul.compile_steps(count)(a), a @ fast_matmul.WEIGHT)

@@ -8,6 +8,7 @@ import pytest
 import treadle as td
 
 from onnx import helper
+from treadle import _compiler
 from support import assert_close, f32, i64, kernels_run, model_of, node, normal, session_of
 
 
@@ -114,7 +115,7 @@ def test_a_long_chain_that_reuses_each_value_compiles():
 )
 def test_the_hot_loop_of_a_matmul_holds_its_sums_in_registers(target, fma, spill):
     source = model_of([node("MatMul", "x w")], {"x": (120, 1536)}, constants={"w": normal(1536, 384)})
-    blocks = re.split(r"\n\.LBB", td.from_onnx(source)._graph.show(target, "asm"))
+    blocks = re.split(r"\n\.LBB", td.from_onnx(source)._graph.show(_compiler.Options(target, None, [], [], {}), "asm"))
     hot = max(blocks, key=lambda block: len(re.findall(fma, block)))
     hot = re.split(r"\n\s+(?:j\w+|b\.\w+)\s", hot)[0]
     assert len(re.findall(fma, hot)) >= 12

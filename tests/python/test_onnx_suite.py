@@ -67,7 +67,8 @@ def run(case, inputs, target):
 
 
 def test_the_suite_covers_every_op():
-    assert {node.op_type for case in CASES for node in case.model.graph.node} == SUPPORTED_OPS
+    """ONNX ships no case for MaxRoiPool, which test_vision.py covers."""
+    assert {node.op_type for case in CASES for node in case.model.graph.node} == SUPPORTED_OPS - {"MaxRoiPool"}
 
 
 def test_the_docs_list_every_op():

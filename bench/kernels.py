@@ -1,0 +1,92 @@
+"""Single kernels: the tutorial's hand schedule, and pooling over regions."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+import treadle as td
+from cases import ort_session
+from timing import print_table, race, relative_error
+
+THREADS = 2
+
+
+def tutorial() -> None:
+    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    import fast_matmul as example
+
+    a = np.random.default_rng(1).standard_normal((example.M, example.K), np.float32)
+    x = td.input("a", a.shape)
+    engines = {
+        step.__name__: partial(example.compile_steps(count, threads=THREADS), a)
+        for count, step in enumerate(example.STEPS, 1)
+    }
+    engines["built-in"] = partial(td.compile(td.Graph([x], [x @ example.WEIGHT]), threads=THREADS), a)
+    for engine in engines.values():
+        relative_error(engine(), a @ example.WEIGHT)
+    times = race(engines, rounds=5)
+    rows: list[list[object]] = [
+        [name, timing, f"{times['built-in'].over(timing):.0%}"] for name, timing in times.items()
+    ]
+    print_table(
+        "The tutorial's matrix product, on 2 threads", ["After the step", "ms", "Of the built-in's speed"], rows
+    )
+
+
+def roi_engines(op: str, x: Any, rois: Any, bins: int, ratio: int) -> dict[str, Any]:
+    """Every engine takes and returns NCHW."""
+    import torch
+    import torchvision
+
+    torch.set_num_threads(THREADS)
+    options = (bins, 1.0) if op == "roi_pool" else (bins, 1.0, ratio)
+    feeds = {"x": x, "rois": rois}
+    node = f"MaxRoiPool<pooled_shape = [{bins}, {bins}]>(x, rois)"
+    signature = f"float{list(x.shape)} x, float{list(rois.shape)} rois"
+    if op == "roi_align":
+        feeds = {"x": x, "boxes": rois[:, 1:].copy(), "images": rois[:, 0].astype(np.int64)}
+        attributes = f"output_height = {bins}, output_width = {bins}, sampling_ratio = {max(ratio, 0)}"
+        node = f'RoiAlign<{attributes}, coordinate_transformation_mode = "output_half_pixel">(x, boxes, images)'
+        signature = f"float{list(x.shape)} x, float[{len(rois)}, 4] boxes, int64[{len(rois)}] images"
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 20]> g ({signature}) => (float[r, c, h, w] y) {{ y = {node} }}'
+    )
+    session = ort_session(model.SerializeToString(), THREADS, {})
+    return {
+        "Treadle": partial(td.compile(model, threads=THREADS), **feeds),
+        "torchvision": partial(getattr(torchvision.ops, op), torch.from_numpy(x), torch.from_numpy(rois), *options),
+        "ONNX Runtime": lambda: session.run(None, feeds)[0],
+    }
+
+
+def roi() -> None:
+    rng = np.random.default_rng(0)
+    rows: list[list[object]] = []
+    for height, width, bins in [(50, 50, 7), (32, 18, 4)]:
+        x = rng.standard_normal((1, 256, height, width), np.float32)
+        # Each region lies between two random points of the image.
+        corners = np.sort(rng.random((100, 2, 2)) * [width - 1, height - 1], axis=1)
+        rois = np.column_stack([np.zeros(100), corners.reshape(100, 4)]).astype(np.float32)
+        for op, ratio in [("roi_pool", 0), ("roi_align", 2), ("roi_align", -1)]:
+            engines = roi_engines(op, x, rois, bins, ratio)
+            for engine in engines.values():
+                relative_error(engine(), engines["torchvision"]())
+            times = race(engines, rounds=9)
+            ours = times.pop("Treadle")
+            peer = min(times, key=lambda name: times[name].median)
+            title = op + {0: "", 2: ", 2 x 2 samples", -1: ", adaptive"}[ratio]
+            rows.append(
+                [
+                    title,
+                    f"256 x {height} x {width}, {bins} x {bins}",
+                    ours,
+                    f"{times[peer]}, {peer}",
+                    f"{times[peer].over(ours):.1f}x",
+                ]
+            )
+    print_table(
+        "100 regions, NCHW, on 2 threads, in ms", ["Op", "Input, bins", "Treadle", "Fastest peer", "Speed-up"], rows
+    )

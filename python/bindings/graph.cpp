@@ -1,0 +1,179 @@
+#include "compiler.h"
+#include "graph/replay.h"
+#include "ir/printer.h"
+#include "ops/compaction.h"
+#include "ops/creation.h"
+#include "ops/custom.h"
+#include "ops/elementwise.h"
+#include "ops/gather.h"
+#include "ops/matmul.h"
+#include "ops/movement.h"
+#include "ops/normalization.h"
+#include "ops/reduction.h"
+#include "ops/roi.h"
+#include "ops/scan.h"
+#include "ops/window.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle::python {
+namespace {
+
+using namespace nb::literals;
+using namespace ops;
+using Axes = std::vector<std::pair<Expr, Expr>>;
+
+std::vector<Loop> to_loops(const Axes& axes, LoopMark mark) {
+  std::vector<Loop> loops;
+  for (const auto& [var, extent] : axes) loops.push_back({var, extent, mark});
+  return loops;
+}
+
+/// A symbol that nothing binds can only come from a mistake in Python, such as a loop variable that has leaked.
+void require_closed(const Graph& graph) {
+  Exprs bound;
+  for (const Value& input : graph.inputs) bound.insert(bound.end(), input.shape().begin(), input.shape().end());
+  for (const Node& node : graph.nodes) {
+    std::ranges::copy(bound_symbols(node), std::back_inserter(bound));
+    Stmts code;
+    if (const auto* require = node.as<Require>()) code.push_back(invoke("", {require->check}));
+    if (const auto* bind = node.as<Bind>()) code.push_back(invoke("", {bind->value}));
+    for (const Stage& stage : node.as<Compute>() || node.as<Loops>() ? loops_of(node).stages : std::vector<Stage>())
+      code.push_back(code_of(stage));
+    for (const Expr& var : free_variables(block(code))) {
+      if (std::ranges::count(bound, var.get(), &Expr::get) > 0) continue;
+      fail("{}{}{} is neither one of its loops nor a dimension of the graph's inputs", node.origin.place,
+           node.origin.place.empty() ? "" : ": ", quote(var->text));
+    }
+  }
+}
+
+void bind_ops(nb::class_<GraphBuilder>& builder) {
+  nb::class_<Window>(builder, "Window")
+      .def("__init__", [](Window* w, Ints size, Ints strides, Ints dilations, Ints pads, bool ceil_mode) {
+        new (w) Window{std::move(size), std::move(strides),        std::move(dilations),
+                       std::move(pads), Window::Padding::Explicit, ceil_mode};
+      });
+  nb::class_<RoiBins>(builder, "RoiBins").def(nb::init<int64_t, int64_t, double, bool>());
+  nb::class_<RoiSampling>(builder, "RoiSampling").def(nb::init<int64_t, bool, bool>());
+
+  builder.def("elementwise", elementwise).def("full", full).def("arange", arange);
+  builder.def("reshape", reshape)
+      .def("squeeze", squeeze, "x"_a, "axes"_a.none())
+      .def("expand_dims", expand_dims)
+      .def("transpose", transpose);
+  builder.def("expand", expand)
+      .def("tile", tile)
+      .def("split", split)
+      .def("concatenate", concatenate)
+      .def("triangle", triangle);
+  builder.def("take", take).def("gather_elements", gather_elements).def("nonzero", nonzero).def("cumsum", cumsum);
+  builder.def("mean", mean)
+      .def("matmul", matmul)
+      .def("conv", conv)
+      .def("max_pool", max_pool)
+      .def("average_pool", average_pool);
+  builder.def("softmax", softmax)
+      .def("log_softmax", log_softmax)
+      .def("layer_norm", layer_norm)
+      .def("batch_norm", batch_norm);
+  builder.def("gelu", gelu)
+      .def("power", power)
+      .def("roi_pool", roi_pool)
+      .def("roi_align", roi_align)
+      .def("user_loops", user_loops);
+  builder.def("slice",
+              [](GraphBuilder& g, const Value& x, int64_t axis, const Expr& start, const Expr& end, const Expr& step) {
+                return slice(g, x, {{axis, g.to_index(start), g.to_index(end), g.to_index(step)}});
+              });
+  builder.def("pad", [](GraphBuilder& g, const Value& x, const Exprs& before, const Exprs& after, const Expr& fill,
+                        int mode) { return pad(g, x, before, after, fill, static_cast<PadMode>(mode)); });
+  builder.def("reduce", [](GraphBuilder& g, std::string_view op, const Value& x, const Ints& axes, bool keep) {
+    return reduce(g, op_named(op), x, axes, keep);
+  });
+  builder.def("arg_extremum", [](GraphBuilder& g, std::string_view op, const Value& x, int64_t axis, bool keep) {
+    return arg_extremum(g, op_named(op), x, axis, keep, false);
+  });
+  builder.def(
+      "user_compute",
+      [](GraphBuilder& g, const Axes& axes, const Axes& reduction, const Exprs& terms, const nb::handle& reducer,
+         const std::optional<Expr>& init) {
+        std::variant<std::monostate, Op, ReducerPointer> how;
+        if (nb::isinstance<nb::str>(reducer)) {
+          how = op_named(nb::cast<std::string_view>(reducer));
+        } else if (!reducer.is_none()) {
+          how = nb::cast<ReducerPointer>(reducer);
+        }
+        return user_compute(g, to_loops(axes, LoopMark::Independent), to_loops(reduction, LoopMark::Reduction), terms,
+                            how, init.value_or(Expr()));
+      },
+      "axes"_a, "reduction"_a, "terms"_a, "reducer"_a.none(), "init"_a.none());
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& m) {
+  nb::class_<Handle<ReducerPointer>>(m, "Reducer");
+  m.def("reducer", [](Exprs left, Exprs right, Exprs combined, Exprs identity) {
+    return std::make_shared<const Reducer>(
+        Reducer{std::move(left), std::move(right), std::move(combined), std::move(identity)});
+  });
+
+  nb::class_<Value>(m, "Value")
+      .def(nb::init<>())
+      .def("__init__", [](Value* value, const Buffer& buffer) { new (value) Value{buffer}; })
+      .def_prop_ro("buffer", [](const Value& value) { return value.buffer; });
+
+  nb::class_<GraphBuilder> builder(m, "Builder");
+  builder
+      .def("__init__",
+           [](GraphBuilder* g, const std::string& op, const std::string& name) {
+             new (g) GraphBuilder();
+             g->origin = {name, name == op ? op : op + " " + quote(name), op, variable("")->newest};
+           })
+      .def("remember", &GraphBuilder::remember)
+      .def("named", &GraphBuilder::named)
+      .def("tag", &GraphBuilder::tag)
+      .def("to_index", &GraphBuilder::to_index)
+      .def("constant",
+           [](GraphBuilder& g, nb::handle array, std::string name) {
+             return g.constant(copy_to_tensor(borrow(array, false).view), std::move(name));
+           })
+      .def("declare", [](GraphBuilder& g, const std::string& name, std::string_view dtype,
+                         const Exprs& shape) { return g.declare(name, dtype_named(dtype), shape); })
+      .def("finish_fragment", &GraphBuilder::finish_fragment)
+      .def("finish",
+           [](GraphBuilder& g, const std::vector<std::pair<std::string, Value>>& named, const Attributes& metadata) {
+             std::vector<Output> outputs;
+             for (const auto& [name, value] : named) outputs.push_back({name, value});
+             Graph graph = g.finish(std::move(outputs));
+             graph.metadata = metadata;
+             require_closed(graph);
+             return graph;
+           });
+  bind_ops(builder);
+
+  nb::class_<SourceOp>(m, "SourceOp")
+      .def_prop_ro("op", [](const SourceOp& op) { return to_python(op.origin.op); })
+      .def_prop_ro("name", [](const SourceOp& op) { return to_python(op.origin.name); })
+      .def_ro("attributes", &SourceOp::attributes)
+      .def_prop_ro(
+          "inputs", [](const SourceOp& op) { return op.inputs; }, nb::rv_policy::copy)
+      .def_prop_ro("outputs", [](const SourceOp& op) { return op.outputs; }, nb::rv_policy::copy);
+  m.def("source_ops", source_ops);
+
+  nb::class_<Replay>(m, "Replay")
+      .def(nb::init<GraphBuilder&>(), nb::keep_alive<1, 2>())
+      .def("rename", [](Replay& replay, const Value& old, const std::string& name) { replay.names[old.buffer] = name; })
+      .def("move_to", &Replay::move_to, nb::keep_alive<1, 2>())
+      .def("add_input", &Replay::add_input)
+      .def("bind_input", &Replay::bind_input)
+      .def("replace", &Replay::replace)
+      .def("value", &Replay::value)
+      .def("run", [](Replay& replay, const Graph& graph) { replay.run(graph.nodes); })
+      .def("run_op", [](Replay& replay, const Graph& graph, const SourceOp& op) {
+        replay.run(std::span(graph.nodes).subspan(op.first, op.end - op.first));
+      });
+}
+
+}  // namespace treadle::python

@@ -1,0 +1,66 @@
+"""Tracing Python functions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle import _dtypes
+from treadle._compile import compile
+from treadle._error import Error
+from treadle._graph import Graph
+from treadle._tensor import Tensor, input
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.generic) or (hasattr(value, "__dlpack__") and hasattr(value, "shape"))
+
+
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Traces a function of tensors on its first call, and compiles it with `options`. Also a decorator.
+
+    It is traced again for other dtypes or shapes, and for other values of the arguments that are not arrays. It may
+    return a tensor, or a tuple, list or dict of them.
+    """
+    if function is None:
+        return functools.partial(jit, **options)
+    signature = inspect.signature(function)
+    compiled: dict[Any, tuple[Any, Any]] = {}
+
+    def trace(args: list[Any], keywords: list[str], names: list[str]) -> tuple[Any, Any]:
+        values = [
+            input(name, tuple(x.shape), x.dtype) if _is_array(x) else x for name, x in zip(names, args, strict=True)
+        ]
+        count = len(values) - len(keywords)
+        result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        outputs = (
+            result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else [result]
+        )
+        graph = Graph([x for x in values if isinstance(x, Tensor)], list(outputs))
+        return compile(graph, **options), result
+
+    @functools.wraps(function)
+    def run(*positional: Any, **named: Any) -> Any:
+        args = [*positional, *named.values()]
+        if any(isinstance(x, Tensor) for x in args):
+            return function(*positional, **named)
+        key = (*named, *((_dtypes.dtype_name(x.dtype), tuple(x.shape)) if _is_array(x) else (type(x), x) for x in args))
+        try:
+            known = compiled.get(key)
+        except TypeError as error:
+            raise Error(f"jit: an argument must be an array, or hashable: {error}") from None
+        if known is None:
+            plain = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            names = [plain[i] if i < len(plain) else f"args[{i}]" for i in range(len(positional))]
+            known = compiled[key] = trace(args, list(named), [*names, *named])
+        model, shape = known
+        results = list(
+            model.run(dict(zip((i.name for i in model.inputs), filter(_is_array, args), strict=True))).values()
+        )
+        if isinstance(shape, Mapping):
+            return dict(zip(shape, results, strict=True))
+        return results if isinstance(shape, list) else tuple(results) if isinstance(shape, tuple) else results[0]
+
+    return run

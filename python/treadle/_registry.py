@@ -1,0 +1,41 @@
+"""Python functions that generated code calls."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from treadle import _arrays
+from treadle._error import Error, quoted
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_functions: dict[str, Callable[..., Any]] = {}
+
+
+@overload
+def register(name: str) -> Callable[[F], F]: ...
+@overload
+def register(name: str, function: F) -> F: ...
+def register(name: str, function: Any = None) -> Any:
+    """Names a function for `td.call`; also a decorator. A model that calls only named functions can be saved."""
+    if not isinstance(name, str) or not (function is None or callable(function)):
+        raise Error(f"register takes a name and a function, but got {name!r} and {function!r}")
+    if function is None:
+        return lambda function: register(name, function)
+    _functions[name] = function
+    return function
+
+
+def _to_argument(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    bits, dtype, is_writable = value
+    array = bits.view(_arrays.numpy_dtype(dtype))
+    array.flags.writeable = is_writable
+    return array
+
+
+def callback(name: str, function: Callable[..., Any] | None) -> Callable[[list[Any]], Any]:
+    """What the runtime calls: `function`, or else whatever is registered as `name` at the time."""
+    if function is None and name not in _functions:
+        raise Error(f'the model calls "{name}", which td.register has not named; the names are {quoted(_functions)}')
+    return lambda values: (_functions[name] if function is None else function)(*map(_to_argument, values))

@@ -1,0 +1,199 @@
+"""Tensors of a graph that is being built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from treadle import _arrays, _dtypes
+from treadle._error import Error
+from treadle._expr import VARIES, Expr, from_size, in_kernel, natives, to_shape
+from treadle._native import native
+from treadle._operators import Operators
+from treadle._step import Step, encode_attributes, open_step
+from treadle._view import View
+
+
+def _ops() -> Any:
+    """They import this module."""
+    from treadle import _ops
+
+    return _ops
+
+
+class Tensor(Operators):
+    """A value with a dtype and a shape, but no contents yet. It comes from `td.input`, `td.constant` or an op."""
+
+    __module__ = "treadle"
+
+    def __init__(self, value: Any, step: Step, name: str | None = None) -> None:
+        """Private."""
+        self._value = value
+        self._step = step
+        self._name = name
+        self._is_input = step.input is not None
+
+    @property
+    def name(self) -> str:
+        return self._name or str(self._value.buffer.name)
+
+    @property
+    def dtype(self) -> str:
+        return str(self._value.buffer.dtype)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Each dimension is an int, or a symbolic expression."""
+        return tuple(from_size(size, [self._step]) for size in self._value.buffer.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.buffer.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def named(self, name: str) -> Tensor:
+        """The same tensor, under the name by which schedules and hooks find it."""
+        step = self._edit("renamed")
+        step.rename = (self._value, str(name))
+        return Tensor(self._value, step, str(name))
+
+    def with_attrs(self, **attributes: Any) -> Tensor:
+        """The same tensor, with attributes on the op that computes it, for schedules and passes to read."""
+        step = self._edit("given attributes")
+        step.tag = (self._value, encode_attributes(attributes))
+        return Tensor(self._value, step, self._name)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return self._by("reshape", shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return self._by("transpose", (axes[0] if len(axes) == 1 else axes) or None)
+
+    def flatten(self) -> Tensor:
+        return self._by("flatten")
+
+    def sum(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return self._by("sum", axis, keepdims=keepdims)
+
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return self._by("mean", axis, keepdims=keepdims)
+
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return self._by("max", axis, keepdims=keepdims)
+
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return self._by("min", axis, keepdims=keepdims)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return self._by("matmul", other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return to_tensor(other) @ self
+
+    def __getitem__(self, key: Any) -> Any:
+        """As in NumPy. Inside a kernel's definition, it gives an element or a view."""
+        items = key if isinstance(key, tuple) else (key,)
+        if in_kernel() or any(isinstance(item, Expr) and VARIES in item._sources for item in items):
+            return self._view()[key]
+        return self._by("index", key)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.ndim == 0 or not isinstance(self.shape[0], int):
+            raise Error(f"only a tensor whose first dimension is fixed can be unpacked, not {self!r}")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __bool__(self) -> bool:
+        raise Error(f"{self!r} has no value until the model runs, so Python cannot branch on it; use td.where")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+    def _by(self, op: str, *args: Any, **options: Any) -> Tensor:
+        result: Tensor = getattr(_ops(), op)(self, *args, **options)
+        return result
+
+    def _edit(self, verb: str) -> Step:
+        if self._is_input:
+            raise Error(f'the input "{self.name}" cannot be {verb}: no op computes it')
+        return Step([self._step])
+
+    def _view(self) -> View:
+        return View(self._value.buffer, [self._step, Read(self._value)])
+
+    def _as_element(self) -> Expr:
+        return self._view()._as_element()
+
+
+class Read:
+    """Among an expression's sources: a value that it reads."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def input(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
+    """An input of a graph. A dimension is an int, or the name of a symbol, which stands for one size in each call."""
+    if not isinstance(name, str) or not name:
+        raise Error(f"an input needs a name, not {name!r}")
+    with open_step("input", name):
+        given = shape if isinstance(shape, tuple | list) else [shape]
+        sizes = to_shape([f"{name}.{axis}" if size is None else size for axis, size in enumerate(given)])
+        if any(size.op != "var" and not (size.op == "const" and size._expr.value >= 0) for size in sizes):
+            raise Error(f"each dimension must be a size or a symbol, but the shape is {tuple(sizes)}")
+        buffer = native.buffer(name, _dtypes.dtype_name(dtype), natives(sizes))
+    step = Step()
+    step.input = native.Value(buffer)
+    return Tensor(step.input, step, name)
+
+
+def constant(value: Any, dtype: Any = None, *, name: str = "constant") -> Tensor:
+    """A copy of an array, compiled into the model. Python floats become float32."""
+    with open_step("constant") as step:
+        if _arrays.is_torch(value):
+            dtype = dtype or value.dtype
+            value = value.detach().cpu()
+            value = (value.float() if _dtypes.dtype_name(value.dtype) == "bfloat16" else value).numpy()
+        try:
+            array = np.asarray(value)
+            default = (
+                "float32"
+                if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
+                else array.dtype
+            )
+            array = array.astype(_arrays.numpy_dtype(_dtypes.dtype_name(default if dtype is None else dtype)))
+        except (TypeError, ValueError) as error:
+            raise Error(str(error)) from None
+        return Tensor(step.builder.constant(_arrays.to_input(array, array.dtype, name), name), step)
+
+
+def to_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return _ops().full((), value) if isinstance(value, Expr) else constant(value)  # type: ignore[no-any-return]
+
+
+def use(step: Step, tensor: Any) -> Any:
+    """The native value of an operand, which `step` now depends on. `None` is an absent operand."""
+    if tensor is None:
+        return native.Value()
+    operand = to_tensor(tensor)
+    step.depend_on([operand._step])
+    return step.builder.remember(operand._value)
+
+
+def use_exprs(step: Step, exprs: list[Expr]) -> list[Any]:
+    for expr in exprs:
+        use_sources(step, expr._sources)
+    return natives(exprs)
+
+
+def use_sources(step: Step, sources: Any) -> None:
+    step.depend_on(sources)
+    for source in sources:
+        if isinstance(source, Read):
+            step.builder.remember(source.value)

@@ -1,0 +1,137 @@
+"""Layers. Images are (N, C, spatial...), as in PyTorch."""
+
+from typing import Any
+
+from treadle import _math, _ops
+from treadle._error import as_integer
+from treadle._native import native
+from treadle._step import open_step
+from treadle._tensor import Tensor, to_tensor
+
+__all__ = [
+    "avg_pool",
+    "batch_norm",
+    "conv",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "max_pool",
+    "relu",
+    "softmax",
+]
+
+
+def _optional(x: Any, dtype: str) -> Any:
+    return native.Value() if x is None else _math.astype(to_tensor(x), dtype)
+
+
+def _window(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False) -> Any:
+    """Each option is a number, or one for each spatial axis. Padding may also list all the starts, then all the ends."""
+    rank = x.ndim - 2
+
+    def per_axis(value: Any, what: str) -> list[int]:
+        return _ops.integers(value, what) * (1 if isinstance(value, tuple | list) else rank)
+
+    pads = per_axis(padding, "the padding")
+    pads *= 2 if len(pads) == rank else 1
+    return native.Builder.Window(
+        per_axis(size, "the window size"),
+        per_axis(stride, "the stride"),
+        per_axis(dilation, "the dilation"),
+        pads,
+        bool(ceil_mode),
+    )
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    out_dtype: Any = None,
+) -> Tensor:
+    """`weight` is (outputs, C / groups, window...). With `out_dtype`, narrow integers are summed in int32."""
+    with open_step("conv"):
+        x, weight = _ops.widened(_ops.promoted(x, weight), out_dtype)
+        window = _window(x, (), stride, padding, dilation)
+        # A float bias joins integer sums only once they are converted.
+        is_late = bias is not None and _math.common_dtype([x, to_tensor(bias)]) != x.dtype
+        y = _ops.run(
+            "conv",
+            "conv",
+            x,
+            weight,
+            _optional(None if is_late else bias, x.dtype),
+            window,
+            as_integer(groups, "groups"),
+        )
+        return _ops.converted(y + _ops.reshape(bias, [-1] + [1] * (x.ndim - 2)) if is_late else y, out_dtype)
+
+
+def _layer(op: str, *args: Any) -> Tensor:
+    result: Tensor = _ops.run(op, op, *args)
+    return result
+
+
+def max_pool(
+    x: Any, size: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    x = to_tensor(x)
+    return _layer("max_pool", x, _window(x, size, size if stride is None else stride, padding, dilation, ceil_mode))
+
+
+def avg_pool(
+    x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, count_include_pad: bool = True
+) -> Tensor:
+    x = to_tensor(x)
+    window = _window(x, size, size if stride is None else stride, padding, 1, ceil_mode)
+    return _layer("average_pool", x, window, bool(count_include_pad))
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
+    """x @ weight.T + bias"""
+    with open_step("linear"):
+        y = _ops.matmul(x, _ops.transpose(weight))
+        return y if bias is None else y + bias
+
+
+def relu(x: Any) -> Any:
+    return _math.maximum(x, 0)
+
+
+def gelu(x: Any, *, approximate: bool = False) -> Tensor:
+    """`approximate` chooses the form with tanh."""
+    return _layer("gelu", to_tensor(x), approximate not in (False, "none"))
+
+
+def softmax(x: Any, axis: int = -1) -> Tensor:
+    return _layer("softmax", to_tensor(x), _ops.integers(axis, "the axis"))
+
+
+def log_softmax(x: Any, axis: int = -1) -> Tensor:
+    return _layer("log_softmax", to_tensor(x), _ops.integers(axis, "the axis"))
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, axis: int = -1, eps: float = 1e-5) -> Tensor:
+    """Normalises over the axes from `axis` on."""
+    with open_step("layer_norm"):
+        x = to_tensor(x)
+        scale = _optional(1 if weight is None else weight, x.dtype)
+        result: Tensor = _ops.run(
+            "layer_norm", "layer_norm", x, scale, _optional(bias, x.dtype), as_integer(axis, "the axis"), float(eps)
+        )[0]
+        return result
+
+
+def batch_norm(x: Any, mean: Any, variance: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Tensor:
+    """With stored statistics."""
+    with open_step("batch_norm"):
+        mean = to_tensor(mean)
+        weight = _ops.ones_like(mean) if weight is None else weight
+        bias = _ops.zeros_like(mean) if bias is None else bias
+        return _layer("batch_norm", *map(to_tensor, (x, weight, bias, mean, variance)), float(eps))

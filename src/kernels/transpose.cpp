@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include "arith/estimate.h"
+#include "arith/facts.h"
+#include "ir/builder.h"
+#include "ir/visit.h"
+#include "kernels/kernels.h"
+#include "kernels/strides.h"
+
+namespace treadle {
+namespace {
+
+/// A stage as `target[to] = value`, where `value` is a function of `source[from]` alone.
+struct Copy {
+  std::vector<Loop> loops;
+  Expr from;
+  Expr to;
+
+  /// Joins neighbouring loops that both sides walk as one.
+  void merge_loops() {
+    for (size_t i = loops.size() - 1; i > 0; --i) {
+      if (!is_contiguous(loops[i - 1], loops[i], {from, to})) continue;
+      const Substitution without(loops[i - 1].var, 0);
+      from = without(from);
+      to = without(to);
+      loops[i].extent = Facts().simplify(loops[i - 1].extent * loops[i].extent);
+      loops.erase(loops.begin() + static_cast<ptrdiff_t>(i) - 1);
+    }
+  }
+
+  /// Takes out the loop that steps `offset` by one element.
+  std::optional<Loop> take_unit_loop(const Expr& offset) {
+    const auto found = std::ranges::find_if(
+        loops, [&](const Loop& loop) { return is_int(linear_coefficient(offset, loop.var).value_or(Expr()), 1); });
+    if (found == loops.end()) return std::nullopt;
+    const Loop loop = *found;
+    loops.erase(found);
+    return loop;
+  }
+};
+
+/// The columns of the square whose rows are these vectors.
+Exprs transposed(Builder& b, Exprs rows) {
+  const size_t half = rows.size() / 2;
+  for (size_t width = 1; width < rows.size(); width *= 2) {
+    Exprs next;
+    for (size_t k = 0; k < half; ++k) {
+      for (Op op : {Op::ZipLow, Op::ZipHigh}) next.push_back(b.let("zipped", apply(op, {rows[k], rows[k + half]})));
+    }
+    rows = std::move(next);
+  }
+  return rows;
+}
+
+}  // namespace
+
+std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target& target) {
+  const Stage& stage = group.stages[0];
+  if (group.stages.size() != 1 || stage.init || stage.loops.size() < 2 || stage.body->kind != StmtKind::Store ||
+      !loops_marked(stage, LoopMark::Serial).empty())
+    return std::nullopt;
+  const Expr& value = stage.body->args[0];
+  const Exprs reads = loads_in(value);
+  if (reads.size() != 1 || value->has_check || value->has_call ||
+      (!value.is(reads[0]) && !(value->op == Op::Cast && value[0].is(reads[0]))))
+    return std::nullopt;
+  const Buffer& source = reads[0]->buffer;
+  const Buffer& result = stage.body->buffer;
+  if (size_of(source->dtype) < 2 || size_of(source->dtype) > 4) return std::nullopt;
+
+  const Exprs offsets = offsets_in(stage.body, stage.loops);
+  Copy copy{stage.loops, offsets[0], offsets[1]};
+  copy.merge_loops();
+  const auto across = copy.take_unit_loop(copy.to);
+  const auto along = copy.take_unit_loop(copy.from);
+  const int lanes = target.lanes();
+  if (!across || !along || as_int(across->extent).value_or(lanes) < lanes ||
+      as_int(along->extent).value_or(lanes) < lanes)
+    return std::nullopt;
+
+  Builder b;
+  // The last tile of an axis steps back to fit, and writes some elements a second time.
+  const auto start_of = [&](const Expr& tile, const Loop& loop) {
+    return b.let("start", min(tile * lanes, loop.extent - lanes));
+  };
+  Exprs extents = extents_of(copy.loops);
+  extents.push_back(ceil_div(along->extent, lanes));
+  const Loop task{variable("task"), product(extents), LoopMark::Independent, LoopKind::Parallel};
+  const Stmt tiles = b.capture([&] {
+    b.loop(
+        task,
+        [&] {
+          const Exprs at = delinearize(task.var, extents);
+          for (size_t i = 0; i < copy.loops.size(); ++i) b.add(let(copy.loops[i].var, at[i]));
+          const auto flat = [&](const Buffer& buffer) {
+            return b.view(buffer->name, buffer->dtype, {product(buffer->shape)},
+                          address(buffer, Exprs(buffer->shape.size(), 0)));
+          };
+          const Buffer in = flat(source);
+          const Buffer out = flat(result);
+          const Expr i = start_of(at.back(), *along);
+          b.loop("tile", ceil_div(across->extent, lanes), LoopMark::Serial, [&](const Expr& tile) {
+            const Expr j = start_of(tile, *across);
+            const auto run_at = [&](const Expr& offset, int di, int dj) {
+              return ramp(Substitution({along->var, across->var}, {i + di, j + dj})(offset), 1, lanes);
+            };
+            Exprs rows;
+            for (int k = 0; k < lanes; ++k) rows.push_back(b.let("row", load(in, {run_at(copy.from, 0, k)})));
+            rows = transposed(b, rows);
+            for (int k = 0; k < lanes; ++k) b.store(out, {run_at(copy.to, k, 0)}, cast(result->dtype, rows[k]));
+          });
+        },
+        grain_for(across->extent * lanes * 2));
+  });
+  const Stmt body =
+      if_then((along->extent >= lanes) & (across->extent >= lanes), tiles, default_schedule(group, target).body);
+  return make_kernel(group.name, group.buffers, simplify(body), group.attributes);
+}
+
+}  // namespace treadle
