@@ -20,9 +20,10 @@ import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import CASES, ort_session
-from kernels import roi, tutorial
 from timing import print_table, race, relative_error
 from treadle import _compiler
+
+from kernels import roi, tutorial
 
 THREADS = (1, 2)
 

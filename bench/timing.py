@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class Timing:
         return f"{self.median * 1e3:.3g} ({self.low * 1e3:.3g} to {self.high * 1e3:.3g})"
 
 
-def race(engines: dict[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12) -> dict[str, Timing]:
+def race(engines: Mapping[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12) -> dict[str, Timing]:
     """The engines take turns in short blocks. A pause before each lets the last one's spinning threads go to sleep."""
     blocks: dict[str, list[list[float]]] = {name: [] for name in engines}
     for _ in range(rounds):

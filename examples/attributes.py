@@ -13,7 +13,7 @@ def make_graph(*, tagged: bool) -> td.Graph:
 
 
 def schedule(s: td.Schedule) -> None:
-    if s.attrs.get("myAttribute") != "valueToRead" or "conv" not in s.stages:
+    if s.attrs.get("myAttribute") != "valueToRead":
         return
     s.inline("pad")
     _n, co, h, w, ci, kh, kw = s.loops("conv")

@@ -1,4 +1,4 @@
-"""Corrupts one element of an internal tensor of an ONNX image classifier, and shows how far the logits move.
+"""Corrupts the largest element of a tensor inside an ONNX image classifier, and shows how far the logits move.
 
 Usage: fault_injection.py MODEL.onnx [TENSOR]. The default tensor is the result of the first Relu.
 """
@@ -12,7 +12,7 @@ import treadle as td
 
 def flip_exponent_bit(t: Any) -> None:
     """`t` is writable, and in the tensor's own logical layout, whichever one the compiler chose."""
-    t.view(np.uint32)[0, 5, 2, 2] ^= 1 << 30
+    t.view(np.uint32)[np.unravel_index(t.argmax(), t.shape)] ^= 1 << 30
 
 
 def first_relu(graph: td.Graph) -> str:

@@ -68,9 +68,9 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
       .def("concatenate", concatenate)
       .def("triangle", triangle);
   builder.def("take", take).def("gather_elements", gather_elements).def("nonzero", nonzero).def("cumsum", cumsum);
-  builder.def("mean", mean)
-      .def("matmul", matmul)
-      .def("conv", conv)
+  builder
+      .def("mean", mean)
+
       .def("max_pool", max_pool)
       .def("average_pool", average_pool);
   builder.def("softmax", softmax)
@@ -86,6 +86,14 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
               [](GraphBuilder& g, const Value& x, int64_t axis, const Expr& start, const Expr& end, const Expr& step) {
                 return slice(g, x, {{axis, g.to_index(start), g.to_index(end), g.to_index(step)}});
               });
+  // An empty dtype means none.
+  builder.def("matmul", [](GraphBuilder& g, const Value& a, const Value& b, std::string_view sum_dtype) {
+    return matmul(g, a, b, parse_dtype(sum_dtype));
+  });
+  builder.def("conv", [](GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, const Window& window,
+                         int64_t groups, std::string_view sum_dtype) {
+    return conv(g, x, weight, bias, window, groups, parse_dtype(sum_dtype));
+  });
   builder.def("pad", [](GraphBuilder& g, const Value& x, const Exprs& before, const Exprs& after, const Expr& fill,
                         int mode) { return pad(g, x, before, after, fill, static_cast<PadMode>(mode)); });
   builder.def("reduce", [](GraphBuilder& g, std::string_view op, const Value& x, const Ints& axes, bool keep) {

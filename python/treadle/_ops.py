@@ -69,7 +69,7 @@ def ones_like(x: Tensor, dtype: Any = None) -> Tensor:
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
-    bounds = [
+    bounds: list[Any] = [
         to_size(b) if isinstance(b, str) else b for b in ((0, start, step) if stop is None else (start, stop, step))
     ]
     name = _dtypes.result_dtype([[dtype_of_number(b) if is_number(b) else to_expr(b).dtype for b in bounds]])
@@ -144,7 +144,7 @@ def triu(x: Any, k: Any = 0) -> Tensor:
 
 def _indices(indices: Any) -> Tensor:
     tensor = to_tensor(indices)
-    return _math.astype(tensor, "int64") if tensor.dtype in ("uint8", "uint16", "uint32") else tensor  # type: ignore[no-any-return]
+    return _math.astype(tensor, "int64") if tensor.dtype in ("uint8", "uint16", "uint32") else tensor
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
@@ -205,25 +205,20 @@ def _slice(x: Tensor, axis: int, item: slice) -> Tensor:
 def matmul(a: Any, b: Any, *, out_dtype: Any = None) -> Tensor:
     """With `out_dtype`, narrow integers are summed in int32, and the result is converted."""
     with open_step("matmul"):
-        return converted(_tensor("matmul", *widened(promoted(a, b), out_dtype)), out_dtype)
+        a, b = promoted(a, b)
+        return converted(_tensor("matmul", a, b, sum_dtype(a.dtype, out_dtype)), out_dtype)
 
 
-def widened(operands: list[Tensor], out_dtype: Any) -> list[Tensor]:
-    """The factors of a sum of products, in the dtype that it is formed in."""
+def sum_dtype(dtype: str, out_dtype: Any) -> str:
+    """What products of `dtype` are summed in, on their way to `out_dtype`. Empty if that is not given."""
     if out_dtype is None:
-        return operands
-    dtype = operands[0].dtype
-    working = "int32" if dtype in ("bool", "int8", "uint8", "int16", "uint16") else _dtypes.accumulator(dtype)
+        return ""
     wanted = _dtypes.dtype_name(out_dtype)
-    return [
-        _math.astype(
-            x,
-            wanted
-            if wanted in ("int64", "float64") and (wanted == "float64" or dtype not in _dtypes.FLOATS)
-            else working,
-        )
-        for x in operands
-    ]
+    if wanted == "float64" or (wanted == "int64" and dtype not in _dtypes.FLOATS):
+        return wanted
+    return (
+        "int32" if dtype in ("int8", "uint8", "int16") else "int64" if dtype == "uint16" else _dtypes.accumulator(dtype)
+    )
 
 
 def converted(x: Tensor, dtype: Any) -> Tensor:
@@ -247,7 +242,7 @@ def _reduce(name: str, op: str, x: Any, axis: Any, keepdims: bool, init: Any) ->
 
 
 def sum(x: Any, axis: Any = None, *, keepdims: bool = False, init: Any = None) -> Any:
-    """Of a tensor over its axes, or of an expression over axes from `td.reduce_axis`. So are `prod`, `max` and `min`."""
+    """Of a tensor over its axes, or of an expression over `td.reduce_axis` axes. So are `prod`, `max` and `min`."""
     return _reduce("sum", "+", x, axis, keepdims, init)
 
 

@@ -228,7 +228,7 @@ class Schedule:
         ]
         if len(places) > 1:
             raise Error(
-                f'the stages {quoted(place[0] for place in places)} each have a loop "{loop}"; take it from s.loops(stage)'
+                f'the stages {quoted(place[0] for place in places)} each have a loop "{loop}"; take it from s.loops'
             )
         if not places:
             names = ", ".join(own.name for _, own in self._own_loops())

@@ -276,7 +276,7 @@ def let(value: Any, *, name: str = "t") -> Any:
 
 
 def alloc(shape: Any, dtype: Any, *, name: str = "scratch") -> View:
-    """Zeroed memory for the rest of the block, private to the thread. A shape of `()` makes a variable: `v[()] = ...`."""
+    """Zeroed memory for the rest of the block, private to the thread. The shape `()` makes a variable: `v[()] = x`."""
     sizes = to_shape(shape)
     buffer = native.buffer(name, _dtypes.dtype_name(dtype), natives(apply("max", size, to_index(0)) for size in sizes))
     emit_native(native.alloc(buffer), sizes)

@@ -174,7 +174,7 @@ def constant(value: Any, dtype: Any = None, *, name: str = "constant") -> Tensor
 def to_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return _ops().full((), value) if isinstance(value, Expr) else constant(value)  # type: ignore[no-any-return]
+    return _ops().full((), value) if isinstance(value, Expr) else constant(value)
 
 
 def use(step: Step, tensor: Any) -> Any:

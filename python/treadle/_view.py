@@ -50,12 +50,8 @@ class View:
 
     @property
     def strides(self) -> tuple[Any, ...]:
-        """In elements."""
-        if self._sources - {VARIES}:
-            raise Error(
-                f'the strides of "{self.name}" are chosen by the compiler, so only intrinsics and passes see them'
-            )
-        return tuple(from_size(self._buffer.strides[axis]) for axis in self._sizes)
+        """In elements. A tensor that a call reads is row-major."""
+        return tuple(from_size(self._buffer.strides[axis], self._sources - {VARIES}) for axis in self._sizes)
 
     @property
     def pointer(self) -> Expr:

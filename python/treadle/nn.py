@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle import _math, _ops
+from treadle import _dtypes, _math, _ops
 from treadle._error import as_integer
 from treadle._native import native
 from treadle._step import open_step
@@ -27,7 +27,7 @@ def _optional(x: Any, dtype: str) -> Any:
 
 
 def _window(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False) -> Any:
-    """Each option is a number, or one for each spatial axis. Padding may also list all the starts, then all the ends."""
+    """Each option is a number, or one for each spatial axis. Padding may also list the starts, then the ends."""
     rank = x.ndim - 2
 
     def per_axis(value: Any, what: str) -> list[int]:
@@ -57,19 +57,12 @@ def conv(
 ) -> Tensor:
     """`weight` is (outputs, C / groups, window...). With `out_dtype`, narrow integers are summed in int32."""
     with open_step("conv"):
-        x, weight = _ops.widened(_ops.promoted(x, weight), out_dtype)
-        window = _window(x, (), stride, padding, dilation)
+        x, weight = _ops.promoted(x, weight)
+        window, working = _window(x, (), stride, padding, dilation), _ops.sum_dtype(x.dtype, out_dtype)
         # A float bias joins integer sums only once they are converted.
-        is_late = bias is not None and _math.common_dtype([x, to_tensor(bias)]) != x.dtype
-        y = _ops.run(
-            "conv",
-            "conv",
-            x,
-            weight,
-            _optional(None if is_late else bias, x.dtype),
-            window,
-            as_integer(groups, "groups"),
-        )
+        is_late = bias is not None and _dtypes.category(to_tensor(bias).dtype) > _dtypes.category(working or x.dtype)
+        early = _optional(None if is_late else bias, working or x.dtype)
+        y = _ops.run("conv", "conv", x, weight, early, window, as_integer(groups, "groups"), working)
         return _ops.converted(y + _ops.reshape(bias, [-1] + [1] * (x.ndim - 2)) if is_late else y, out_dtype)
 
 

@@ -74,7 +74,8 @@ class HostWriter {
     const auto is_constant = [&](const Buffer& buffer) { return fused_.constants.contains(buffer); };
     const auto [implemented, preparations] = group.schedule ? implement(*group.schedule, is_constant, target_)
                                                             : implement(group.kernel, is_constant, target_);
-    const Kernel kernel = number_callees(run_user_passes(implemented, passes_, group.results));
+    const Kernel kernel =
+        number_callees(group.is_hook ? implemented : run_user_passes(implemented, passes_, group.results));
     for (const Preparation& preparation : preparations) {
       std::vector<Weights::Constant> operands;
       for (const Buffer& buffer : preparation.kernel.buffers)

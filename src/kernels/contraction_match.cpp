@@ -74,7 +74,7 @@ std::optional<Contraction> match_contraction(const StagedKernel& group, const Is
   if (!term || outer.empty() || finishing.init || !same(extents_of(outer), extents_of(finishing.loops)))
     return std::nullopt;
   const Expr start = summing.init->args[0];
-  if (has_effects(finishing.body) || summing.body->buffer != group.temporaries[0] ||
+  if (reads_buffer(term, group.temporaries[0]) || summing.body->buffer != group.temporaries[0] ||
       !same(start, number(start->dtype, 0)))
     return std::nullopt;
   const auto factors = find_factors(term, outer.back());

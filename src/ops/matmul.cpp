@@ -9,8 +9,8 @@
 namespace treadle::ops {
 namespace {
 
-/// The product in the accumulator's dtype.
-Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b) {
+/// The product in the dtype `working`.
+Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType working) {
   require_numeric(a);
   require_same_dtype({a, b});
   require_rank_at_least(a, 1);
@@ -32,7 +32,6 @@ Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b) {
   if (has_rows) names.emplace_back("i");
   if (has_columns) names.emplace_back("j");
   names.emplace_back("k");
-  const DType working = accumulator_type(a.dtype());
   return g.reduce(
       "matmul", shape, Op::Add, {depth},
       [&](Indices i, Indices k) {
@@ -51,14 +50,15 @@ Value scaled(GraphBuilder& g, const Value& x, double factor) {
 
 }  // namespace
 
-Value matmul(GraphBuilder& g, const Value& a, const Value& b) {
-  return astype(g, accumulate_product(g, a, b), a.dtype());
+Value matmul(GraphBuilder& g, const Value& a, const Value& b, std::optional<DType> sum_dtype) {
+  return astype(g, accumulate_product(g, a, b, sum_dtype.value_or(accumulator_type(a.dtype()))),
+                sum_dtype.value_or(a.dtype()));
 }
 
 Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, double alpha, double beta) {
   if (b.rank() != 2) fail("the second operand must be a matrix, but its shape is {}", str(b.shape()));
   require_same_dtype({a, b, c});
-  Value result = scaled(g, accumulate_product(g, a, b), alpha);
+  Value result = scaled(g, accumulate_product(g, a, b, accumulator_type(a.dtype())), alpha);
   if (c && beta != 0) {
     require_broadcastable(g, c, result.shape());
     const Value addend = scaled(g, astype(g, c, result.dtype()), beta);

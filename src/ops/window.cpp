@@ -97,9 +97,10 @@ Value pool(GraphBuilder& g, const std::string& name, const Value& x, const Geome
 
 }  // namespace
 
-Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups) {
+Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
+           std::optional<DType> sum_dtype) {
   require_numeric(x);
-  require_same_dtype({x, weight, bias});
+  require_same_dtype({x, weight, sum_dtype ? Value() : bias});
   require_rank_at_least(x, 3);
   if (weight.rank() != x.rank())
     fail("the input {} and the weight {} differ in rank", str(x.shape()), str(weight.shape()));
@@ -124,7 +125,7 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
   Ints channels_last = axis_range(1, x.rank());
   channels_last.push_back(0);
   const Value filter = is_depthwise ? transpose(g, weight, channels_last) : weight;
-  const DType working = accumulator_type(x.dtype());
+  const DType working = sum_dtype.value_or(accumulator_type(x.dtype()));
   Value result = g.reduce(
       "conv", joined({x.shape()[0], outputs}, geometry.positions), Op::Add, part(weight.shape(), 1),
       [&](Indices i, Indices k) {
@@ -135,7 +136,7 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
       geometry.loop_names({"n", "co"}, {"ci"}), channels_last_order(x.rank()));
   if (bias)
     result = g.compute("bias", result.shape(), [&](Indices i) { return result(i) + cast(working, bias({i[1]})); });
-  return astype(g, result, x.dtype());
+  return astype(g, result, sum_dtype.value_or(x.dtype()));
 }
 
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window) {

@@ -19,8 +19,10 @@ struct Window {
   bool ceil_mode = false;  ///< Keeps a last window that hangs over the end, if it starts before the end's padding.
 };
 
-/// `weight` is (outputs, channels / groups, window...), and gives the window's size. `bias` may be absent.
-Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups);
+/// `weight` is (outputs, channels / groups, window...), and gives the window's size. `bias` may be absent. With
+/// `sum_dtype`, the sums are formed in that, which the bias and the result have too.
+Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
+           std::optional<DType> sum_dtype = {});
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window);
 Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool count_padding);
 

@@ -29,8 +29,9 @@ std::vector<size_t> find_hosts(const Program& program) {
       }
     }
     if (readers.size() != 1 || *readers.begin() >= end_of_groups) continue;
-    const Attributes& theirs = std::get<Group>(program.steps[*readers.begin()]).plain.attributes;
-    if (group->plain.attributes.empty() || group->plain.attributes == theirs) hosts[i] = *readers.begin();
+    const auto& host = std::get<Group>(program.steps[*readers.begin()]);
+    if (!host.is_hook && (group->plain.attributes.empty() || group->plain.attributes == host.plain.attributes))
+      hosts[i] = *readers.begin();
   }
   return hosts;
 }
@@ -68,7 +69,7 @@ Program apply_schedules(Program program, const std::function<void(Schedule&)>& s
     if (auto* choice = std::get_if<Choice>(&steps[i])) {
       for (auto& arm : choice->arms) arm = std::make_shared<const Program>(apply_schedules(*arm, schedule));
     }
-    if (!std::holds_alternative<Group>(steps[i]) || hosts[i] != i) continue;
+    if (!std::holds_alternative<Group>(steps[i]) || hosts[i] != i || std::get<Group>(steps[i]).is_hook) continue;
     std::vector<const Group*> helpers;
     for (size_t j = 0; j < i; ++j) {
       if (hosts[j] == i) helpers.push_back(&std::get<Group>(steps[j]));

@@ -72,12 +72,13 @@ Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept) {
   for (const Node& node : graph.nodes) {
     if (node.as<Compute>() && std::ranges::all_of(node.inputs, is_fixed))
       computed_from_constants.insert(node.outputs[0].buffer);
-    // A 16-bit convolution ends in a cast, so it never matches and its weights are never rounded again.
+    // Weights of a narrower dtype than the scale are left alone: they would be rounded again.
     const bool is_norm =
         node.op == "batch_norm" && node.inputs.size() == 3 && is_fixed(node.inputs[1]) && is_fixed(node.inputs[2]);
     const Node* bias = is_norm ? sole_source(node, "bias") : nullptr;
     const Node* conv = is_norm ? sole_source(bias ? *bias : node, "conv") : nullptr;
-    if (const auto axis = conv ? channel_axis(*conv) : std::nullopt) {
+    if (const auto axis =
+            conv && conv->inputs[1].dtype() == node.inputs[1].dtype() ? channel_axis(*conv) : std::nullopt) {
       std::ranges::move(folded(*conv, bias, node, *axis), std::back_inserter(nodes));
     } else {
       nodes.push_back(node);

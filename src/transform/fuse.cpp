@@ -152,6 +152,7 @@ class ProgramWriter {
     }
     collect_buffers(group);
     group.plain = group.kernel;
+    group.is_hook = node.op == "hook";
     return group;
   }
 

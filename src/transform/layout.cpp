@@ -46,7 +46,10 @@ std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
 
 /// A value that is only ever read transposed is stored transposed, as long as its rows stay whole.
 std::vector<int> storage_order(const Value& value, const std::vector<int>& loops, const Uses& uses) {
-  if (uses.is_output(value)) return row_major(loops.size());
+  // A user's function may be given a pointer into it.
+  const auto takes_pointers = [](const Node* consumer) { return consumer->op != "hook" && has_effects(*consumer); };
+  if (uses.is_output(value) || std::ranges::any_of(uses.consumers(value), takes_pointers))
+    return row_major(loops.size());
   const Node* consumer = uses.sole_consumer(value);
   if (!consumer || consumer->op != "transpose" || loops.empty() || consumer->as<Compute>()->value->op != Op::Load)
     return loops;

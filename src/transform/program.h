@@ -17,6 +17,7 @@ struct Group {
   /// For schedules: the same work with a stage for each tensor, and each with all its logical loops in their order.
   StagedKernel plain;
   bool is_helper = false;  ///< Only users' computes and padding, which a schedule may want inside their consumer.
+  bool is_hook = false;    ///< No part of the model, so schedules and passes do not see it.
   std::optional<Schedule> schedule;  ///< A user's, of `plain`, which then replaces `kernel`.
 };
 

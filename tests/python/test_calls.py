@@ -8,6 +8,7 @@ import traceback
 import numpy as np
 import pytest
 import treadle as td
+
 from onnx import helper
 from support import assert_close, assert_equal, f32, i64, model_of, node, normal, session_of
 
@@ -93,7 +94,7 @@ def test_only_named_functions_are_saved(tmp_path):
     assert_equal(pickle.loads(pickle.dumps(named))(X), X * 2)
     with pytest.raises(td.Error, match='"print", so it cannot be saved'):
         td.compile(graph_of(lambda x, i, j: td.call(print))).save(tmp_path / "model.tdl")
-    with pytest.raises(td.Error, match='"test.absent", which td.register has not named'):
+    with pytest.raises(td.Error, match=r'"test\.absent", which td.register has not named'):
         td.compile(graph_of(lambda x, i, j: td.call("test.absent")))
 
 
@@ -106,6 +107,15 @@ def test_c_functions(tmp_path):
     graph = graph_of(lambda x, i, j: td.call(pick, x[i].pointer, j, np.int8(-1), dtype="float32"))
     td.compile(graph, schedule=lambda s: s.parallel("i")).save(tmp_path / "model.tdl")
     assert_equal(td.load(tmp_path / "model.tdl")(X), -X)
+
+    def after_a_convolution(x):
+        y = td.nn.conv(x, normal(5, 3, 1, 1))
+        return y, td.compute(
+            y.shape, lambda n, c, h, w: td.call(pick, y[n, c, h].pointer, w, np.int8(1), dtype="float32")
+        )
+
+    direct, through_pointers = td.jit(lambda x: [t + 0 for t in after_a_convolution(x)])(normal(1, 3, 4, 4))
+    assert_equal(through_pointers, direct)
     with pytest.raises(td.Error, match='cannot load the C function "absent"'):
         td.CFunction(tmp_path / "lib.so", "absent")
 

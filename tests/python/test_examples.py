@@ -16,6 +16,7 @@ import tensorize_roi_pool
 import torch
 import torchvision
 import treadle as td
+
 from support import assert_close, assert_equal, normal
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -74,3 +75,11 @@ def test_fault_injection(capsys):
 def test_each_step_of_the_tutorial(count):
     a = normal(fast_matmul.M, fast_matmul.K)
     assert_close(fast_matmul.compile_steps(count)(a), a @ fast_matmul.WEIGHT)
+
+
+@pytest.mark.parametrize("page", ["graphs", "schedules", "passes", "tutorial"])
+def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+    snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), re.DOTALL)
+    assert "assert" in "".join(snippets)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets), {})

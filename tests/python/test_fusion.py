@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 import treadle as td
+from treadle import _compiler
 
 from onnx import helper
-from treadle import _compiler
 from support import assert_close, f32, i64, kernels_run, model_of, node, normal, session_of
 
 

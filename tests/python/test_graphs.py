@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import treadle as td
+
 from support import assert_close, assert_equal, f32, i64, kernels_run, model_of, node, normal
 
 X, Y = normal(4, 6), normal(1, 6) + 3
@@ -70,6 +71,20 @@ def test_layers():
     y = F.batch_norm(F.conv2d(t(x), t(w), t(b), padding=1, groups=2), t(b), t(b * b), t(b), t(b))
     y = F.layer_norm(F.avg_pool2d(F.max_pool2d(y.relu(), 2), 2, 1), [3])
     assert_close(run(ours, x), F.linear(F.gelu(y), t(normal(5, 3)), t(normal(5))).softmax(-1).numpy(), 1e-4)
+
+
+def test_narrow_products_with_a_wide_result_are_one_tagged_kernel():
+    x, w = np.full((1, 3, 5, 5), 100, "i1"), np.full((4, 3, 3, 3), -100, "i1")
+    tagged = []
+
+    def function(x, w):
+        conv = td.nn.conv(x, w, np.full(4, 0.5, "f4"), padding=1, out_dtype="float32").with_attrs(tag="a")
+        return conv, td.matmul(x, x, out_dtype="int32")
+
+    conv, product = run(function, x, w, schedule=lambda s: s.attrs and tagged.append(len(s.loops())))
+    assert (conv[0, 0, 2, 2], conv.dtype) == (-269999.5, "float32")
+    assert_equal(product, np.full(x.shape, 50000, "i4"))
+    assert tagged == [7]
 
 
 def test_a_shape_that_only_the_data_knows():

@@ -11,6 +11,7 @@ import random
 import numpy as np
 import pytest
 import treadle as td
+
 from support import f32
 
 SEEDS = range(*map(int, os.environ.get("TREADLE_RANDOM_SCHEDULES", "0:360").split(":")))

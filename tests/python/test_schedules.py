@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import treadle as td
+
 from support import assert_close, assert_equal, f32, model_of, node, normal
 
 A, B = normal(12, 32), normal(32, 16) + 1

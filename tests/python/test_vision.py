@@ -3,6 +3,7 @@ import pytest
 import torch
 import torchvision
 import treadle as td
+
 from support import assert_close, assert_equal, f32, model_of, node, normal, session_of
 
 X = normal(2, 37, 20, 25)
