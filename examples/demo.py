@@ -4,6 +4,7 @@ import statistics
 import time
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx.numpy_helper
 import onnx.parser
 import onnxruntime
 import treadle as td
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from tokenizers import Tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -28,12 +29,18 @@ Feeds = dict[str, Any]
 
 
 def from_the_hub(texts: list[str]) -> tuple[str | bytes, Feeds]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    try:
+        # One quick question, since a download keeps retrying for a long time.
+        get_hf_file_metadata(hf_hub_url(REPOSITORY, "tokenizer.json"), timeout=20)
+        download = partial(hf_hub_download, REPOSITORY)
+    except Exception:
+        download = partial(hf_hub_download, REPOSITORY, local_files_only=True)
+    tokenizer = Tokenizer.from_file(download("tokenizer.json"))
     tokenizer.enable_padding()
     encoded = tokenizer.encode_batch(texts)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     feeds = {name: np.array([getattr(e, field) for e in encoded]) for name, field in fields.items()}
-    return hf_hub_download(REPOSITORY, "onnx/model.onnx"), feeds
+    return download("onnx/model.onnx"), feeds
 
 
 def built_in(texts: list[str]) -> tuple[str | bytes, Feeds]:
@@ -72,8 +79,8 @@ def main() -> None:
     try:
         source, feeds = from_the_hub([QUESTION, *SENTENCES])
         name = REPOSITORY
-    except Exception as error:
-        print(f"Hugging Face is out of reach ({type(error).__name__}), so this uses a small built-in model.")
+    except OSError:
+        print("Hugging Face is out of reach, so this uses a small built-in model.")
         source, feeds = built_in([QUESTION, *SENTENCES])
         name = "the built-in model"
 

@@ -67,6 +67,13 @@ class _Reduction:
     init: Expr | None
     results: list[Any]
 
+    def uses(self, axis: ReduceAxis) -> bool:
+        """Whether it depends on an axis that is not its own."""
+        parts = [*self.terms, *(own._extent for own in self.axes), *([] if self.init is None else [self.init])]
+        inner = {source for part in parts for source in part._sources if isinstance(source, _Reduction)}
+        is_used = any(part._expr.uses(axis._var._expr) for part in parts) or any(other.uses(axis) for other in inner)
+        return is_used and all(own is not axis for own in self.axes)
+
 
 def _reduce(reducer: Any, terms: list[Expr], axis: Any, init: Expr | None) -> list[Expr]:
     axes = list(axis) if isinstance(axis, tuple | list) else [axis]
@@ -140,23 +147,28 @@ class _Definition:
         self.loops = list(zip(natives(axes), use_exprs(step, shape), strict=True))
         self.values: dict[_Reduction, list[Any]] = {}
 
-    def resolve(self, expr: Expr) -> Any:
+    def resolve(self, expr: Expr, around: tuple[ReduceAxis, ...] = ()) -> Any:
+        """`around` has the axes of the reductions that `expr` is inside."""
         use_sources(self.step, expr._sources)
         result = expr._expr
         for pending in sorted((s for s in expr._sources if isinstance(s, _Reduction)), key=lambda r: r.results[0].hash):
-            elements = [
-                native.load(value.buffer, natives(self.axes)) for value in self.reduce(pending, f"{self.name}.reduce")
-            ]
-            result = result.substitute(pending.results, elements)
+            # An inner reduction is a tensor over the outer axes that it uses, too.
+            outer = tuple(axis for axis in around if pending.uses(axis))
+            indices = natives([*self.axes, *(axis._var for axis in outer)])
+            values = self.reduce(pending, f"{self.name}.reduce", outer)
+            result = result.substitute(pending.results, [native.load(value.buffer, indices) for value in values])
         return result
 
-    def reduce(self, pending: _Reduction, name: str) -> list[Any]:
+    def reduce(self, pending: _Reduction, name: str, outer: tuple[ReduceAxis, ...] = ()) -> list[Any]:
         if pending not in self.values:
-            loops = [(axis._var._expr, self.resolve(axis._extent)) for axis in pending.axes]
-            terms = [self.resolve(term) for term in pending.terms]
-            init = None if pending.init is None else self.resolve(pending.init)
+            if any(VARIES in axis._extent._sources for axis in outer):
+                raise Error("a reduction can be inside another only if that one has the same length for every element")
+            axes = self.loops + [(axis._var._expr, self.resolve(axis._extent)) for axis in outer]
+            loops = [(axis._var._expr, self.resolve(axis._extent, outer)) for axis in pending.axes]
+            terms = [self.resolve(term, (*outer, *pending.axes)) for term in pending.terms]
+            init = None if pending.init is None else self.resolve(pending.init, outer)
             self.values[pending] = self.named(
-                self.step.builder.user_compute(self.loops, loops, terms, pending.reducer, init), name
+                self.step.builder.user_compute(axes, loops, terms, pending.reducer, init), name
             )
         return self.values[pending]
 

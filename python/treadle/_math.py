@@ -139,9 +139,9 @@ def greater_equal(a: Any, b: Any) -> Any:
     return less_equal(b, a)
 
 
-def _nonzero(divisor: Expr) -> Expr:
-    if VARIES not in divisor._sources and divisor.op != "const":
-        return divisor  # A size is 0 only where there is nothing to compute.
+def _divisor(dividend: Expr, divisor: Expr) -> Expr:
+    if VARIES not in dividend._sources | divisor._sources and divisor.op != "const":
+        return divisor  # Among sizes, 0 over 0 is an empty dimension.
     return wrap(native.checked((divisor != 0)._expr, divisor._expr, "integer division by zero"), [divisor])
 
 
@@ -153,7 +153,7 @@ def _choose(condition: Expr, a: Any, b: Expr) -> Expr:
 def remainder(a: Expr, b: Expr) -> Expr:
     """Has the sign of `b`."""
     if a.dtype not in _dtypes.FLOATS:
-        return apply("%", a, _nonzero(b))
+        return apply("%", a, _divisor(a, b))
     rest = apply("trunc_mod", a, b)
     return _choose((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
@@ -161,7 +161,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
 @_elementwise()
 def floor_divide(a: Expr, b: Expr) -> Expr:
     if a.dtype not in _dtypes.FLOATS:
-        return apply("/", a, _nonzero(b))
+        return apply("/", a, _divisor(a, b))
     # As in NumPy: the exact multiple of `b`, not the floor of a quotient that may have rounded up.
     rest = apply("trunc_mod", a, b)
     whole = apply("round", (a - rest) / b)

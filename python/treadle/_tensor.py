@@ -102,10 +102,13 @@ class Tensor(Operators):
             return self._view()[key]
         return self._by("index", key)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __len__(self) -> int:
         if self.ndim == 0 or not isinstance(self.shape[0], int):
-            raise Error(f"only a tensor whose first dimension is fixed can be unpacked, not {self!r}")
-        return (self[i] for i in range(self.shape[0]))
+            raise Error(f"{self!r} has no fixed first dimension for Python to count or unpack; use its shape")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
         raise Error(f"{self!r} has no value until the model runs, so Python cannot branch on it; use td.where")

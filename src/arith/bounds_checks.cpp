@@ -64,7 +64,9 @@ class Checker {
     Exprs args;
     for (const Expr& arg : e->args) {
       const bool is_branch = e->op == Op::If && !args.empty();
-      args.push_back(is_branch ? check({arg}, scope.under(args.size() == 1 ? e[0] : ~e[0]))[0]
+      // What a branch checks holds only there.
+      auto in_branch = is_branch ? done : std::unordered_map<const ExprNode*, Expr>();
+      args.push_back(is_branch ? check(arg, scope.under(args.size() == 1 ? e[0] : ~e[0]), in_branch)
                                : check(arg, scope, done));
     }
     if (e->op == Op::Load) args = check_access(e->buffer, args, scope, "reads");

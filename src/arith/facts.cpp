@@ -8,6 +8,9 @@
 namespace treadle {
 namespace {
 
+/// Beyond this size, an expression is not worth looking into.
+constexpr uint32_t kTooLarge = 2000;
+
 /// The atom to reason about first: the one with the newest variable.
 Expr newest_atom(const Polynomial& p) {
   Expr newest;
@@ -78,7 +81,7 @@ void Facts::define(const Expr& var, const Expr& value) {
 }
 
 void Facts::assume(const Expr& condition) {
-  if (condition->has_load || condition->has_call || condition->lanes != 1) return;
+  if (condition->has_load || condition->has_call || condition->lanes != 1 || condition->size > kTooLarge) return;
   if (condition->op == Op::And) {
     assume(condition[0]);
     assume(condition[1]);
@@ -181,7 +184,6 @@ Interval Facts::structural_range(const Expr& e) const {
 Interval Facts::range(const Expr& e) const {
   if (e->op == Op::Const && !is_float(e->dtype) && e->dtype != DType::U64) return Interval::point(e->value.i);
   if (e->dtype != DType::I64 || e->lanes != 1) return range_of_type(e->dtype);
-  constexpr uint32_t kTooLarge = 2000;
   const Interval result = e->size > kTooLarge ? Interval{} : structural_range(e);
   const Known* known = find(e);
   return known ? result.intersect(known->range) : result;

@@ -10,6 +10,9 @@
 namespace treadle {
 namespace {
 
+/// The rules walk their operands as trees, and a few shared nodes can make a huge one.
+constexpr uint32_t kTooLarge = 4000;
+
 bool is_index(const Expr& e) { return e->dtype == DType::I64 && e->lanes == 1; }
 
 bool is_float_constant(const Expr& e, double value) {
@@ -31,7 +34,9 @@ class Simplifier {
   Expr run(const Expr& e) {
     if (e->op == Op::Const) return e;
     if (const auto found = done_.find(e.get()); found != done_.end()) return found->second.second;
-    Expr result = is_index(e) && is_ring_operation(e) && !e->has_call ? recombine(expand(e)).expr() : run_on_atom(e);
+    Expr result = is_index(e) && is_ring_operation(e) && !e->has_call && e->size <= kTooLarge
+                      ? recombine(expand(e)).expr()
+                      : run_on_atom(e);
     done_[e.get()] = {e, result};
     return result;
   }
@@ -85,7 +90,7 @@ class Simplifier {
     args.reserve(e->args.size());
     for (const Expr& arg : e->args) args.push_back(run(arg));
     Expr result = with_args(e, std::move(args));
-    if (result->has_call) return result;
+    if (result->has_call || result->size > kTooLarge) return result;
     if (result->op == e->op && result->lanes == 1) result = apply_rules(result);
     if (result->op == Op::Const) return result;
     if (const Expr known = facts_.replacement(result)) return run(known);

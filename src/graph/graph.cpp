@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "ir/printer.h"
+#include "ir/sharing.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -11,12 +12,15 @@ namespace treadle {
 
 Stage stage_of(const Compute& compute, const Buffer& output) {
   const Exprs at = vars_of(compute.axes);
-  Stage stage{output->name, compute.axes, {}, store(output, at, compute.value)};
-  if (compute.reduction.empty()) return stage;
+  Stage stage{output->name, compute.axes};
+  if (compute.reduction.empty()) {
+    stage.body = name_shared_parts(store(output, at, compute.value));
+    return stage;
+  }
   stage.loops.insert(stage.loops.end(), compute.reduction.begin(), compute.reduction.end());
   stage.reducer = compute.custom ? compute.custom : Reducer::of(compute.reducer, output->dtype);
   stage.init = store(output, at, compute.init ? compute.init : stage.reducer->identity[0]);
-  stage.body = stage.reducer->update({output}, at, {compute.value});
+  stage.body = name_shared_parts(stage.reducer->update({output}, at, {compute.value}));
   return stage;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arith/bounds_checks.h"
+#include "ir/sharing.h"
 #include "ir/verifier.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -45,7 +46,7 @@ Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<
   const Stage stage{results[0].name(),
                     loops,
                     Reducer::assign(targets, at, (*custom)->identity),
-                    (*custom)->update(targets, at, code->args),
+                    name_shared_parts((*custom)->update(targets, at, code->args)),
                     {},
                     *custom};
   g.add_loops("compute", results, {{stage}, {}});
@@ -67,8 +68,8 @@ void user_loops(GraphBuilder& g, const Values& outputs, const Stmt& body) {
         {output.name() + ".zero", axes, {}, store(output.buffer, vars_of(axes), number(output.dtype(), 0))});
   }
   // The outer loops become the stage's own, which a schedule can reach.
-  Stage& stage =
-      loops.stages.emplace_back(Stage{outputs[0].name(), {}, {}, check_bounds(body, g.facts(), g.origin.place)});
+  Stage& stage = loops.stages.emplace_back(
+      Stage{outputs[0].name(), {}, {}, name_shared_parts(check_bounds(body, g.facts(), g.origin.place))});
   stage.loops = peel_off(stage.body, [](const Stmt& s) {
     return s->mark == LoopMark::Serial && s->loop_kind == LoopKind::Plain && !s->args[0]->has_load &&
            !s->args[0]->has_call;

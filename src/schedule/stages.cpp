@@ -151,7 +151,8 @@ const Stage& Schedule::movable_stage(const std::string& step, size_t stage) cons
 void Schedule::inline_stage(size_t stage) {
   const std::string step = fmt::format("inline({})", kernel_.stages.at(stage).name);
   const Stage producer = movable_stage(step, stage);
-  if (producer.init || producer.body->kind != StmtKind::Store) fail("{}: a reduction cannot be inlined", step);
+  if (producer.init || producer.body->kind != StmtKind::Store)
+    fail("{}: a reduction cannot be inlined, nor can a very large expression", step);
   const Buffer& result = producer.body->buffer;
   if (std::ranges::count(kernel_.temporaries, result) == 0)
     fail("{}: other kernels or the caller need its result", step);

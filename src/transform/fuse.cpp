@@ -3,6 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "ir/sharing.h"
 #include "transform/grouping.h"
 #include "transform/program.h"
 
@@ -227,7 +228,7 @@ class ProgramWriter {
       }
       if (const Buffer target = target_of(member, group)) body.push_back(store(target, at, value));
     }
-    stage.body = block(body);
+    stage.body = name_shared_parts(block(body));
     return stage;
   }
 

@@ -180,6 +180,25 @@ def test_reducers():
         assert_close(actual, expected)
 
 
+def test_reductions_nest():
+    def function(x):
+        r, k = td.reduce_axis(4), td.reduce_axis(6)
+        return td.compute((2,), lambda i: td.max(td.sum(x[r, k] * (i + 1), axis=k) - td.min(x[0, k], axis=k), axis=r))
+
+    assert_close(run(function, X), f32([1, 2]) * X.sum(1).max() - X[0].min())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_value_that_is_fed_back_many_times(dtype):
+    def iterate(m, z):
+        for _ in range(60):
+            z = m.where(z * z < 50, z * z + 1, z // 3 - z // 2)
+        return z
+
+    x = np.arange(100).astype(dtype)
+    assert_equal(run(lambda x: td.compute(x.shape, lambda i: iterate(td, x[i])), x), iterate(np, x))
+
+
 def test_the_loop_builder():
     x = td.input("x", ("n",), "int32")
 
