@@ -121,7 +121,7 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
 }  // namespace
 
 void bind_graph(nb::module_& m) {
-  nb::class_<Handle<ReducerPointer>>(m, "Reducer");
+  const nb::class_<Handle<ReducerPointer>> opaque_reducer(m, "Reducer");
   m.def("reducer", [](Exprs left, Exprs right, Exprs combined, Exprs identity) {
     return std::make_shared<const Reducer>(
         Reducer{std::move(left), std::move(right), std::move(combined), std::move(identity)});

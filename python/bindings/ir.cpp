@@ -80,7 +80,7 @@ void bind_expressions(nb::module_& m) {
     return call(callee, dtype_named(dtype), args, lanes);
   });
 
-  nb::class_<Handle<CalleePointer>>(m, "Callee");
+  const nb::class_<Handle<CalleePointer>> opaque_callee(m, "Callee");
   m.def(
       "callee",
       [](int kind, std::string name, std::string library, std::vector<std::string> features, const nb::object& object,

@@ -33,7 +33,7 @@ struct Copy {
     const auto found = std::ranges::find_if(
         loops, [&](const Loop& loop) { return is_int(linear_coefficient(offset, loop.var).value_or(Expr()), 1); });
     if (found == loops.end()) return std::nullopt;
-    const Loop loop = *found;
+    Loop loop = std::move(*found);
     loops.erase(found);
     return loop;
   }
