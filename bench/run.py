@@ -20,10 +20,9 @@ import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import CASES, ort_session
+from single_kernels import roi, tutorial
 from timing import print_table, race, relative_error
 from treadle import _compiler
-
-from kernels import roi, tutorial
 
 THREADS = (1, 2)
 
@@ -62,12 +61,21 @@ def matmul() -> None:
         ours = partial(td.compile(model, threads=threads), x)
         peer = partial(ort_session(model.SerializeToString(), threads, {}).run, None, {"x": x})
         relative_error(ours(), peer()[0])
-        before = _compiler.measure_peak_flops("native", threads)
-        times = race({"ours": ours, "peer": peer})
-        peak = max(before, _compiler.measure_peak_flops("native", threads))
+        # The peak moves with the clock and with other tenants, so each round is held to the peak measured just before.
+        rounds = [
+            (_compiler.measure_peak_flops("native", threads), race({"ours": ours, "peer": peer}, 1)) for _ in range(21)
+        ]
         bandwidth = _compiler.measure_bandwidth("native", threads, 512 << 20)
-        shares = [f"{2 * 128 * 768 * 3072 / times[engine].median / peak:.0%}" for engine in times]
-        rows.append([threads, f"{peak / 1e9:.0f}", f"{bandwidth / 1e9:.0f}", times["ours"], *shares])
+        row: list[object] = [
+            threads,
+            f"{statistics.median(peak for peak, _ in rounds) / 1e9:.0f}",
+            f"{bandwidth / 1e9:.0f}",
+        ]
+        row.append(f"{statistics.median(times['ours'].median for _, times in rounds) * 1e3:.2f}")
+        for engine in ("ours", "peer"):
+            shares = [2 * 128 * 768 * 3072 / times[engine].median / peak for peak, times in rounds]
+            row.append(f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})")
+        rows.append(row)
     header = ["Threads", "FMA peak, GFLOP/s", "DRAM, GB/s", "Treadle, ms", "Share of peak", "ONNX Runtime's share"]
     print_table("A 128 x 768 x 3072 matrix product", header, rows)
 

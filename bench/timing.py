@@ -23,7 +23,10 @@ class Timing:
         return statistics.median(mine / theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True))
 
     def __str__(self) -> str:
-        return f"{self.median * 1e3:.3g} ({self.low * 1e3:.3g} to {self.high * 1e3:.3g})"
+        median, low, high = (
+            f"{s * 1e3:.0f}" if s >= 0.1 else f"{s * 1e3:.3g}" for s in (self.median, self.low, self.high)
+        )
+        return f"{median} ({low} to {high})"
 
 
 def race(engines: Mapping[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12) -> dict[str, Timing]:
