@@ -20,6 +20,7 @@ import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import CASES, ort_session
+from irregular import irregular
 from single_kernels import roi, tutorial
 from timing import print_table, race, relative_error
 from treadle import _compiler
@@ -130,7 +131,14 @@ def startup() -> None:
     print_table("Peak resident memory, in MB", ["Model", "Treadle, saved model", "ONNX Runtime", "Ratio"], memory)
 
 
-SECTIONS = {"latency": latency, "matmul": matmul, "tutorial": tutorial, "roi": roi, "startup": startup}
+SECTIONS = {
+    "latency": latency,
+    "matmul": matmul,
+    "tutorial": tutorial,
+    "roi": roi,
+    "irregular": irregular,
+    "startup": startup,
+}
 
 
 def main(names: list[str]) -> None:

@@ -8,10 +8,13 @@
 #include "ops/gather.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
+#include "ops/nms.h"
 #include "ops/normalization.h"
 #include "ops/reduction.h"
 #include "ops/roi.h"
 #include "ops/scan.h"
+#include "ops/sort.h"
+#include "ops/sparse.h"
 #include "ops/window.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -30,11 +33,11 @@ std::vector<Loop> to_loops(const Axes& axes, LoopMark mark) {
 }
 
 /// A symbol that nothing binds can only come from a mistake in Python, such as a loop variable that has leaked.
-void require_closed(const Graph& graph) {
-  Exprs bound;
+void require_closed(const Graph& graph, Exprs bound = {}) {
   for (const Value& input : graph.inputs) bound.insert(bound.end(), input.shape().begin(), input.shape().end());
   for (const Node& node : graph.nodes) {
     std::ranges::copy(bound_symbols(node), std::back_inserter(bound));
+    if (const auto* repeat = node.as<Repeat>()) require_closed(*repeat->body, joined(bound, {repeat->iteration}));
     Stmts code;
     if (const auto* require = node.as<Require>()) code.push_back(invoke("", {require->check}));
     if (const auto* bind = node.as<Bind>()) code.push_back(invoke("", {bind->value}));
@@ -46,6 +49,36 @@ void require_closed(const Graph& graph) {
            node.origin.place.empty() ? "" : ": ", quote(var->text));
     }
   }
+}
+
+/// A loop over the first axis of `sequences`, whose body is `fragments`. Its `inputs` stand for the carried values and
+/// then a slice of each sequence, and its `outputs` are the next carried values and then those to stack.
+Values repeat(GraphBuilder& g, const Expr& length, bool reverse, const Values& initial, const Values& sequences,
+              const Values& inputs, const std::vector<const Graph*>& fragments, const Values& outputs) {
+  for (const Value& sequence : sequences) {
+    g.require(sequence.rank() > 0 ? eq(sequence.shape()[0], length) : false,
+              "it takes {} steps, but a sequence has the shape {}", {length, sequence.shape()});
+  }
+
+  Values results = g.repeat(length, initial, [&](GraphBuilder& inner, const Expr& iteration, const Values& carried) {
+    Replay replay(inner);
+    replay.captures = true;
+    for (size_t i = 0; i < carried.size(); ++i) replay.replace(inputs[i], carried[i]);
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      const auto element = [&](Indices at) {
+        return sequences[i](joined({reverse ? length - 1 - iteration : iteration}, at));
+      };
+      replay.replace(inputs[carried.size() + i], inner.compute("step", part(sequences[i].shape(), 1), element));
+    }
+    for (const Graph* fragment : fragments) replay.run(fragment->nodes);
+    GraphBuilder::Iteration next;
+    for (const Value& output : outputs)
+      (next.carried.size() < carried.size() ? next.carried : next.stacked).push_back(replay.value(output));
+    return next;
+  });
+  for (size_t i = initial.size(); reverse && i < results.size(); ++i)
+    results[i] = slice(g, results[i], {{0, -1, -kMaxSize, -1}});
+  return results;
 }
 
 void bind_ops(nb::class_<GraphBuilder>& builder) {
@@ -67,7 +100,24 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
       .def("split", split)
       .def("concatenate", concatenate)
       .def("triangle", triangle);
-  builder.def("take", take).def("gather_elements", gather_elements).def("nonzero", nonzero).def("cumsum", cumsum);
+  builder.def("take_at", take_at).def("gather_elements", gather_elements).def("gather_nd", gather_nd);
+  builder.def("nonzero", nonzero).def("mask_indices", mask_indices).def("masked_select", masked_select);
+  builder.def("compress", compress)
+      .def("repeat_slices", repeat_slices)
+      .def("topk", topk)
+      .def("unique", unique)
+      .def("nms", nms);
+  builder.def("cumsum", cumsum).def("cumprod", cumprod).def("associative_scan", associative_scan);
+  nb::class_<Sparse>(builder, "Sparse").def(nb::init<Value, Value, Value, Exprs>());
+  builder.def("check_sparse", check_sparse).def("transpose_sparse", transpose_sparse).def("to_dense", to_dense);
+  builder.def("sparse_matmul", sparse_matmul).def("sparse_conv", sparse_conv);
+  // An empty name means no reducer.
+  const auto reducer = [](std::string_view op) { return op.empty() ? std::nullopt : std::optional(op_named(op)); };
+  builder.def("scatter_elements",
+              [=](GraphBuilder& g, const Value& x, const Value& indices, const Value& updates, int64_t axis,
+                  std::string_view op) { return scatter_elements(g, x, indices, updates, axis, reducer(op)); });
+  builder.def("scatter_nd", [=](GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
+                                std::string_view op) { return scatter_nd(g, x, indices, updates, reducer(op)); });
   builder
       .def("mean", mean)
 
@@ -130,6 +180,7 @@ void bind_graph(nb::module_& m) {
   nb::class_<Value>(m, "Value")
       .def(nb::init<>())
       .def("__init__", [](Value* value, const Buffer& buffer) { new (value) Value{buffer}; })
+      .def_rw("sparse_shape", &Value::sparse_shape)
       .def_prop_ro("buffer", [](const Value& value) { return value.buffer; });
 
   nb::class_<GraphBuilder> builder(m, "Builder");
@@ -149,6 +200,8 @@ void bind_graph(nb::module_& m) {
            })
       .def("declare", [](GraphBuilder& g, const std::string& name, std::string_view dtype,
                          const Exprs& shape) { return g.declare(name, dtype_named(dtype), shape); })
+      .def("element", &GraphBuilder::element)
+      .def("repeat", repeat)
       .def("finish_fragment", &GraphBuilder::finish_fragment)
       .def("finish",
            [](GraphBuilder& g, const std::vector<std::pair<std::string, Value>>& named, const Attributes& metadata) {

@@ -15,8 +15,8 @@ namespace {
 using namespace nb::literals;
 
 constexpr std::string_view kLeaves[] = {"const", "var", "load", "address", "call", "check", "cast", "bitcast"};
-constexpr std::string_view kStmtKinds[] = {"block", "for",   "if",           "let",      "alloc",
-                                           "view",  "store", "masked_store", "evaluate", "invoke"};
+constexpr std::string_view kStmtKinds[] = {"block", "for",          "if",       "let",    "alloc", "view",
+                                           "store", "masked_store", "evaluate", "invoke", "while"};
 
 std::string_view name_of(Op op) {
   if (op <= Op::Bitcast) return kLeaves[static_cast<int>(op)];

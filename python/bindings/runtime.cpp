@@ -12,14 +12,17 @@
 namespace treadle::python {
 namespace {
 
+nb::tuple to_tuple(const std::vector<Dimension>& dimensions) {
+  nb::list shape;
+  for (const Dimension& d : dimensions) shape.append(d.size >= 0 ? nb::object(nb::int_(d.size)) : to_python(d.name));
+  return nb::tuple(shape);
+}
+
 nb::list describe(const std::vector<TensorInfo>& tensors) {
   nb::list list;
-  for (const TensorInfo& tensor : tensors) {
-    nb::list shape;
-    for (const Dimension& d : tensor.shape)
-      shape.append(d.size >= 0 ? nb::object(nb::int_(d.size)) : to_python(d.name));
-    list.append(nb::make_tuple(to_python(tensor.name), to_python(str(tensor.dtype)), nb::tuple(shape)));
-  }
+  for (const TensorInfo& tensor : tensors)
+    list.append(nb::make_tuple(to_python(tensor.name), to_python(str(tensor.dtype)), to_tuple(tensor.shape),
+                               to_tuple(tensor.sparse_shape)));
   return list;
 }
 
@@ -67,6 +70,44 @@ nb::list run(const Model& model, const nb::list& inputs, const nb::list& out, st
   for (const Tensor& tensor : arguments.run(model))
     results.append(tensor.bytes.data() ? to_python(tensor) : nb::none());
   return results;
+}
+
+/// The dtype of a buffer in the machine's byte order, by its format in Python's buffer protocol.
+std::optional<DType> plain_dtype(const Py_buffer& buffer) {
+  constexpr std::string_view kLetters = "?bhilBHILefd";
+  using enum DType;
+  constexpr DType kTypes[] = {Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64};
+  const std::string_view format = buffer.format;
+  const size_t found = format.size() == 1 ? kLetters.find(format[0]) : std::string_view::npos;
+  return found == std::string_view::npos ? std::nullopt : std::optional(kTypes[found]);
+}
+
+/// The short way for the usual call: a contiguous NumPy array for each input. For anything else it returns None.
+nb::object call(const Model& model, const nb::tuple& arrays) {
+  static const nb::handle kArrayType = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
+  if (arrays.size() != model.signature().inputs.size()) return nb::none();
+  std::vector<TensorView> inputs;
+  for (nb::handle array : arrays) {
+    Py_buffer buffer;
+    if (!array.type().is(kArrayType)) return nb::none();
+    if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+      PyErr_Clear();
+      return nb::none();
+    }
+    const auto dtype = plain_dtype(buffer);
+    if (dtype) inputs.push_back({*dtype, {buffer.shape, buffer.shape + buffer.ndim}, {}, buffer.buf});
+    // The tuple keeps the array, and so its memory, alive.
+    PyBuffer_Release(&buffer);
+    if (!dtype) return nb::none();
+  }
+  const std::vector<Tensor> results = [&] {
+    const nb::gil_scoped_release unlocked;
+    return model.run(inputs);
+  }();
+  if (results.size() == 1) return to_python(results[0]);
+  nb::list all;
+  for (const Tensor& result : results) all.append(to_python(result));
+  return nb::tuple(all);
 }
 
 nb::list profile(const Model& model, const nb::list& inputs) {
@@ -163,6 +204,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
   nb::class_<Model>(m, "Model")
       .def("__init__", create_model, "image"_a, "threads"_a.none(), "functions"_a)
       .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none())
+      .def("call", call)
       .def("profile", profile)
       .def_prop_ro("threads", &Model::threads);
 }

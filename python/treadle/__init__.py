@@ -5,12 +5,23 @@
 >>> logits = model(image)
 """
 
-from treadle import ir, nn, vision
+from treadle import ir, nn, sparse, vision
 from treadle._calls import CFunction, LLVMIntrinsic, call
 from treadle._compile import compile, from_onnx, lower
 from treadle._compute import compute, loops, reduce_axis, reducer
 from treadle._error import Error
 from treadle._graph import Graph, Node
+from treadle._indexing import (
+    compress,
+    gather_elements,
+    gather_nd,
+    masked_select,
+    nonzero,
+    repeat,
+    scatter_elements,
+    scatter_nd,
+    take,
+)
 from treadle._intrinsic import Intrinsic
 from treadle._jit import jit
 from treadle._math import (
@@ -69,16 +80,13 @@ from treadle._ops import (
     argmin,
     broadcast_to,
     concatenate,
-    cumsum,
     expand_dims,
     flatten,
     full,
-    gather_elements,
     matmul,
     max,
     mean,
     min,
-    nonzero,
     ones,
     ones_like,
     pad,
@@ -87,7 +95,6 @@ from treadle._ops import (
     squeeze,
     stack,
     sum,
-    take,
     tile,
     transpose,
     tril,
@@ -96,7 +103,9 @@ from treadle._ops import (
     zeros_like,
 )
 from treadle._registry import register
+from treadle._scan import associative_scan, cumprod, cumsum, scan
 from treadle._schedule import Loop, Schedule
+from treadle._sorting import argsort, sort, topk, unique
 from treadle._tensor import Tensor, constant, input
 from treadle._trace import Trace
 
@@ -122,6 +131,8 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
+    "associative_scan",
     "astype",
     "bitwise_and",
     "bitwise_or",
@@ -131,10 +142,12 @@ __all__ = [
     "ceil",
     "clip",
     "compile",
+    "compress",
     "compute",
     "concatenate",
     "constant",
     "cos",
+    "cumprod",
     "cumsum",
     "divide",
     "equal",
@@ -147,6 +160,7 @@ __all__ = [
     "from_onnx",
     "full",
     "gather_elements",
+    "gather_nd",
     "greater",
     "greater_equal",
     "input",
@@ -166,6 +180,7 @@ __all__ = [
     "logical_xor",
     "loops",
     "lower",
+    "masked_select",
     "matmul",
     "max",
     "maximum",
@@ -187,12 +202,18 @@ __all__ = [
     "reducer",
     "register",
     "remainder",
+    "repeat",
     "reshape",
     "right_shift",
     "round",
+    "scan",
+    "scatter_elements",
+    "scatter_nd",
     "sigmoid",
     "sign",
     "sin",
+    "sort",
+    "sparse",
     "sqrt",
     "squeeze",
     "stack",
@@ -201,9 +222,11 @@ __all__ = [
     "take",
     "tanh",
     "tile",
+    "topk",
     "transpose",
     "tril",
     "triu",
+    "unique",
     "vision",
     "where",
     "zeros",

@@ -53,6 +53,17 @@ def _share_torch(tensor: Any, place: str) -> Any:
     return tensor.detach()
 
 
+def from_torch(tensor: Any) -> Any:
+    """A dense tensor as a NumPy array, which shares its memory if it is on the CPU."""
+    tensor = tensor.detach().cpu().resolve_neg()
+    torch = sys.modules["torch"]
+    return (
+        tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        if tensor.dtype == torch.bfloat16
+        else tensor.numpy()
+    )
+
+
 def to_input(value: Any, dtype: np.dtype[Any], place: str) -> Any:
     """What the runtime can borrow: `value` itself, wherever DLPack can describe it."""
     if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.flags.aligned:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from treadle import _ops, _sparse
 from treadle._error import Error, quoted
 from treadle._native import native
 from treadle._step import Step, assemble, decode_attributes, open_step
@@ -38,21 +39,68 @@ def _output_names(outputs: list[Tensor]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
 
 
+def _declared_inputs(graph: Any) -> Iterator[tuple[str, list[Any]]]:
+    """Each input's name, and its native values: one, or the parts of a sparse tensor."""
+    values = list(graph.inputs)
+    while values:
+        name, sizes = values[0].buffer.name, values[0].sparse_shape
+        count = 1 if not sizes else 3 if all(size.op == "const" for size in sizes) else 4
+        yield name.removesuffix(".data") if sizes else name, values[:count]
+        del values[:count]
+
+
+def _like(name: str, values: list[Any]) -> Any:
+    def dimensions(sizes: Any) -> list[int | str]:
+        return [size.value if size.op == "const" else size.text for size in sizes]
+
+    first = values[0].buffer
+    if len(values) == 1:
+        return input(name, dimensions(first.shape), first.dtype)
+    block: Any = tuple(dimensions(first.shape[1:])) or None
+    return _sparse.input(
+        name, dimensions(values[0].sparse_shape), first.dtype, block=block, index_dtype=values[1].buffer.dtype
+    )
+
+
+def _bind(step: Step, replay: Any, values: list[Any], argument: Any) -> None:
+    """Lets `argument` stand for one input of the graph that `replay` goes through."""
+    parts = [argument]
+    if len(values) > 1:
+        sparse = _sparse.to_sparse(argument)
+        wanted = [
+            size.value if size.op == "const" else own
+            for size, own in zip(values[0].sparse_shape, sparse.shape, strict=False)
+        ]
+        if len(values[0].sparse_shape) != sparse.ndim or str(tuple(wanted)) != str(sparse.shape):
+            raise Error(f'{sparse!r} does not have the shape of "{values[0].buffer.name.removesuffix(".data")}"')
+        indices = [part.astype(values[1].buffer.dtype) for part in (sparse.indices, sparse.indptr)]
+        parts = [sparse.data, *indices, _ops.zeros((*sparse.shape, 0), "bool")]
+    for old, part in zip(values, parts, strict=False):
+        replay.bind_input(old, use(step, part))
+
+
 class Graph:
     """Ops on tensors with symbolic shapes. Print it, compile it, call it on other tensors, or rewrite it."""
 
     __module__ = "treadle"
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | Mapping[str, Tensor] | Tensor) -> None:
-        """`inputs` come from `td.input`. `outputs` is a list, or a dict by name."""
+    def __init__(
+        self, inputs: Sequence[Tensor | _sparse.Tensor], outputs: Sequence[Tensor] | Mapping[str, Tensor] | Tensor
+    ) -> None:
+        """`inputs` come from `td.input` and `td.sparse.input`. `outputs` is a list, or a dict by name."""
         self._graph = self._assemble(_as_list(inputs), outputs, [], {})
 
     @staticmethod
     def _assemble(inputs: list[Any], outputs: Any, steps: list[Step], metadata: dict[str, str]) -> Any:
+        # A sparse input brings its check, even if only its parts are read.
+        sparse = [x for x in inputs if isinstance(x, _sparse.Tensor) and x._inputs]
+        steps = steps + [x.data._step for x in sparse]
+        names = [getattr(x, "name", "") for x in inputs] + [part.name for x in sparse for part in x._inputs]
+        inputs = [part for x in inputs for part in getattr(x, "_inputs", None) or [x]]
         if not all(isinstance(x, Tensor) and x._is_input for x in inputs):
-            raise Error("each input of a graph must come from td.input")
-        if len({x.name for x in inputs}) != len(inputs):
-            raise Error(f"the inputs of a graph need different names, but they are {quoted(x.name for x in inputs)}")
+            raise Error("each input of a graph must come from td.input or td.sparse.input")
+        if len(set(names)) != len(names):
+            raise Error(f"the inputs of a graph need different names, but they are {quoted(names)}")
         results = [to_tensor(x) for x in (outputs.values() if isinstance(outputs, Mapping) else _as_list(outputs))]
         if not results:
             raise Error("a graph needs at least one output")
@@ -69,10 +117,9 @@ class Graph:
         return self
 
     @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
+    def inputs(self) -> tuple[Any, ...]:
         """With `outputs`, the means to extend it: `td.Graph(g.inputs, [f(g.outputs[0])])`."""
-        buffers = [value.buffer for value in self._graph.inputs]
-        return tuple(input(b.name, [d.value if d.op == "const" else d.text for d in b.shape], b.dtype) for b in buffers)
+        return tuple(_like(name, values) for name, values in _declared_inputs(self._graph))
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -81,14 +128,13 @@ class Graph:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Applies the graph to tensors, by position or by name. Returns one output bare, and several as a tuple."""
         with open_step("graph") as step:
-            names = [value.buffer.name for value in self._graph.inputs]
+            declared = dict(_declared_inputs(self._graph))
+            names = list(declared)
             if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
                 raise Error(f"it takes the inputs {quoted(names)}")
             replay = native.Replay(step.builder)
-            for old, new in zip(
-                self._graph.inputs, [*args, *(kwargs[name] for name in names[len(args) :])], strict=True
-            ):
-                replay.bind_input(old, use(step, new))
+            for name, argument in (dict(zip(names, args, strict=False)) | kwargs).items():
+                _bind(step, replay, declared[name], argument)
             replay.run(self._graph)
             results = [replay.value(value) for _, value in self._graph.outputs]
         return _bare([Tensor(value, step, value.buffer.name) for value in results])
@@ -101,8 +147,8 @@ class Graph:
         name = getattr(function, "__name__", "rewrite")
         with open_step("rewrite", name) as step:
             replay = native.Replay(step.builder)
-            for old, new in zip(self._graph.inputs, self.inputs, strict=True):
-                replay.bind_input(old, use(step, new))
+            for (_, values), argument in zip(_declared_inputs(self._graph), self.inputs, strict=True):
+                _bind(step, replay, values, argument)
         for op in native.source_ops(self._graph):
             previous = step
             with open_step("rewrite", name) as step:
@@ -130,8 +176,8 @@ class Graph:
         previous = step
         with open_step("rewrite", name) as step:
             replay.move_to(step.builder)
-            values = {output: replay.value(value) for output, value in self._graph.outputs}
-        results = {output: Tensor(value, step, value.buffer.name) for output, value in values.items()}
+            finals = {output: replay.value(value) for output, value in self._graph.outputs}
+        results = {output: Tensor(value, step, value.buffer.name) for output, value in finals.items()}
         return self._wrap(self._assemble(list(self.inputs), results, [previous], self._graph.metadata))
 
     def __repr__(self) -> str:

@@ -7,15 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from treadle import _dtypes
+from treadle import _dtypes, _sparse
 from treadle._compile import compile
 from treadle._error import Error
 from treadle._graph import Graph
+from treadle._sparse_arrays import block_of, is_sparse
 from treadle._tensor import Tensor, input
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.generic) or (hasattr(value, "__dlpack__") and hasattr(value, "shape"))
+    return (
+        isinstance(value, np.generic) or is_sparse(value) or (hasattr(value, "__dlpack__") and hasattr(value, "shape"))
+    )
+
+
+def _input_like(name: str, array: Any) -> Any:
+    if is_sparse(array):
+        return _sparse.input(name, tuple(array.shape), array.dtype, block=block_of(array))
+    return input(name, tuple(array.shape), array.dtype)
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -30,21 +39,19 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     compiled: dict[Any, tuple[Any, Any]] = {}
 
     def trace(args: list[Any], keywords: list[str], names: list[str]) -> tuple[Any, Any]:
-        values = [
-            input(name, tuple(x.shape), x.dtype) if _is_array(x) else x for name, x in zip(names, args, strict=True)
-        ]
+        values = [_input_like(name, x) if _is_array(x) else x for name, x in zip(names, args, strict=True)]
         count = len(values) - len(keywords)
         result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
         outputs = (
             result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else [result]
         )
-        graph = Graph([x for x in values if isinstance(x, Tensor)], list(outputs))
+        graph = Graph([x for x in values if isinstance(x, Tensor | _sparse.Tensor)], list(outputs))
         return compile(graph, **options), result
 
     @functools.wraps(function)
     def run(*positional: Any, **named: Any) -> Any:
         args = [*positional, *named.values()]
-        if any(isinstance(x, Tensor) for x in args):
+        if any(isinstance(x, Tensor | _sparse.Tensor) for x in args):
             return function(*positional, **named)
         key = (*named, *((_dtypes.dtype_name(x.dtype), tuple(x.shape)) if _is_array(x) else (type(x), x) for x in args))
         try:

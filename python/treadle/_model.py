@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import _arrays, _registry, _runtime
+from treadle import _arrays, _registry, _runtime, _sparse_arrays
 from treadle._error import Error, as_integer, as_path, quoted
 
 _ANONYMOUS, _REGISTERED, _NATIVE = range(3)  # The kinds of external.
@@ -24,6 +25,8 @@ class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
+    format: str = "dense"  # Or "csr" or "bsr".
+    block: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,54 @@ class KernelProfile:
     bytes: int
 
 
-def _describe(tensors: list[tuple[str, str, tuple[int | str, ...]]]) -> tuple[TensorInfo, ...]:
-    return tuple(TensorInfo(name, _arrays.numpy_dtype(dtype), shape) for name, dtype, shape in tensors)
+def _describe(tensors: list[Any]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(name, _arrays.numpy_dtype(dtype), shape) for name, dtype, shape, _ in tensors)
+
+
+@dataclass(frozen=True)
+class _SparseInput:
+    info: TensorInfo
+    parts: tuple[
+        TensorInfo, ...
+    ]  # Its data, indices and indptr, and if it has symbols, an empty array that binds them.
+
+    def split(self, value: Any) -> dict[str, Any]:
+        info = self.info
+        try:
+            matrix = _sparse_arrays.to_compressed(value, info.block)
+            shape = self._shape_of(matrix.shape if np.ndim(value) == 2 else tuple(value.shape))
+            pointers = [
+                _sparse_arrays.as_indices(a, self.parts[1].dtype, n)
+                for a, n in [(matrix.indices, "indices"), (matrix.indptr, "indptr")]
+            ]
+        except Error as error:
+            raise Error(f'input "{info.name}": {error}') from None
+        arrays = [matrix.data, *pointers, np.empty((*shape, 0), bool)]
+        return {part.name: array for part, array in zip(self.parts, arrays, strict=False)}
+
+    def _shape_of(self, given: tuple[int, ...]) -> tuple[int, ...]:
+        """A matrix stands for a tensor whose other axes are fixed."""
+        declared = self.info.shape
+        fixed = [size for size in declared[1:] if isinstance(size, int)]
+        if len(given) == 2 and len(fixed) == len(declared) - 1 and given[1] == math.prod(fixed):
+            given = (given[0], *fixed)
+        if len(given) != len(declared) or any(
+            isinstance(d, int) and d != g for d, g in zip(declared, given, strict=True)
+        ):
+            raise Error(f"expected shape ({', '.join(map(str, declared))}), but got {given}")
+        return given
+
+
+def _find_sparse(tensors: list[Any]) -> dict[str, _SparseInput]:
+    found = {}
+    infos = _describe(tensors)
+    for i, (name, _, shape, sparse_shape) in enumerate(tensors):
+        if sparse_shape:
+            name = name.removesuffix(".data")
+            count = 4 if i + 3 < len(infos) and infos[i + 3].name == f"{name}.shape" else 3
+            info = TensorInfo(name, infos[i].dtype, sparse_shape, "bsr" if shape[1:] else "csr", shape[1:] or None)
+            found[name] = _SparseInput(info, infos[i : i + count])
+    return found
 
 
 def _require_mapping(value: object, what: str) -> None:
@@ -72,9 +121,15 @@ class Model:
             for (kind, name), function in zip_longest(image.externals, functions)
         ]
         self._native = _runtime.Model(image, self._threads, self._callbacks)
-        self._inputs = _describe(image.inputs)
+        arrays = _describe(image.inputs)
+        self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in arrays}
+        self._sparse = _find_sparse(image.inputs)
+        wholes = {part.name: sparse.info for sparse in self._sparse.values() for part in sparse.parts}
+        self._inputs = tuple(dict.fromkeys(wholes.get(info.name, info) for info in arrays))
+        self._names = [info.name for info in self._inputs]
         self._outputs = _describe(image.outputs)
-        self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in self._inputs}
+        # Such a model's call with plain NumPy arrays needs nothing from Python.
+        self._is_plain = not self._sparse and all(info.dtype.name != "bfloat16" for info in arrays + self._outputs)
         self._defaulted = frozenset(image.defaulted_inputs)
         self._recompile = recompile if self._defaulted else None
         self._variants: dict[frozenset[str], Model] = {}
@@ -101,32 +156,33 @@ class Model:
         Results are PyTorch tensors if an input is one, else NumPy arrays, and alias nothing. `out` holds the caller's
         own arrays for some outputs; they are filled and returned. `timeout`, in seconds, is checked between kernels.
         """
-        results = self._variant_for(inputs)._run(inputs, out, timeout)
+        results = self._run(inputs, out, timeout)
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs in order or by name. Returns one output bare, and several as a tuple."""
+        if self._is_plain and not kwargs and (result := self._native.call(args)) is not None:
+            return result
         if len(args) > len(self._inputs):
             count = len(self._inputs)
             raise Error(
-                f"the model takes {count} input{'s' * (count != 1)} ({quoted(self._input_places)}), but got {len(args)}"
+                f"the model takes {count} input{'s' * (count != 1)} ({quoted(self._names)}), but got {len(args)}"
             )
         if len(args) == 1 and isinstance(args[0], Mapping):
             raise Error("a dict of inputs goes to model.run(inputs), or model(**inputs)")
-        inputs = dict(zip(self._input_places, args, strict=False))
+        inputs = dict(zip(self._names, args, strict=False))
         if kwargs:
             if repeated := inputs.keys() & kwargs.keys():
                 raise Error(f"input {quoted(repeated)} is given both by position and by name")
             inputs.update(kwargs)
-        results = self._variant_for(inputs)._run(inputs, None, None)
+        results = self._run(inputs, None, None)
         return results[0] if len(results) == 1 else tuple(results)
 
     def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> list[KernelProfile]:
         """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""
         if as_integer(runs, "runs") < 1:
             raise Error(f"runs must be at least 1, not {runs}")
-        model = self._variant_for(inputs)
-        arrays = model._arrays_of(inputs)
+        model, arrays = self._prepare(inputs)
         calls = [model._native.profile(arrays) for _ in range(runs)]
         return [KernelProfile(*sorted(rows, key=lambda row: row[2])[runs // 2]) for rows in zip(*calls, strict=True)]
 
@@ -153,13 +209,15 @@ class Model:
 
     def _variant_for(self, inputs: Mapping[str, Any]) -> Model:
         """The model that takes exactly these names: this one, unless they replace a default value."""
-        _require_mapping(inputs, "the inputs")
         if inputs.keys() == self._input_places.keys():
             return self
         if unknown := [name for name in inputs if name not in self._input_places and name not in self._defaulted]:
-            raise Error(f"the model has no input {quoted(unknown)}; its inputs are {quoted(self._input_places)}")
+            raise Error(f"the model has no input {quoted(unknown)}; its inputs are {quoted(self._names)}")
         if missing := [name for name in self._input_places if name not in inputs]:
-            raise Error(f"input {quoted(missing)} is missing; the model's inputs are {quoted(self._input_places)}")
+            for name, sparse in self._sparse.items():
+                if all(part.name in missing for part in sparse.parts):
+                    missing = [name]
+            raise Error(f"input {quoted(missing)} is missing; the model's inputs are {quoted(self._names)}")
         fed = self._defaulted.intersection(inputs)
         if self._recompile is None:
             raise Error(
@@ -170,8 +228,16 @@ class Model:
             self._variants[fed] = Model(*self._recompile(sorted(fed)), self._threads)
         return self._variants[fed]
 
-    def _arrays_of(self, inputs: Mapping[str, Any]) -> list[Any]:
-        return [_arrays.to_input(inputs[name], dtype, place) for name, (dtype, place) in self._input_places.items()]
+    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Model, list[Any]]:
+        """The model that takes these inputs, and the arrays for it."""
+        _require_mapping(inputs, "the inputs")
+        for name, sparse in self._sparse.items():
+            if name in inputs:
+                inputs = {key: value for key, value in inputs.items() if key != name} | sparse.split(inputs[name])
+        model = self._variant_for(inputs)
+        return model, [
+            _arrays.to_input(inputs[name], dtype, place) for name, (dtype, place) in model._input_places.items()
+        ]
 
     def _destinations(self, out: Mapping[str, Any]) -> list[Any]:
         _require_mapping(out, "out")
@@ -188,7 +254,8 @@ class Model:
             if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
                 raise Error(f"timeout must be a number of seconds, not {timeout!r}")
             timeout = float(timeout)
-        results = self._native.run(self._arrays_of(inputs), [] if out is None else self._destinations(out), timeout)
+        model, arrays = self._prepare(inputs)
+        results = model._native.run(arrays, [] if out is None else self._destinations(out), timeout)
         as_torch = any(map(_arrays.is_torch, inputs.values()))
         return [
             out[info.name] if out is not None and result is None else _arrays.from_output(result, info.dtype, as_torch)

@@ -59,16 +59,20 @@ def open_step(op: str, name: str | None = None) -> Iterator[Step]:
         _open.reset(token)
 
 
-def assemble(inputs: list[Any], outputs: list[tuple[str, Any]], steps: Iterable[Step], metadata: dict[str, str]) -> Any:
-    """The native graph from these native values, which `steps` and the steps that they need made."""
+def needed_steps(steps: Iterable[Step]) -> list[Step]:
+    """These and all that they need, in order."""
     needed: set[Step] = set()
     pending = list(steps)
     while pending:
         if (step := pending.pop()) not in needed:
             needed.add(step)
             pending += step.needs
-    ordered = sorted(needed, key=lambda step: step.serial)
+    return sorted(needed, key=lambda step: step.serial)
 
+
+def assemble(inputs: list[Any], outputs: list[tuple[str, Any]], steps: Iterable[Step], metadata: dict[str, str]) -> Any:
+    """The native graph from these native values, which `steps` and the steps that they need made."""
+    ordered = needed_steps(steps)
     builder = native.Builder("graph", "graph")
     replay = native.Replay(builder)
     for value in inputs:

@@ -12,6 +12,7 @@ from treadle._error import Error
 from treadle._expr import VARIES, Expr, from_size, in_kernel, natives, to_shape
 from treadle._native import native
 from treadle._operators import Operators
+from treadle._sparse_arrays import is_sparse
 from treadle._step import Step, encode_attributes, open_step
 from treadle._view import View
 
@@ -100,7 +101,9 @@ class Tensor(Operators):
         items = key if isinstance(key, tuple) else (key,)
         if in_kernel() or any(isinstance(item, Expr) and VARIES in item._sources for item in items):
             return self._view()[key]
-        return self._by("index", key)
+        from treadle._indexing import index
+
+        return index(self, key)
 
     def __len__(self) -> int:
         if self.ndim == 0 or not isinstance(self.shape[0], int):
@@ -158,9 +161,7 @@ def constant(value: Any, dtype: Any = None, *, name: str = "constant") -> Tensor
     """A copy of an array, compiled into the model. Python floats become float32."""
     with open_step("constant") as step:
         if _arrays.is_torch(value):
-            dtype = dtype or value.dtype
-            value = value.detach().cpu()
-            value = (value.float() if _dtypes.dtype_name(value.dtype) == "bfloat16" else value).numpy()
+            value = _arrays.from_torch(value)
         try:
             array = np.asarray(value)
             default = (
@@ -177,6 +178,10 @@ def constant(value: Any, dtype: Any = None, *, name: str = "constant") -> Tensor
 def to_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if is_sparse(value):
+        raise Error(
+            "a sparse tensor can only be multiplied (@) or convolved with; for anything else, use its to_dense()"
+        )
     return _ops().full((), value) if isinstance(value, Expr) else constant(value)
 
 

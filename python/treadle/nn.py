@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from treadle import _dtypes, _math, _ops
+from treadle import _dtypes, _math, _ops, _sparse
 from treadle._error import as_integer
 from treadle._native import native
+from treadle._sparse_arrays import is_sparse
 from treadle._step import open_step
 from treadle._tensor import Tensor, to_tensor
 
@@ -55,9 +56,12 @@ def conv(
     groups: int = 1,
     out_dtype: Any = None,
 ) -> Tensor:
-    """`weight` is (outputs, C / groups, window...). With `out_dtype`, narrow integers are summed in int32."""
+    """`weight`, dense or sparse, is (outputs, C / groups, window...). `out_dtype` is as for `matmul`."""
     with open_step("conv"):
-        x, weight = _ops.promoted(x, weight)
+        if is_sparse(weight) and groups == 1 and out_dtype is None:
+            x, sparse = _sparse.promoted(x, weight)
+            return _layer("sparse_conv", x, sparse, _optional(bias, x.dtype), _window(x, (), stride, padding, dilation))
+        x, weight = _ops.promoted(x, _sparse.to_sparse(weight).to_dense() if is_sparse(weight) else weight)
         window, working = _window(x, (), stride, padding, dilation), _ops.sum_dtype(x.dtype, out_dtype)
         # A float bias joins integer sums only once they are converted.
         is_late = bias is not None and _dtypes.category(to_tensor(bias).dtype) > _dtypes.category(working or x.dtype)

@@ -1,4 +1,4 @@
-"""Pooling over regions of interest, as torchvision defines it. Each row of `rois` is (image, x1, y1, x2, y2)."""
+"""Boxes and regions of interest, as torchvision defines them. Each row of `rois` is (image, x1, y1, x2, y2)."""
 
 from typing import Any, Literal
 
@@ -7,7 +7,7 @@ from treadle._error import Error, as_integer
 from treadle._native import native
 from treadle._tensor import Tensor, to_tensor
 
-__all__ = ["roi_align", "roi_pool"]
+__all__ = ["batched_nms", "nms", "roi_align", "roi_pool"]
 
 
 def _bins(output_size: Any, spatial_scale: float, layout: str) -> Any:
@@ -42,3 +42,13 @@ def roi_align(
     bins = _bins(output_size, spatial_scale, layout)
     result: Tensor = _ops.run("roi_align", "roi_align", to_tensor(x), to_tensor(rois), native.Value(), bins, sampling)
     return result
+
+
+def nms(boxes: Any, scores: Any, iou_threshold: float) -> Tensor:
+    """The positions of the boxes, each (x1, y1, x2, y2), that no kept box with a higher score overlaps by more."""
+    return _ops.run_one("nms", to_tensor(boxes), to_tensor(scores), native.Value(), float(iou_threshold))
+
+
+def batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Tensor:
+    """The same, but only boxes with one label in `idxs` compete."""
+    return _ops.run_one("batched_nms", *map(to_tensor, (boxes, scores, idxs)), float(iou_threshold), method="nms")

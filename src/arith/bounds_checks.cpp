@@ -37,6 +37,7 @@ class Checker {
       const Exprs indices = check_access(s->buffer, {args.begin() + 1, args.end()}, scope, "writes");
       return store(s->buffer, indices, args[0]);
     }
+    if (s->kind == StmtKind::While) scope = scope.under(true);
     if (s->kind == StmtKind::For) {
       scope.surely_runs &= scope.facts.proves(s->args[0] > 0);
       scope.facts.enter(scope.loops.emplace_back(loop_of(s)));

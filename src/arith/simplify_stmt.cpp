@@ -70,6 +70,7 @@ Stmt simplify(const Stmt& s, const Facts& facts) {
     case StmtKind::Block: return simplify_block(s->body, facts);
     case StmtKind::For: return simplify_loop(s, facts);
     case StmtKind::If: return simplify_branch(s, facts);
+    case StmtKind::While: return while_loop(facts.simplify(s->args[0]), simplify(s->body[0], facts));
     default: return with_parts(s, facts.simplify(s->args), {});
   }
 }

@@ -69,7 +69,7 @@ void optimize(LLVMModuleRef module, LLVMTargetMachineRef machine) {
 
 std::string generate(const Kernel& kernel, const Target& target, CodeFormat format, const std::string& features) {
   const auto machine = target_machine(target, features);
-  const LlvmBuilder builder(kernel.name);
+  const LlvmBuilder builder(kernel.name, target);
   LLVMSetTarget(builder.module(), target.triple.c_str());
   LLVMSetModuleDataLayout(
       builder.module(),

@@ -122,7 +122,7 @@ class FunctionEmitter {
         return b_.load(e->dtype, e->lanes, pointer_to(e->buffer, e[0]), mask);
       }
       case Op::Address: return pointer_to(e->buffer, e[0]);
-      case Op::Call: return e->callee ? emit_external_call(e) : emit_call(e->text, emit(e->args));
+      case Op::Call: return e->callee ? emit_external_call(e) : emit_call(e, emit(e->args));
       case Op::Check: return emit_check(e);
       case Op::If: return emit_choice(e);
       default: return emit_operation(b_, e, emit(e->args));
@@ -138,14 +138,20 @@ class FunctionEmitter {
     return b_.element_pointer(buffer->dtype, base, emit_operation(b_, index, {b_.integer(0), emit(index[1])}));
   }
 
-  LlvmValue emit_call(const std::string& name, const LlvmValues& args) const {
+  LlvmValue emit_call(const Expr& e, const LlvmValues& args) const {
+    const std::string& name = e->text;
     if (name == Service::kThreads) return service(offsetof(abi::Table, threads), b_.type(DType::I64), args);
     if (name == Service::kSegment) return require_memory(offsetof(abi::Table, segment), args);
+    if (name == Service::kGrow) return require_memory(offsetof(abi::Table, grow), args);
     if (name == Service::kOutput) return require_memory(offsetof(abi::Table, output), args);
     if (name == Service::kCheckpoint)
       return require_success(service(offsetof(abi::Table, checkpoint), status_type(), args));
-    if (name != Service::kPrefetch) bug("no service is named {}", name);
     const auto flag = [&](int value) { return b_.integer(value, DType::I32); };
+    if (name == Service::kStream) {
+      b_.stream(args[1], args[0], e[1]->lanes * size_of(e[1]->dtype));
+      return flag(0);
+    }
+    if (name != Service::kPrefetch) bug("no service is named {}", name);
     // For reading, into all but the first level, of the data cache.
     b_.intrinsic("llvm.prefetch", {b_.type(DType::Pointer)}, {args[0], flag(0), flag(2), flag(1)});
     return flag(0);
@@ -245,6 +251,7 @@ class FunctionEmitter {
       case StmtKind::If:
         branch(emit(s->args[0]), [&](size_t arm) { emit_scope(arm < s->body.size() ? Stmts{s->body[arm]} : Stmts{}); });
         break;
+      case StmtKind::While: emit_while(s); break;
       case StmtKind::Let: names_[s->var->newest] = emit(s->args[0]); break;
       case StmtKind::Alloc: names_[s->buffer->serial] = allocate(s->buffer); break;
       case StmtKind::View: names_[s->buffer->serial] = emit(s->args[0]); break;
@@ -296,6 +303,20 @@ class FunctionEmitter {
     LLVMBasicBlockRef blocks[] = {before, b_.current_block()};
     LLVMAddIncoming(counter, values, blocks, 2);
     LLVMBuildCondBr(b_, LLVMBuildICmp(b_, LLVMIntNE, values[1], end, ""), head, after);
+    b_.move_to(after);
+  }
+
+  void emit_while(const Stmt& loop) {
+    LLVMBasicBlockRef head = b_.new_block("while");
+    LLVMBasicBlockRef body = b_.new_block("do");
+    LLVMBasicBlockRef after = b_.new_block("done");
+    LLVMBuildBr(b_, head);
+    b_.move_to(head);
+    LlvmValue condition = emit(loop->args[0]);
+    LLVMBuildCondBr(b_, condition, body, after);
+    b_.move_to(body);
+    emit_scope(loop->body);
+    LLVMBuildBr(b_, head);
     b_.move_to(after);
   }
 

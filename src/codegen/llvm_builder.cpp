@@ -2,6 +2,8 @@
 
 #include <llvm/Config/llvm-config.h>
 
+#include <numeric>
+
 #include "support/bytes.h"
 
 namespace treadle {
@@ -21,8 +23,9 @@ bool is_vector(LlvmValue value) { return LLVMGetTypeKind(LLVMTypeOf(value)) == L
 
 }  // namespace
 
-LlvmBuilder::LlvmBuilder(const std::string& name)
-    : context_(LLVMContextCreate()),
+LlvmBuilder::LlvmBuilder(const std::string& name, Target target)
+    : target_(std::move(target)),
+      context_(LLVMContextCreate()),
       module_(LLVMModuleCreateWithNameInContext(name.c_str(), context_)),
       builder_(LLVMCreateBuilderInContext(context_)) {}
 
@@ -66,11 +69,17 @@ LlvmValue LlvmBuilder::splat(LlvmValue scalar, int lanes) const {
 }
 
 LlvmValue LlvmBuilder::slice(LlvmValue vector, int first, int lanes) const {
-  if (lanes == 1) return LLVMBuildExtractElement(builder_, vector, integer(first), "");
-  LlvmValues picks;
-  for (int i = 0; i < lanes; ++i) picks.push_back(integer(first + i, DType::I32));
-  return LLVMBuildShuffleVector(builder_, vector, LLVMGetPoison(LLVMTypeOf(vector)),
-                                LLVMConstVector(picks.data(), lanes), "");
+  std::vector<int64_t> picks(lanes);
+  std::iota(picks.begin(), picks.end(), first);
+  return shuffle(vector, vector, picks);
+}
+
+LlvmValue LlvmBuilder::shuffle(LlvmValue a, LlvmValue b, const std::vector<int64_t>& picks) const {
+  if (const int64_t lanes = LLVMGetVectorSize(LLVMTypeOf(a)); picks.size() == 1)
+    return LLVMBuildExtractElement(builder_, picks[0] < lanes ? a : b, integer(picks[0] % lanes), "");
+  LlvmValues mask;
+  for (int64_t pick : picks) mask.push_back(integer(pick, DType::I32));
+  return LLVMBuildShuffleVector(builder_, a, b, LLVMConstVector(mask.data(), mask.size()), "");
 }
 
 LlvmValue LlvmBuilder::select(LlvmValue condition, LlvmValue a, LlvmValue b) const {
@@ -148,6 +157,16 @@ void LlvmBuilder::store(DType dtype, int lanes, LlvmValue value, LlvmValue point
   } else {
     LLVMSetAlignment(LLVMBuildStore(builder_, value, pointer), size_of(dtype));
   }
+}
+
+void LlvmBuilder::stream(LlvmValue vector, LlvmValue pointer, int bytes) const {
+  // No fence follows: the locked instructions of the thread pool order these stores too.
+  constexpr std::string_view kKind = "nontemporal";
+  LlvmValue store = LLVMBuildStore(builder_, vector, pointer);
+  LLVMSetAlignment(store, bytes);
+  LLVMMetadataRef one = LLVMValueAsMetadata(integer(1, DType::I32));
+  LLVMSetMetadata(store, LLVMGetMDKindIDInContext(context_, kKind.data(), kKind.size()),
+                  LLVMMetadataAsValue(context_, LLVMMDNodeInContext2(context_, &one, 1)));
 }
 
 LLVMBasicBlockRef LlvmBuilder::new_block(const char* name) const {

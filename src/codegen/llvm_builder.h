@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ir/expr.h"
+#include "support/target.h"
 
 namespace treadle {
 
@@ -18,7 +19,7 @@ using LlvmValues = std::vector<LlvmValue>;
 /// and a byte in memory, and 16-bit floats are i16.
 class LlvmBuilder {
  public:
-  explicit LlvmBuilder(const std::string& name);
+  LlvmBuilder(const std::string& name, Target target);
   LlvmBuilder(const LlvmBuilder&) = delete;
   LlvmBuilder& operator=(const LlvmBuilder&) = delete;
   ~LlvmBuilder();
@@ -26,6 +27,7 @@ class LlvmBuilder {
   operator LLVMBuilderRef() const { return builder_; }
   LLVMContextRef context() const { return context_; }
   LLVMModuleRef module() const { return module_; }
+  const Target& target() const { return target_; }
 
   LLVMTypeRef type(DType dtype, int lanes = 1) const;
   LLVMTypeRef memory_type(DType dtype, int lanes = 1) const;
@@ -38,6 +40,8 @@ class LlvmBuilder {
   LlvmValue splat(LlvmValue scalar, int lanes) const;
   /// The lanes from `first` on.
   LlvmValue slice(LlvmValue vector, int first, int lanes) const;
+  /// One pick gives a scalar.
+  LlvmValue shuffle(LlvmValue a, LlvmValue b, const std::vector<int64_t>& picks) const;
   LlvmValue select(LlvmValue condition, LlvmValue a, LlvmValue b) const;
   LlvmValue element_pointer(DType dtype, LlvmValue base, LlvmValue index) const;
   /// Stack memory, in the current function's entry block.
@@ -48,6 +52,8 @@ class LlvmBuilder {
   LlvmValue call(LLVMTypeRef result, const std::string& name, const LlvmValues& args) const;
   LlvmValue intrinsic(const std::string& name, std::vector<LLVMTypeRef> overloads, LlvmValues args) const;
 
+  /// Stores a vector, which is aligned to its size, without reading its line into the caches.
+  void stream(LlvmValue vector, LlvmValue pointer, int bytes) const;
   /// `pointer` is one pointer for consecutive elements, or a vector of them. `mask` may be null.
   LlvmValue load(DType dtype, int lanes, LlvmValue pointer, LlvmValue mask) const;
   void store(DType dtype, int lanes, LlvmValue value, LlvmValue pointer, LlvmValue mask) const;
@@ -62,6 +68,7 @@ class LlvmBuilder {
   LlvmValue masked_access(const std::string& name, LLVMTypeRef type, LlvmValues args, size_t pointer,
                           int alignment) const;
 
+  Target target_;
   LLVMContextRef context_;
   LLVMModuleRef module_;
   LLVMBuilderRef builder_;
@@ -69,6 +76,9 @@ class LlvmBuilder {
 
 /// An operation on values that are already computed: a cast, arithmetic, a comparison, or one of the vector forms.
 LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& args);
+
+/// `Op::Compress`, with the best instruction that the target has for it.
+LlvmValue emit_compress(const LlvmBuilder& b, DType dtype, int lanes, LlvmValue vector, LlvmValue bits);
 
 /// Adds a lowered kernel, and a function for each of its parallel loops, to the builder's module.
 struct Kernel;

@@ -132,6 +132,8 @@ class Operations {
     switch (op) {
       case Op::Neg: return LLVMBuildNeg(b_, x[0], "");
       case Op::Not: return LLVMBuildNot(b_, x[0], "");
+      case Op::PopCount: return intrinsic("llvm.ctpop", x);
+      case Op::TrailingZeros: return intrinsic("llvm.cttz", {x[0], b_.integer(0, DType::Bool)});
       case Op::Abs: return b_.select(compare(Op::Lt, x[0], integer(0)), LLVMBuildNeg(b_, x[0], ""), x[0]);
       case Op::Add: return binary(LLVMAdd, x[0], x[1]);
       case Op::Sub: return binary(LLVMSub, x[0], x[1]);
@@ -164,13 +166,9 @@ LlvmValue emit_ramp(const LlvmBuilder& b, const Expr& e, LlvmValue base, LlvmVal
   return LLVMBuildAdd(b, b.splat(base, e->lanes), offsets, "");
 }
 
-LlvmValue emit_zip(const LlvmBuilder& b, const Expr& e, const LlvmValues& args) {
-  LlvmValues picks;
-  for (int lane = 0; lane < e->lanes; ++lane) {
-    picks.push_back(
-        b.integer((lane % 2 * e->lanes) + (lane / 2) + (e->op == Op::ZipHigh ? e->lanes / 2 : 0), DType::I32));
-  }
-  return LLVMBuildShuffleVector(b, args[0], args[1], LLVMConstVector(picks.data(), e->lanes), "");
+LlvmValue emit_pack_bits(const LlvmBuilder& b, const Expr& e, LlvmValue mask) {
+  LlvmValue bits = LLVMBuildBitCast(b, mask, LLVMIntTypeInContext(b.context(), e[0]->lanes), "");
+  return LLVMBuildZExtOrBitCast(b, bits, b.type(DType::U64), "");
 }
 
 /// Folds the vector in halves. Its lanes are a power of two.
@@ -190,11 +188,14 @@ LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& 
   const Operations operations(b, e[0]->dtype, e->lanes);
   switch (e->op) {
     case Op::Cast: return operations.cast_to(e->dtype, args[0]);
-    case Op::Bitcast: return LLVMBuildBitCast(b, args[0], b.type(e->dtype, e->lanes), "");
+    case Op::Bitcast:
+      if (e[0]->dtype == DType::Pointer) return LLVMBuildPtrToInt(b, args[0], b.type(e->dtype), "");
+      return LLVMBuildBitCast(b, args[0], b.type(e->dtype, e->lanes), "");
     case Op::Select: return b.select(args[0], args[1], args[2]);
     case Op::Ramp: return emit_ramp(b, e, args[0], args[1]);
-    case Op::ZipLow:
-    case Op::ZipHigh: return emit_zip(b, e, args);
+    case Op::Shuffle: return b.shuffle(args[0], args[1], *as_ints({e->args.begin() + 2, e->args.end()}));
+    case Op::PackBits: return emit_pack_bits(b, e, args[0]);
+    case Op::Compress: return emit_compress(b, e->dtype, e->lanes, args[0], args[1]);
     case Op::Broadcast: return b.splat(args[0], e->lanes);
     case Op::Div:
     case Op::Mod:

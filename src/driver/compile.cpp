@@ -71,7 +71,8 @@ Signature signature_of(const Graph& graph, const Target& target, const Module& m
   signature.cpu_features.assign(module.cpu_features.begin(), module.cpu_features.end());
   Printer printer;
   for (const Value& input : graph.inputs)
-    signature.inputs.push_back({input.name(), input.dtype(), dimensions_of(graph.pinned(input.shape()), printer)});
+    signature.inputs.push_back({input.name(), input.dtype(), dimensions_of(graph.pinned(input.shape()), printer),
+                                dimensions_of(graph.pinned(input.sparse_shape), printer)});
   for (const auto& [name, value] : graph.outputs) {
     signature.outputs.push_back({name, value.dtype(), dimensions_of(graph.facts.simplify(value.shape()), printer)});
   }
@@ -91,8 +92,8 @@ onnx::ModelProto read(const OnnxSource& source) {
 
 /// Everything that the compiled model depends on.
 std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const Target& target) {
-  std::string key = fmt::format("{} {} {} {} {}", source_digest(), llvm_version(), target.name, target.l2_bytes,
-                                digest(model.bytes.view()));
+  std::string key = fmt::format("{} {} {} {} {} {}", source_digest(), llvm_version(), target.name, target.l1_bytes,
+                                target.l2_bytes, digest(model.bytes.view()));
   release_file_pages(model.bytes);
   for (const auto& [location, bytes] : model.external_files) {
     key += fmt::format(" file {} {}", quote(location), digest(bytes.view()));
@@ -113,12 +114,11 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
   for (Output& output : graph.outputs) own(output.value);
   for (Node& node : graph.nodes) {
     std::ranges::for_each(node.inputs, own);
-    auto* branch = std::get_if<Branch>(&node.definition);
-    for (size_t i = 0; branch && i < branch->arms.size(); ++i) {
-      Graph arm = *branch->arms[i];
-      own_constants(arm, copies);
-      branch->arms[i] = std::make_shared<const Graph>(std::move(arm));
-    }
+    if (auto* repeat = std::get_if<Repeat>(&node.definition)) std::ranges::for_each(repeat->initial, own);
+    rewrite_subgraphs(node, [&](Graph inner) {
+      own_constants(inner, copies);
+      return inner;
+    });
   }
 }
 

@@ -5,6 +5,7 @@
 #include "driver/library.h"
 #include "driver/user_passes.h"
 #include "ir/builder.h"
+#include "support/text.h"
 
 namespace treadle {
 namespace {
@@ -23,8 +24,8 @@ class HostWriter {
       b_.add(let(symbol, load(dims, {std::ranges::find(sizes, symbol.get(), &Expr::get) - sizes.begin()})));
     }
     for (size_t i = 0; i < inputs.size(); ++i)
-      places_[fused_.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
-    write(fused_.program, true);
+      places_[fused_.program.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
+    write(fused_.program, true, {});
     const Buffer weights = make_buffer("weights", DType::U8, {module_.weights.size()});
     module_.kernels = kernels_.finish(pointers, dims, weights, replace_buffer(b_.finish(), weights_, weights));
     return std::move(module_);
@@ -37,12 +38,15 @@ class HostWriter {
                                               : address(weights_, {module_.weights.add(constant->second)});
   }
 
-  void allocate(const Segment& segment) {
+  /// With a `turn`, which is 0 or 1, there are two segments to take turns with.
+  void allocate(const Segment& segment, const Expr& turn) {
+    const Expr number = turn ? turn + segments_ : segments_;
+    segments_ += turn ? 2 : 1;
     Exprs offsets = {0};
     for (const Segment::Slot& slot : segment.slots)
       offsets.push_back(b_.let("offset", offsets.back() + ceil_div(slot.bytes, kAlignment) * kAlignment));
     const Buffer arena = b_.view("arena", DType::U8, {offsets.back()},
-                                 call(Service::kSegment, DType::Pointer, {segments_++, offsets.back()}));
+                                 call(Service::kSegment, DType::Pointer, {number, offsets.back()}));
     for (size_t i = 0; i < segment.slots.size(); ++i) {
       const Expr slot = b_.let("slot", address(arena, {offsets[i]}));
       for (const Buffer& buffer : segment.slots[i].buffers) places_[buffer] = slot;
@@ -71,9 +75,13 @@ class HostWriter {
   }
 
   void write(const Group& group) {
-    const auto is_constant = [&](const Buffer& buffer) { return fused_.constants.contains(buffer); };
-    const auto [implemented, preparations] = group.schedule ? implement(*group.schedule, is_constant, target_)
-                                                            : implement(group.kernel, is_constant, target_);
+    const auto constant_of = [&](const Buffer& buffer) {
+      return fused_.constants.contains(buffer) ? fused_.constants.at(buffer).get() : nullptr;
+    };
+    const auto [implemented, preparations, tables] = group.schedule ? implement(*group.schedule, constant_of, target_)
+                                                                    : implement(group.kernel, constant_of, target_);
+    for (const auto& [buffer, table] : tables)
+      places_[buffer] = address(weights_, {module_.weights.add(std::make_shared<const Tensor>(table))});
     const Kernel kernel =
         number_callees(group.is_hook ? implemented : run_user_passes(implemented, passes_, group.results));
     for (const Preparation& preparation : preparations) {
@@ -101,32 +109,109 @@ class HostWriter {
 
   void write(const Require& require) { b_.add(evaluation(require.check)); }
 
-  /// An arm's results stay where it put them: its segments are its own for the rest of the call.
-  void write(const Choice& choice) {
-    const Buffer pointers = b_.alloc("results", DType::Pointer, {choice.results.size()});
-    const Buffer sizes = b_.alloc("sizes", DType::I64, {choice.symbols.size()});
-    const auto write_arm = [&](const Program& arm) {
-      write(arm, false);
-      for (size_t i = 0; i < choice.results.size(); ++i) {
-        b_.store(pointers, {i}, places_.at(arm.outputs[i]));
-        for (size_t axis = 0; axis < arm.outputs[i]->shape.size(); ++axis) {
-          const auto symbol = std::ranges::find(choice.symbols, choice.results[i]->shape[axis].get(), &Expr::get);
-          if (symbol != choice.symbols.end())
-            b_.store(sizes, {symbol - choice.symbols.begin()}, arm.outputs[i]->shape[axis]);
-        }
-      }
-    };
-    b_.when(choice.condition, [&] { write_arm(*choice.arms[0]); }, [&] { write_arm(*choice.arms[1]); });
-    for (size_t i = 0; i < choice.symbols.size(); ++i) b_.add(let(choice.symbols[i], load(sizes, {i})));
-    for (size_t i = 0; i < choice.results.size(); ++i)
-      places_[choice.results[i]] = b_.let(choice.results[i]->name, load(pointers, {i}));
+  /// Takes tensors, and the sizes of theirs that are symbols, out of a scope.
+  struct Handover {
+    std::vector<Buffer> buffers;
+    Exprs symbols;
+    Buffer pointers;
+    Buffer sizes;
+  };
+
+  Handover open_handover(const std::vector<Buffer>& buffers, const Exprs& symbols) {
+    Handover handover{buffers, symbols, b_.alloc("results", DType::Pointer, {buffers.size()}),
+                      b_.alloc("sizes", DType::I64, {symbols.size()})};
+    for (size_t i = 0; i < symbols.size(); ++i) b_.store(handover.sizes, {i}, 0);
+    return handover;
   }
 
-  void write(const Program& program, bool is_main) {
+  /// Where the handover keeps a dimension; null if it does not.
+  static Expr size_in(const Handover& handover, const Expr& dimension) {
+    const auto symbol = std::ranges::find(handover.symbols, dimension.get(), &Expr::get);
+    return symbol == handover.symbols.end() ? Expr() : load(handover.sizes, {symbol - handover.symbols.begin()});
+  }
+
+  void give(const Handover& handover, size_t i, const Expr& pointer, const Exprs& shape) {
+    b_.store(handover.pointers, {i}, pointer);
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (const Expr size = size_in(handover, handover.buffers[i]->shape[axis])) b_.set(size, shape[axis]);
+    }
+  }
+
+  void give(const Handover& handover, std::span<const Buffer> buffers) {
+    for (size_t i = 0; i < buffers.size(); ++i) give(handover, i, places_.at(buffers[i]), buffers[i]->shape);
+  }
+
+  void take(const Handover& handover) {
+    for (const Expr& symbol : handover.symbols) b_.add(let(symbol, size_in(handover, symbol)));
+    for (size_t i = 0; i < handover.buffers.size(); ++i)
+      places_[handover.buffers[i]] = b_.let(handover.buffers[i]->name, load(handover.pointers, {i}));
+  }
+
+  /// An arm's results stay where it put them: its segments are its own for the rest of the call.
+  void write(const Choice& choice) {
+    const Handover results = open_handover(choice.results, choice.symbols);
+    const auto write_arm = [&](const Program& arm) {
+      write(arm, false, {});
+      give(results, arm.outputs);
+    };
+    b_.when(choice.condition, [&] { write_arm(*choice.arms[0]); }, [&] { write_arm(*choice.arms[1]); });
+    take(results);
+  }
+
+  /// Copies an iteration's output number `i` to the end of its stack, which is the segment with this number.
+  void stack(const Cycle& cycle, const Handover& results, size_t i, int64_t segment) {
+    const Buffer& part = cycle.body->outputs[i];
+    Exprs shape = {cycle.iteration + 1};
+    for (const Expr& size : part->shape) {
+      if (const Expr before = size_in(results, cycle.results[i]->shape[shape.size()])) {
+        b_.add(assertion(
+            eq(cycle.iteration, 0) | eq(before, size),
+            escape_braces(cycle.place) + ": a stacked result changes a dimension from {} to {} in iteration {}",
+            {before, size, cycle.iteration}));
+      }
+      shape.push_back(size);
+    }
+    const Expr count = b_.let("count", product(part->shape));
+    const Expr place =
+        b_.let("stack", call(Service::kGrow, DType::Pointer, {segment, shape[0] * count * size_of(part->dtype)}));
+    const Buffer from = b_.view("part", part->dtype, {count}, places_.at(part));
+    const Buffer to = b_.view("stack", part->dtype, {shape[0], count}, place);
+    b_.loop("i", count, is_int(count, 1) ? LoopKind::Plain : LoopKind::Vectorized,
+            [&](const Expr& at) { b_.store(to, {cycle.iteration, at}, load(from, {at})); });
+    give(results, i, place, shape);
+  }
+
+  /// The body's segments take turns, so an iteration reads the carried values where the last one wrote them.
+  void write(const Cycle& cycle) {
+    const size_t count = cycle.initial.size();
+    const Handover carried = open_handover(cycle.body->inputs, cycle.varying);
+    const Handover results = open_handover(cycle.results, cycle.symbols);
+    give(carried, cycle.initial);
+    give(results, cycle.initial);
+    const int64_t first_stack = segments_;
+    for (size_t i = count; i < cycle.results.size(); ++i)
+      give(results, i, call(Service::kGrow, DType::Pointer, {segments_++, 0}), {});
+
+    const Expr done = b_.cell("done", 0);
+    const Expr proceeds = b_.cell("proceeds", true);
+    b_.repeat_while(proceeds & (done < cycle.limit), [&] {
+      b_.add(let(cycle.iteration, done));
+      take(carried);
+      write(*cycle.body, false, cycle.iteration % 2);
+      for (const Handover* next : {&carried, &results}) give(*next, std::span(cycle.body->outputs).first(count));
+      for (size_t i = count; i < cycle.results.size(); ++i)
+        stack(cycle, results, i, first_stack + static_cast<int64_t>(i - count));
+      b_.set(proceeds, cycle.proceeds);
+      b_.set(done, cycle.iteration + 1);
+    });
+    take(results);
+  }
+
+  void write(const Program& program, bool is_main, const Expr& turn) {
     const std::vector<Segment> segments = plan_memory(program, !is_main);
     auto segment = segments.begin();
     for (size_t i = 0; i < program.steps.size(); ++i) {
-      if (segment != segments.end() && segment->first_step == i) allocate(*segment++);
+      if (segment != segments.end() && segment->first_step == i) allocate(*segment++, turn);
       const auto* group = std::get_if<Group>(&program.steps[i]);
       for (size_t number = 0; is_main && group && number < program.outputs.size(); ++number) {
         if (std::ranges::count(group->results, program.outputs[number]) > 0)

@@ -61,10 +61,11 @@ Values GraphBuilder::values_read_by(const Stmt& code, const std::vector<Buffer>&
   return values;
 }
 
-Value GraphBuilder::input(std::string name, DType dtype, Exprs shape) {
+Value GraphBuilder::input(std::string name, DType dtype, Exprs shape, Exprs sparse_shape) {
   for (const Expr& size : shape) newest_input_symbol_ = std::max(newest_input_symbol_, size->newest);
   at_place("input " + quote(name), [&] { settle_shape(shape); });
-  return graph_.inputs.emplace_back(remember({make_buffer(std::move(name), dtype, std::move(shape))}));
+  return graph_.inputs.emplace_back(remember(
+      {.buffer = make_buffer(std::move(name), dtype, std::move(shape)), .sparse_shape = std::move(sparse_shape)}));
 }
 
 Value GraphBuilder::constant(Tensor tensor, std::string name) {
@@ -150,7 +151,7 @@ Value GraphBuilder::reduce(const std::string& op, const Exprs& shape, Op reducer
 
 void GraphBuilder::add_loops(const std::string& op, const Values& outputs, Loops loops) {
   Stmts code;
-  for (const Stage& stage : loops.stages) code.push_back(nest(stage));
+  for (const Stage& stage : loops.stages) code.insert(code.end(), {nest(stage), code_of(stage.routine)});
   std::vector<Buffer> own = loops.temporaries;
   for (const Value& output : outputs) own.push_back(output.buffer);
   graph_.nodes.push_back({op, values_read_by(block(code), own), outputs, std::move(loops), origin, attributes});
@@ -168,8 +169,8 @@ Value GraphBuilder::named(const Value& value, const std::string& name) {
   if (auto* loops = std::get_if<Loops>(&node.definition)) {
     for (Stage& stage : loops->stages) {
       if (stage.name == value.name()) stage.name = name;
-      stage.init = replace_buffer(stage.init, value.buffer, renamed.buffer);
-      stage.body = replace_buffer(stage.body, value.buffer, renamed.buffer);
+      stage = rewrite_accesses(
+          stage, [&](const Access& a) { return a.buffer == value.buffer ? Access{renamed.buffer, a.indices} : a; });
     }
   }
   return remember(renamed);
@@ -231,73 +232,6 @@ void GraphBuilder::require(const Expr& given) {
   // The check runs as soon as all its symbols are bound. If its message holds it back past the symbols of the
   // condition, code in between must not rely on it.
   if (check->newest <= std::max(open->newest, newest_input_symbol_)) graph_.facts.assume(open);
-}
-
-Values GraphBuilder::branch(const Expr& condition, const Arm& then, const Arm& otherwise) {
-  const Expr open = facts().simplify(condition);
-  if (const auto known = as_int(open)) return (*known ? then : otherwise)(*this);
-
-  const Origin place = origin;
-  const auto take_only = [&](size_t arm, const std::string& reason) {
-    require(arm == 0 ? open : ~open, "the {} branch is taken, but {}",
-            {std::string_view(arm == 0 ? "else" : "then"), reason});
-    Values results = (arm == 0 ? then : otherwise)(*this);
-    origin = place;
-    return results;
-  };
-  const uint64_t newest_outer = variable("")->newest;
-  std::array<Graph, 2> arms;
-  for (size_t arm = 2; arm-- > 0;) {
-    GraphBuilder inner(this);
-    inner.graph_.facts.assume(arm == 0 ? open : ~open);
-    try {
-      std::vector<Output> outputs;
-      for (const Value& value : (arm == 0 ? then : otherwise)(inner)) outputs.push_back({"", value});
-      arms[arm] = inner.finish(std::move(outputs));
-    } catch (const Error& error) {
-      return take_only(1 - arm, std::string("it cannot run: ") + error.what());
-    }
-  }
-  const auto agree_in = [&](auto property) {
-    return std::ranges::equal(arms[0].outputs, arms[1].outputs, [&](const Output& a, const Output& b) {
-      return std::invoke(property, a.value) == std::invoke(property, b.value);
-    });
-  };
-  if (!agree_in(&Value::dtype)) fail("the branches differ in the number or the dtypes of their results");
-  if (!agree_in(&Value::rank))
-    return take_only(0, "its result has another rank than the then branch's, and ranks are fixed at compile time");
-  return join_arms(open, std::move(arms), newest_outer);
-}
-
-Values GraphBuilder::join_arms(const Expr& condition, std::array<Graph, 2> arms, uint64_t newest_outer) {
-  Branch branch{condition};
-  Values outputs;
-  for (size_t i = 0; i < arms[0].outputs.size(); ++i) {
-    const Value& first = arms[0].outputs[i].value;
-    Exprs shape = first.shape();
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (shape[axis]->newest < newest_outer && same(shape[axis], arms[1].outputs[i].value.shape()[axis])) continue;
-      shape[axis] = branch.symbols.emplace_back(variable("size", DType::I64, Sort::Size));
-    }
-    outputs.push_back(remember({make_buffer("if", first.dtype(), shape)}));
-  }
-
-  Values captured;
-  for (size_t arm = 0; arm < 2; ++arm) {
-    std::unordered_set<Buffer> own;
-    const auto capture = [&](const Value& value) {
-      if (!own.contains(value.buffer) && std::ranges::count(captured, value.buffer, &Value::buffer) == 0)
-        captured.push_back(value);
-    };
-    for (const Node& node : arms[arm].nodes) {
-      std::ranges::for_each(node.inputs, capture);
-      for (const Value& output : node.outputs) own.insert(output.buffer);
-    }
-    for (const Output& output : arms[arm].outputs) capture(output.value);
-    branch.arms[arm] = std::make_shared<const Graph>(std::move(arms[arm]));
-  }
-  graph_.nodes.push_back({"if", std::move(captured), outputs, std::move(branch), origin, attributes});
-  return outputs;
 }
 
 /// Puts each check directly after the node that binds its newest symbol.

@@ -34,7 +34,7 @@ class GraphBuilder {
   const Facts& facts() const { return graph_.facts; }
 
   /// Each dimension is a constant or a variable of `Sort::Size`. All inputs come before any node.
-  Value input(std::string name, DType dtype, Exprs shape);
+  Value input(std::string name, DType dtype, Exprs shape, Exprs sparse_shape = {});
   /// Lets ops here read a value that was made elsewhere.
   Value remember(const Value& value);
   Value constant(Tensor tensor, std::string name = "constant");
@@ -56,6 +56,17 @@ class GraphBuilder {
   /// Builds only the arm that is taken, if the facts decide `condition`. Ranks are static, so if the arms' results
   /// differ in rank, or one arm cannot be built, the other one (by default the first) is taken under a check.
   Values branch(const Expr& condition, const Arm& then, const Arm& otherwise);
+
+  /// What one iteration of `repeat` gives.
+  struct Iteration {
+    Values carried;
+    Values stacked;
+    Expr proceeds = true;
+  };
+  using Body = std::function<Iteration(GraphBuilder&, const Expr& iteration, const Values& carried)>;
+  /// Runs `body` up to `limit` times. Returns the last carried values, whose dimensions may change on the way, and then
+  /// the stacked ones, with a new first axis. `body` may be built more than once.
+  Values repeat(const Expr& limit, const Values& initial, const Body& body);
 
   /// The same value under another name. Only for the value that was made last.
   Value named(const Value& value, const std::string& name);
@@ -91,6 +102,7 @@ class GraphBuilder {
   Values values_read_by(const Stmt& code, const std::vector<Buffer>& own) const;
   Exprs settle_shape(const Exprs& shape);
   Values join_arms(const Expr& condition, std::array<Graph, 2> arms, uint64_t newest_outer);
+  Repeat build_body(const Expr& limit, const Values& initial, const Body& body);
   void place_checks();
 
   const GraphBuilder* outer_ = nullptr;

@@ -12,7 +12,7 @@ namespace treadle {
 
 Stage stage_of(const Compute& compute, const Buffer& output) {
   const Exprs at = vars_of(compute.axes);
-  Stage stage{output->name, compute.axes};
+  Stage stage{.name = output->name, .loops = compute.axes, .routine = compute.routine};
   if (compute.reduction.empty()) {
     stage.body = name_shared_parts(store(output, at, compute.value));
     return stage;
@@ -28,7 +28,7 @@ Stmt code_of(const Compute& compute) {
   Exprs parts = {compute.value};
   if (compute.init) parts.push_back(compute.init);
   if (compute.custom) parts.push_back(compute.custom->combined[0]);
-  return nest(compute.reduction, invoke("", parts));
+  return block({nest(compute.reduction, invoke("", parts)), code_of(compute.routine)});
 }
 
 Exprs loads_in(const Compute& compute) {
@@ -45,7 +45,9 @@ Compute rewrite_exprs(Compute compute, const ExprRewriter& rewriter) {
   }
   compute.value = rewrite(compute.value, rewriter);
   if (compute.init) compute.init = rewrite(compute.init, rewriter);
-  compute.custom = rewrite_exprs(Stage{.reducer = compute.custom}, rewriter).reducer;
+  const Stage rest = rewrite_exprs(Stage{.reducer = compute.custom, .routine = compute.routine}, rewriter);
+  compute.custom = rest.reducer;
+  compute.routine = rest.routine;
   return compute;
 }
 
@@ -57,14 +59,27 @@ Loops loops_of(const Node& node) {
 Exprs bound_symbols(const Node& node) {
   if (const auto* bind = node.as<Bind>()) return {bind->symbol};
   if (const auto* branch = node.as<Branch>()) return branch->symbols;
+  if (const auto* repeat = node.as<Repeat>()) return repeat->symbols;
   return {};
 }
 
+std::span<const std::shared_ptr<const Graph>> subgraphs(const Node& node) {
+  if (const auto* branch = node.as<Branch>()) return branch->arms;
+  if (const auto* repeat = node.as<Repeat>()) return {&repeat->body, 1};
+  return {};
+}
+
+void rewrite_subgraphs(Node& node, const std::function<Graph(Graph)>& rewriter) {
+  const auto replace = [&](std::shared_ptr<const Graph>& graph) {
+    graph = std::make_shared<const Graph>(rewriter(*graph));
+  };
+  if (auto* branch = std::get_if<Branch>(&node.definition)) std::ranges::for_each(branch->arms, replace);
+  if (auto* repeat = std::get_if<Repeat>(&node.definition)) replace(repeat->body);
+}
+
 bool has_effects(const Node& node) {
-  if (const auto* branch = node.as<Branch>()) {
-    return std::ranges::any_of(branch->arms, [](const auto& arm) {
-      return std::ranges::any_of(arm->nodes, [](const Node& n) { return has_effects(n); });
-    });
+  for (const auto& graph : subgraphs(node)) {
+    if (std::ranges::any_of(graph->nodes, [](const Node& inner) { return has_effects(inner); })) return true;
   }
   const auto* loops = node.as<Loops>();
   return loops && std::ranges::any_of(loops->stages, [](const Stage& stage) { return has_effects(code_of(stage)); });

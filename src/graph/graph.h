@@ -13,8 +13,6 @@
 
 namespace treadle {
 
-/// Ops and kernels exist only for tensors in host memory; the importer refuses the other kinds by name.
-enum class ValueKind : uint8_t { Tensor, SparseTensor, Sequence, Optional };
 enum class MemorySpace : uint8_t { Host, Device };
 
 /// A value is identified by its buffer, which holds its name, dtype and logical shape. Its physical layout is chosen
@@ -24,7 +22,9 @@ struct Value {
   std::shared_ptr<const Tensor> constant;
   /// For a small tensor that is computed from sizes: each element as an expression over symbols, or null.
   std::shared_ptr<const Exprs> elements;
-  ValueKind kind = ValueKind::Tensor;
+  /// If not empty, this input holds the stored elements of a sparse tensor of this shape. Its indices and its row
+  /// pointers are the next two inputs.
+  Exprs sparse_shape;
   MemorySpace space = MemorySpace::Host;
 
   explicit operator bool() const { return buffer != nullptr; }
@@ -50,6 +50,7 @@ struct Compute {
   Expr init;                              ///< What a reduction starts from, if not its identity.
   /// If not empty, the result is stored, with its axes in this order from the outermost.
   std::vector<int> order;
+  std::shared_ptr<const Routine> routine;
 };
 
 /// Any number of outputs, written by explicit loops.
@@ -76,6 +77,18 @@ struct Branch {
   Exprs symbols;  ///< The dimensions of the outputs that depend on the arm, and are bound here.
 };
 
+/// Runs a subgraph again and again. Its inputs are the carried values. Its outputs are their next values, and then
+/// those that are stacked, one for each iteration. The node's outputs are in the same order.
+struct Repeat {
+  Expr limit;      ///< The most iterations.
+  Expr iteration;  ///< The symbol that counts them.
+  Expr proceeds;   ///< Whether another may follow, in terms of the body's symbols.
+  Values initial;
+  std::shared_ptr<const Graph> body;
+  Exprs varying;  ///< The dimensions of the body's inputs that change, and are bound in each iteration.
+  Exprs symbols;  ///< The dimensions of the outputs that are bound here.
+};
+
 /// Where a node came from, for errors and profiles.
 struct Origin {
   std::string name;
@@ -88,7 +101,7 @@ struct Node {
   std::string op;
   Values inputs;
   Values outputs;
-  std::variant<Compute, Loops, Bind, Require, Branch> definition;
+  std::variant<Compute, Loops, Bind, Require, Branch, Repeat> definition;
   Origin origin;
   Attributes attributes;
 
@@ -104,7 +117,7 @@ struct Output {
 };
 
 struct Graph {
-  Values inputs;  ///< Each dimension is a constant or a symbol. A subgraph has none.
+  Values inputs;  ///< Each dimension is a constant or a symbol. A branch has none.
   std::vector<Node> nodes;
   std::vector<Output> outputs;
   Facts facts;          ///< Each holds from where its newest symbol is bound and checked.
@@ -123,6 +136,9 @@ Compute rewrite_exprs(Compute compute, const ExprRewriter& rewriter);
 Loops loops_of(const Node& node);
 /// The symbols that a node binds.
 Exprs bound_symbols(const Node& node);
+/// Those of a Branch or a Repeat.
+std::span<const std::shared_ptr<const Graph>> subgraphs(const Node& node);
+void rewrite_subgraphs(Node& node, const std::function<Graph(Graph)>& rewriter);
 /// Whether a node calls a user's function. A Compute never does: one that would is made a Loops.
 bool has_effects(const Node& node);
 

@@ -47,12 +47,41 @@ class GraphInterpreter {
     } else if (const auto* branch = node.as<Branch>()) {
       const std::vector<Tensor> results = run(*branch->arms[interpreter_.evaluate(branch->condition).i ? 0 : 1]);
       for (size_t i = 0; i < results.size(); ++i) bind(node.outputs[i], results[i], branch->symbols);
+    } else if (const auto* repeat = node.as<Repeat>()) {
+      run(*repeat, node.outputs);
     } else {
       const Loops loops = loops_of(node);
       for (const Value& output : node.outputs) tensors_[output.buffer] = interpreter_.allocate(output.buffer);
       for (const Buffer& temporary : loops.temporaries) interpreter_.allocate(temporary);
       for (const Stage& stage : loops.stages) interpreter_.run(nest(stage));
     }
+  }
+
+  void run(const Repeat& repeat, const Values& outputs) {
+    std::vector<Tensor> last;
+    for (const Value& value : repeat.initial) last.push_back(tensors_.at(value.buffer));
+    std::vector<std::string> stacks(outputs.size());
+    int64_t count = 0;
+    for (bool proceeds = true; proceeds && count < interpreter_.evaluate(repeat.limit).i; ++count) {
+      interpreter_.bind(repeat.iteration, {.i = count});
+      for (size_t i = 0; i < repeat.initial.size(); ++i) bind(repeat.body->inputs[i], last[i], repeat.varying);
+      const std::vector<Tensor> before = std::exchange(last, run(*repeat.body));
+      for (size_t i = repeat.initial.size(); i < outputs.size(); ++i) {
+        if (count > 0 && before[i].shape != last[i].shape) fail("a stacked result changes its shape");
+        stacks[i] += last[i].bytes.view();
+      }
+      proceeds = interpreter_.evaluate(repeat.proceeds).i != 0;
+    }
+    for (size_t i = repeat.initial.size(); i < outputs.size(); ++i) {
+      if (count == 0) {
+        const Substitution unknown(repeat.symbols, Exprs(repeat.symbols.size(), 0));
+        last.push_back(Tensor::allocate(outputs[i].dtype(), interpreter_.evaluate(unknown(outputs[i].shape()))));
+      } else {
+        last[i].shape.insert(last[i].shape.begin(), count);
+        last[i].bytes = Bytes::copy(stacks[i]);
+      }
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) bind(outputs[i], last[i], repeat.symbols);
   }
 
   Interpreter interpreter_;

@@ -39,6 +39,14 @@ class GraphPrinter {
       text += body(*branch->arms[0], indent);
       return text + " else " + body(*branch->arms[1], indent);
     }
+    if (const auto* repeat = node.as<Repeat>()) {
+      text += "loop " + printer_.print(repeat->iteration);
+      text += " in range(" + printer_.print(repeat->limit) + ") carrying (";
+      text += declare(repeat->body->inputs) + ") from (";
+      text += join(repeat->initial, [&](const Value& value) { return use(value, indent, lines); }) + ") ";
+      text += body(*repeat->body, indent);
+      return is_int(repeat->proceeds, 1) ? text : text + " while " + printer_.print(repeat->proceeds);
+    }
     const auto& elements = node.outputs[0].elements;
     text += fmt::format("{}({})", node.op, node.inputs.empty() && elements ? printer_.print(*elements) : inputs);
     return node.attributes.empty() ? text : text + " " + str(node.attributes);

@@ -10,12 +10,15 @@
 namespace treadle {
 
 Value Replay::add_input(const Value& old) {
-  for (const Expr& symbol : free_variables(old.shape())) {
+  Exprs sizes = old.shape();
+  sizes.insert(sizes.end(), old.sparse_shape.begin(), old.sparse_shape.end());
+  for (const Expr& symbol : free_variables(sizes)) {
     Expr& known = input_symbols_[symbol->text];
     if (!known) known = variable(symbol->text, DType::I64, Sort::Size);
     variables_.set(symbol, known);
   }
-  return values_[old.buffer] = g_->input(old.name(), old.dtype(), variables_(old.shape()));
+  return values_[old.buffer] =
+             g_->input(old.name(), old.dtype(), variables_(old.shape()), variables_(old.sparse_shape));
 }
 
 void Replay::bind_input(const Value& old, const Value& value) {
@@ -39,7 +42,7 @@ void Replay::replace(const Value& old, const Value& value) {
 
 Value Replay::value(const Value& old) {
   if (const auto found = values_.find(old.buffer); found != values_.end()) return g_->remember(found->second);
-  if (!old.constant) fail("the graph depends on {}, which is not among its inputs", quote(old.name()));
+  if (!old.constant && !captures) fail("the graph depends on {}, which is not among its inputs", quote(old.name()));
   return values_[old.buffer] = g_->remember(old);
 }
 
@@ -77,12 +80,27 @@ Values Replay::build_loops(const Node& node) {
   };
   for (Stage& stage : loops.stages) {
     stage.loops = renew(stage.loops);
-    stage = rewrite_exprs(stage, [&](const Expr& e) { return translate(e); });
-    stage.init = rewrite_accesses(stage.init, redirect);
-    stage.body = rewrite_accesses(stage.body, redirect);
+    stage = rewrite_accesses(rewrite_exprs(stage, [&](const Expr& e) { return translate(e); }), redirect);
   }
   g_->add_loops(node.op, outputs, std::move(loops));
   return outputs;
+}
+
+Values Replay::run_subgraph(const Graph& graph) {
+  run(graph.nodes);
+  Values results;
+  for (const Output& output : graph.outputs) results.push_back(value(output.value));
+  return results;
+}
+
+/// Each of `symbols` that is a dimension of an old value becomes that dimension of the new one.
+void Replay::follow_symbols(const Exprs& symbols, const Values& old_values, const Values& values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    for (int axis = 0; axis < values[i].rank(); ++axis) {
+      const Expr& size = old_values[i].shape()[axis];
+      if (size->op == Op::Var && uses_any(size, symbols)) variables_.set(size, values[i].shape()[axis]);
+    }
+  }
 }
 
 Values Replay::build_branch(const Branch& branch, const Values& old_outputs) {
@@ -90,19 +108,30 @@ Values Replay::build_branch(const Branch& branch, const Values& old_outputs) {
     return [&, index](GraphBuilder& builder) {
       Replay inner = *this;
       inner.g_ = &builder;
-      inner.run(branch.arms[index]->nodes);
-      Values results;
-      for (const Output& output : branch.arms[index]->outputs) results.push_back(inner.value(output.value));
-      return results;
+      return inner.run_subgraph(*branch.arms[index]);
     };
   };
   Values outputs = g_->branch(variables_(branch.condition), arm(0), arm(1));
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    for (int axis = 0; axis < outputs[i].rank(); ++axis) {
-      const Expr& size = old_outputs[i].shape()[axis];
-      if (size->op == Op::Var && uses_any(size, branch.symbols)) variables_.set(size, outputs[i].shape()[axis]);
-    }
-  }
+  follow_symbols(branch.symbols, old_outputs, outputs);
+  return outputs;
+}
+
+Values Replay::build_repeat(const Repeat& repeat, const Values& old_outputs) {
+  Values initial;
+  for (const Value& old : repeat.initial) initial.push_back(value(old));
+  const auto body = [&](GraphBuilder& builder, const Expr& iteration, const Values& carried) {
+    Replay inner = *this;
+    inner.g_ = &builder;
+    inner.variables_.set(repeat.iteration, iteration);
+    inner.follow_symbols(repeat.varying, repeat.body->inputs, carried);
+    for (size_t i = 0; i < carried.size(); ++i) inner.replace(repeat.body->inputs[i], carried[i]);
+    const Values results = inner.run_subgraph(*repeat.body);
+    const auto middle = results.begin() + std::ssize(carried);
+    return GraphBuilder::Iteration{
+        {results.begin(), middle}, {middle, results.end()}, inner.variables_(repeat.proceeds)};
+  };
+  Values outputs = g_->repeat(variables_(repeat.limit), initial, body);
+  follow_symbols(repeat.symbols, old_outputs, outputs);
   return outputs;
 }
 
@@ -116,6 +145,7 @@ Values Replay::build(const Node& node) {
   }
   if (node.as<Loops>()) return build_loops(node);
   if (const auto* branch = node.as<Branch>()) return build_branch(*branch, node.outputs);
+  if (const auto* repeat = node.as<Repeat>()) return build_repeat(*repeat, node.outputs);
   if (const auto* bind = node.as<Bind>()) {
     variables_.set(bind->symbol, g_->bind(bind->symbol->text, rewrite(bind->value, translated), bind->symbol->sort));
   } else {

@@ -17,6 +17,9 @@ class Replay {
   /// If set, each new result passes through it.
   std::function<Value(GraphBuilder&, const Value&)> after;
 
+  /// Whether a value that it has not seen stands for itself, as in a subgraph that captures it.
+  bool captures = false;
+
   /// Goes on in another builder.
   void move_to(GraphBuilder& builder) { g_ = &builder; }
   /// Makes an input like `old`. Symbols of one name become one symbol.
@@ -33,6 +36,9 @@ class Replay {
   Values build(const Node& node);
   Values build_loops(const Node& node);
   Values build_branch(const Branch& branch, const Values& old_outputs);
+  Values build_repeat(const Repeat& repeat, const Values& old_outputs);
+  Values run_subgraph(const Graph& graph);
+  void follow_symbols(const Exprs& symbols, const Values& old_values, const Values& values);
   std::vector<Loop> renew(std::vector<Loop> loops);
 
   GraphBuilder* g_;

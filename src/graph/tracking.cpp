@@ -38,7 +38,8 @@ std::optional<Exprs> track(const Compute& compute, const Values& inputs, const F
   const auto steps = small_count(compute.reduction);
   if (count == 0) return Exprs();
   const auto is_known = [](const Value& input) { return input.constant || input.elements; };
-  if (!count || !steps || compute.custom || compute.init || (!inputs.empty() && std::ranges::none_of(inputs, is_known)))
+  if (!count || !steps || compute.custom || compute.init || compute.routine ||
+      (!inputs.empty() && std::ranges::none_of(inputs, is_known)))
     return std::nullopt;
 
   Exprs elements;

@@ -11,6 +11,20 @@ Expr Builder::let(std::string name, const Expr& value) {
   return var;
 }
 
+Expr Builder::index(std::string name, const Expr& value) {
+  if (!value->may_wrap) return let(std::move(name), value);
+  Expr var = variable(std::move(name));
+  add(treadle::let(var, cast(DType::I64, value)));
+  return var;
+}
+
+Expr Builder::cell(std::string name, const Expr& initial) {
+  const Buffer buffer = alloc(std::move(name), initial->dtype, initial->lanes == 1 ? Exprs() : Exprs{initial->lanes});
+  Expr element = load(buffer, initial->lanes == 1 ? Exprs() : Exprs{ramp(0, 1, initial->lanes)});
+  set(element, initial);
+  return element;
+}
+
 Buffer Builder::alloc(std::string name, DType dtype, Exprs shape) {
   Buffer buffer = make_buffer(std::move(name), dtype, std::move(shape));
   add(treadle::alloc(buffer));
@@ -37,6 +51,18 @@ void Builder::loop(std::string name, const Expr& extent, LoopMark mark, const st
 void Builder::loop(std::string name, const Expr& extent, LoopKind kind, const std::function<void(const Expr&)>& body) {
   const Expr var = variable(std::move(name));
   loop({var, extent, LoopMark::Independent, kind}, [&] { body(var); });
+}
+
+void Builder::parallel(std::string name, const Expr& extent, const Expr& grain,
+                       const std::function<void(const Expr&)>& body) {
+  const Expr var = variable(std::move(name));
+  loop({var, extent, LoopMark::Independent, LoopKind::Parallel}, [&] { body(var); }, grain);
+}
+
+void Builder::range(const std::string& name, const Expr& first, const Expr& end,
+                    const std::function<void(const Expr&)>& body) {
+  const Expr start = index(name + ".first", first);
+  loop(name, end - start, LoopMark::Serial, [&](const Expr& step) { body(start + step); });
 }
 
 void Builder::when(const Expr& condition, const Body& then, const Body& otherwise) {

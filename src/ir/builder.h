@@ -14,6 +14,11 @@ class Builder {
   void add(Stmt stmt) { stmts_.push_back(std::move(stmt)); }
   /// Names a value, so that it is computed once.
   Expr let(std::string name, const Expr& value);
+  /// The same, for a value that is loaded, but is known to be a position or a size.
+  Expr index(std::string name, const Expr& value);
+  /// A load from new memory for one value, which `set` changes.
+  Expr cell(std::string name, const Expr& initial);
+  void set(const Expr& element, const Expr& value) { store(element->buffer, element->args, value); }
   Buffer alloc(std::string name, DType dtype, Exprs shape);
   Buffer view(std::string name, DType dtype, Exprs shape, const Expr& pointer);
   void store(const Buffer& buffer, const Exprs& indices, const Expr& value);
@@ -21,6 +26,10 @@ class Builder {
   void loop(std::string name, const Expr& extent, LoopMark mark, const std::function<void(const Expr&)>& body);
   /// A loop of independent iterations.
   void loop(std::string name, const Expr& extent, LoopKind kind, const std::function<void(const Expr&)>& body);
+  void parallel(std::string name, const Expr& extent, const Expr& grain, const std::function<void(const Expr&)>& body);
+  /// A serial loop over [first, end).
+  void range(const std::string& name, const Expr& first, const Expr& end, const std::function<void(const Expr&)>& body);
+  void repeat_while(const Expr& condition, const Body& body) { add(while_loop(condition, capture(body))); }
   void when(const Expr& condition, const Body& then, const Body& otherwise = {});
 
   /// What `body` adds, as one statement, instead of adding it.

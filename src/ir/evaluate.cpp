@@ -1,5 +1,7 @@
 #include "ir/evaluate.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "support/error.h"
@@ -47,11 +49,14 @@ uint64_t integer_operation(Op op, DType t, uint64_t a, uint64_t b, uint64_t c) {
   const auto sa = static_cast<int64_t>(a);
   const auto sb = static_cast<int64_t>(b);
   const bool less = is_signed(t) ? sa < sb : a < b;
-  const uint64_t shift = b % (8 * static_cast<uint64_t>(size_of(t)));
+  const int width = 8 * size_of(t);
+  const uint64_t shift = b % width;
   switch (op) {
     case Op::Neg: return 0 - a;
     case Op::Not: return t == DType::Bool ? a ^ 1 : ~a;
     case Op::Abs: return is_signed(t) && sa < 0 ? 0 - a : a;
+    case Op::PopCount: return std::popcount(a << (64 - width));
+    case Op::TrailingZeros: return std::min(std::countr_zero(a), width);
     case Op::Add: return a + b;
     case Op::Sub: return a - b;
     case Op::Mul: return a * b;

@@ -142,8 +142,11 @@ Expr identity_of(Op op, DType dtype) {
 
 Expr apply(Op op, Exprs args) {
   if (op >= Op::ReduceAdd) return make_expr({.op = op, .dtype = args[0]->dtype, .args = args});
-  if (op == Op::ZipLow || op == Op::ZipHigh)
-    return make_expr({.op = op, .dtype = args[0]->dtype, .lanes = args[0]->lanes, .args = args});
+  if (op == Op::PackBits) return make_expr({.op = op, .dtype = DType::U64, .args = args});
+  if (op == Op::Shuffle || op == Op::Compress) {
+    const int lanes = op == Op::Shuffle ? static_cast<int>(args.size()) - 2 : args[0]->lanes;
+    return make_expr({.op = op, .dtype = args[0]->dtype, .lanes = lanes, .args = args});
+  }
   match_operands(op, args);
   if (Expr folded = fold_identity(op, args)) return folded;
   const DType operand = args.back()->dtype;
@@ -217,6 +220,12 @@ Expr ramp(const Expr& base, const Expr& stride, int lanes) {
 Expr broadcast(const Expr& e, int lanes) {
   if (e->lanes == lanes) return e;
   return make_expr({.op = Op::Broadcast, .dtype = e->dtype, .lanes = lanes, .args = {e}});
+}
+
+Expr shuffle(const Expr& a, const Expr& b, int lanes, const std::function<int(int)>& pick) {
+  Exprs args = {a, b};
+  for (int lane = 0; lane < lanes; ++lane) args.emplace_back(pick(lane));
+  return apply(Op::Shuffle, std::move(args));
 }
 
 Expr masked_load(const Buffer& buffer, const Expr& index, const Expr& mask) {

@@ -4,6 +4,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,7 +22,8 @@ enum class Op : uint8_t {
   Call,        // Of a user's `Callee`, or else of a `Service` by name.
   Check,       // (condition, value, details...): the value, or an error whose message is the node's text.
   Cast, Bitcast,
-  Neg, Not, Abs, Sqrt, Floor, Ceil, Round, Exp, Log, Tanh, Erf, Sin, Cos,
+  Neg, Not, Abs, PopCount, TrailingZeros,
+  Sqrt, Floor, Ceil, Round, Exp, Log, Tanh, Erf, Sin, Cos,
   Add, Sub, Mul,                       // Integers wrap.
   Div, Mod,                            // Integers round down, with x / 0 = 0 and x % 0 = x. Mod is for integers only.
   TruncDiv, TruncMod,                  // As above, but rounding toward zero. TruncMod of floats is C's fmod.
@@ -31,11 +33,13 @@ enum class Op : uint8_t {
   Fma,
   Select,      // (condition, a, b): may evaluate both.
   If,          // (condition, a, b): evaluates only the chosen one.
-  // Vectors, which only lowering makes.
+  // Vectors, which only lowering and the generators make.
   Ramp,        // (base, stride)
   Broadcast,
   MaskedLoad,  // (index, mask): zero in the lanes that are off.
-  ZipLow, ZipHigh,  // (a, b): a0, b0, a1, b1, ... from their lower or upper halves.
+  Shuffle,     // (a, b, a constant for each lane): picks among the lanes of a, and then those of b.
+  PackBits,    // (bools): a uint64 with a bit for each lane, the first lowest.
+  Compress,    // (vector, uint64): the lanes whose bits are set, moved to the front. The rest are unspecified.
   ReduceAdd, ReduceMul, ReduceMin, ReduceMax,
 };
 // clang-format on
@@ -127,6 +131,8 @@ struct Service {
   static constexpr const char* kOutput = "output";          // (number, pointer to the shape) -> pointer
   static constexpr const char* kCheckpoint = "checkpoint";  // (kernel, flops, bytes)
   static constexpr const char* kPrefetch = "prefetch";      // (pointer): fetches toward L2, and never faults
+  static constexpr const char* kGrow = "grow";              // (number, bytes) -> pointer: a segment that keeps its data
+  static constexpr const char* kStream = "stream";          // (pointer, vector): an aligned store past the caches
   // Only as an argument of a `Callee`: (the address of the first element, a size per axis, or -1 to drop the axis).
   static constexpr const char* kView = "view";
   static constexpr const char* kWritableView = "writable_view";
@@ -160,6 +166,7 @@ bool is_view_argument(const Expr& e);
 Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details = {});
 Expr ramp(const Expr& base, const Expr& stride, int lanes);
 Expr broadcast(const Expr& e, int lanes);
+Expr shuffle(const Expr& a, const Expr& b, int lanes, const std::function<int(int)>& pick);
 Expr masked_load(const Buffer& buffer, const Expr& index, const Expr& mask);
 
 /// `order` lists the axes from the outermost in memory to the innermost; empty means row-major.

@@ -89,6 +89,9 @@ void Interpreter::run(const Stmt& s) {
     case StmtKind::If:
       if (const size_t taken = evaluate(s->args[0]).i ? 0 : 1; taken < s->body.size()) run(s->body[taken]);
       break;
+    case StmtKind::While:
+      while (evaluate(s->args[0]).i) run(s->body[0]);
+      break;
     case StmtKind::Let: bind(s->var, evaluate(s->args[0])); break;
     case StmtKind::Alloc: allocate(s->buffer); break;
     case StmtKind::View: bind(s->buffer, std::bit_cast<void*>(evaluate(s->args[0]).i)); break;

@@ -239,6 +239,10 @@ class Parser {
     if (in_.accept("for")) return loop();
     if (in_.accept("alloc")) return alloc(buffer_declaration());
     if (in_.accept("eval")) return evaluation(expr());
+    if (in_.accept("while")) {
+      const Expr condition = expr();
+      return while_loop(condition, braces());
+    }
     if (in_.accept("if")) {
       const Expr condition = expr();
       const Stmt then = braces();
@@ -353,7 +357,10 @@ class Parser {
     }
     const auto* info = std::ranges::find(syntax::kOperators, id, &syntax::Operator::text);
     if (info == std::end(syntax::kOperators)) fail("unknown function {}", quote(id));
-    return operation(info->op, operands(info->arity));
+    if (info->op < Op::Shuffle || info->op > Op::Compress) return operation(info->op, operands(info->arity));
+    Exprs args = info->arity > 0 ? operands(info->arity) : exprs();
+    if (info->arity == 0 && args.size() < 3) fail("shuffle takes two vectors, and the lanes to pick");
+    return apply(info->op, std::move(args));
   }
 
   Expr primary() {

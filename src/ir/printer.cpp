@@ -106,6 +106,7 @@ std::string Printer::print_line(const Stmt& s, int indent) {
       text = "if " + print(args[0]);
       text += " " + braces(s->body[0], indent);
       return s->body.size() > 1 ? text + " else " + braces(s->body[1], indent) : text;
+    case StmtKind::While: text = "while " + print(args[0]); return text + " " + braces(s->body[0], indent);
     case StmtKind::Let: text = "let " + print(s->var); return text + " = " + print(args[0]);
     case StmtKind::Alloc: return "alloc " + declare(s->buffer);
     case StmtKind::View: text = "view " + declare(s->buffer); return text + " at " + print(args[0]);

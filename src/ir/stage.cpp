@@ -44,10 +44,25 @@ Stmt code_of(const Stage& stage) {
   return nest(stage.loops, block({invoke("", stage.guards), stage.init, stage.body}));
 }
 
+Stmt code_of(const std::shared_ptr<const Routine>& routine) {
+  return routine ? nest(routine->axes, invoke("", routine->operands)) : Stmt();
+}
+
 std::shared_ptr<const Reducer> Reducer::of(Op op, DType dtype) {
   const Expr a = variable("a", dtype, Sort::Data);
   const Expr b = variable("b", dtype, Sort::Data);
   return std::make_shared<const Reducer>(Reducer{{a}, {b}, {apply(op, {a, b})}, {identity_of(op, dtype)}});
+}
+
+Exprs Reducer::combine(const Exprs& a, const Exprs& b) const {
+  Substitution operands(left, a);
+  for (size_t i = 0; i < right.size(); ++i) operands.set(right[i], b[i]);
+  return operands(combined);
+}
+
+bool Reducer::is_sum() const {
+  return combined.size() == 1 && combined[0]->op == Op::Add &&
+         (same(combined[0]->args, {left[0], right[0]}) || same(combined[0]->args, {right[0], left[0]}));
 }
 
 Stmt Reducer::assign(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& values) {
@@ -57,12 +72,9 @@ Stmt Reducer::assign(const std::vector<Buffer>& targets, const Exprs& at, const 
 }
 
 Stmt Reducer::update(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& terms) const {
-  Substitution operands;
-  for (size_t i = 0; i < targets.size(); ++i) {
-    operands.set(left[i], load(targets[i], at));
-    operands.set(right[i], terms[i]);
-  }
-  Exprs values = operands(combined);
+  Exprs held;
+  for (const Buffer& target : targets) held.push_back(load(target, at));
+  Exprs values = combine(held, terms);
   // All of a tuple is worked out before any of it is stored.
   Stmts stmts;
   for (size_t i = 0; values.size() > 1 && i < values.size(); ++i) {

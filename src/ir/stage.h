@@ -4,11 +4,12 @@
 
 #include <span>
 
+#include "ir/routine.h"
 #include "ir/stmt.h"
 
 namespace treadle {
 
-/// An associative and commutative way to fold values, or tuples of them.
+/// An associative way to fold values, or tuples of them. Outside a scan it is commutative too, and has an identity.
 struct Reducer {
   Exprs left;  ///< Variables, one for each member of the tuple.
   Exprs right;
@@ -16,6 +17,10 @@ struct Reducer {
   Exprs identity;
 
   static std::shared_ptr<const Reducer> of(Op op, DType dtype);
+  Exprs combine(const Exprs& a, const Exprs& b) const;
+  /// Whether it adds single numbers.
+  bool is_sum() const;
+
   /// Stores `values` at the element `at` of each target.
   static Stmt assign(const std::vector<Buffer>& targets, const Exprs& at, const Exprs& values);
   /// Folds `terms` into the element `at` of each target.
@@ -33,6 +38,7 @@ struct Stage {
   Exprs guards;
   std::shared_ptr<const Reducer> reducer;  ///< If set, `body` is its `update`.
   Expr init_before;                        ///< The loop that `init` runs before, if not the first reduction.
+  std::shared_ptr<const Routine> routine;
 };
 
 struct StagedKernel {
@@ -57,6 +63,9 @@ Stmt nest(const Stage& stage);
 
 /// Everything in a stage, its extents and guards included, for analyses to look through.
 Stmt code_of(const Stage& stage);
+
+/// The same for a routine, which may be null.
+Stmt code_of(const std::shared_ptr<const Routine>& routine);
 
 /// Wraps a body as a kernel whose scalars are the free variables of the body and the buffers, oldest first.
 Kernel make_kernel(std::string name, std::vector<Buffer> buffers, const Stmt& body, Attributes attributes = {});

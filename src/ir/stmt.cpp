@@ -30,6 +30,10 @@ Stmt for_loop(const Loop& loop, const Stmt& body, const Expr& grain) {
                     .loop_kind = loop.kind});
 }
 
+Stmt while_loop(const Expr& condition, const Stmt& body) {
+  return make_stmt({.kind = StmtKind::While, .args = {condition}, .body = {body}});
+}
+
 Stmt if_then(const Expr& condition, const Stmt& then, const Stmt& otherwise) {
   if (const auto known = as_int(condition)) return block({*known ? then : otherwise});
   if (is_empty(otherwise)) {

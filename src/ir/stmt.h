@@ -11,7 +11,7 @@ namespace treadle {
 /// `Let`, `Alloc` and `View` declare a name for the rest of their block.
 enum class StmtKind : uint8_t {
   Block,        // body: the statements
-  For,          // var runs over [0, args[0]); args[1], if any, is the least number of iterations worth a thread
+  For,          // var runs over [0, args[0]); args[1], if any, is its grain
   If,           // args[0]; body: then, and maybe else
   Let,          // var = args[0]
   Alloc,        // buffer: uninitialised memory, private to the thread
@@ -20,6 +20,7 @@ enum class StmtKind : uint8_t {
   MaskedStore,  // args: value, index, mask
   Evaluate,     // args[0], for its checks and calls
   Invoke,       // Runs the kernel named text. args: its scalars, then a pointer for each of its buffers
+  While,        // Runs its body as long as args[0] holds
 };
 
 /// How a loop's iterations depend on each other. It decides which schedules are legal.
@@ -68,7 +69,9 @@ struct Kernel {
 Stmt make_stmt(StmtNode node);
 /// Drops null and empty statements, and splices in blocks that declare nothing.
 Stmt block(const Stmts& stmts);
+/// The grain of a parallel loop is the least number of iterations worth a thread; of a vectorized one, its lanes.
 Stmt for_loop(const Loop& loop, const Stmt& body, const Expr& grain = {});
+Stmt while_loop(const Expr& condition, const Stmt& body);
 Stmt if_then(const Expr& condition, const Stmt& then, const Stmt& otherwise = {});
 Stmt let(const Expr& var, const Expr& value);
 Stmt alloc(const Buffer& buffer);

@@ -11,7 +11,7 @@ namespace treadle::syntax {
 struct Operator {
   Op op;
   std::string_view text;
-  int arity;
+  int arity;           ///< Zero if it varies.
   int precedence = 0;  ///< Of an infix operator; higher binds tighter. Zero for one written as a function.
 };
 
@@ -26,7 +26,8 @@ constexpr Operator kOperators[] = {
     {Op::Erf, "erf", 1}, {Op::Sin, "sin", 1}, {Op::Cos, "cos", 1},
     {Op::TruncDiv, "trunc_div", 2}, {Op::TruncMod, "trunc_mod", 2}, {Op::Pow, "pow", 2},
     {Op::Min, "min", 2}, {Op::Max, "max", 2}, {Op::Fma, "fma", 3}, {Op::Select, "select", 3}, {Op::If, "if_else", 3},
-    {Op::ZipLow, "zip_low", 2}, {Op::ZipHigh, "zip_high", 2},
+    {Op::PopCount, "popcount", 1}, {Op::TrailingZeros, "trailing_zeros", 1},
+    {Op::Shuffle, "shuffle", 0}, {Op::PackBits, "pack_bits", 1}, {Op::Compress, "compress", 2},
     {Op::ReduceAdd, "reduce_add", 1}, {Op::ReduceMul, "reduce_mul", 1},
     {Op::ReduceMin, "reduce_min", 1}, {Op::ReduceMax, "reduce_max", 1},
 };
@@ -38,8 +39,8 @@ constexpr std::string_view kLoopKinds[] = {"", "parallel", "vectorized", "unroll
 constexpr std::string_view kSorts[] = {"size", "index", "int64"};
 
 /// A name that is one of these words is written in quotes.
-constexpr std::string_view kKeywords[] = {"for",  "if",     "else", "let",   "alloc", "view",
-                                          "eval", "invoke", "true", "false", "when",  "strides"};
+constexpr std::string_view kKeywords[] = {"for",    "if",   "else",  "let",  "alloc",   "view", "eval",
+                                          "invoke", "true", "false", "when", "strides", "while"};
 
 constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 constexpr bool starts_word(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }

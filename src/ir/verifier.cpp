@@ -16,7 +16,9 @@ bool is_defined_on(Op op, DType t) {
   if (op == Op::Select || op == Op::If) return true;
   if (t == DType::Pointer) return false;
   if ((op >= Op::Sqrt && op <= Op::Cos) || op == Op::Pow) return is_float(t);
-  if (op == Op::Mod || op == Op::TruncDiv || op == Op::Shl || op == Op::Shr) return is_integer(t);
+  if (op == Op::Mod || op == Op::TruncDiv || op == Op::Shl || op == Op::Shr || op == Op::PopCount ||
+      op == Op::TrailingZeros)
+    return is_integer(t);
   if (op == Op::Not || (op >= Op::And && op <= Op::Xor)) return !is_float(t);
   return t != DType::Bool || is_comparison(op) || op == Op::Min || op == Op::Max || op >= Op::ReduceMin;
 }
@@ -104,6 +106,7 @@ class Verifier {
         scope(s->body[0], s->var);
         break;
       case StmtKind::If:
+      case StmtKind::While:
         require_type(s->args[0], DType::Bool, "a condition");
         for (const Stmt& branch : s->body) scope(branch);
         break;

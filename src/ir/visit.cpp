@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <unordered_set>
+#include <utility>
 
 namespace treadle {
 namespace {
@@ -31,6 +32,22 @@ bool declares_buffer(const Stmt& s) { return s->kind == StmtKind::Alloc || s->ki
 Exprs rewrite_all(Exprs exprs, const ExprRewriter& rewriter) {
   for (Expr& e : exprs) e = rewrite(e, rewriter);
   return exprs;
+}
+
+std::shared_ptr<const Reducer> rewrite_exprs(const std::shared_ptr<const Reducer>& reducer,
+                                             const ExprRewriter& rewriter) {
+  if (!reducer) return reducer;
+  return std::make_shared<const Reducer>(Reducer{reducer->left, reducer->right,
+                                                 rewrite_all(reducer->combined, rewriter),
+                                                 rewrite_all(reducer->identity, rewriter)});
+}
+
+ExprRewriter redirecting(const std::function<Access(Access)>& redirect) {
+  return [&redirect](const Expr& e) {
+    if (e->op != Op::Load && e->op != Op::Address) return e;
+    auto [buffer, indices] = redirect({e->buffer, e->args});
+    return e->op == Op::Load ? load(buffer, std::move(indices)) : address(buffer, std::move(indices));
+  };
 }
 
 }  // namespace
@@ -100,11 +117,14 @@ Stage rewrite_exprs(Stage stage, const ExprRewriter& rewriter) {
   stage.init = rewrite_exprs(stage.init, rewriter);
   stage.body = rewrite_exprs(stage.body, rewriter);
   stage.guards = rewrite_all(stage.guards, rewriter);
-  if (stage.reducer) {
-    Reducer reducer = *stage.reducer;
-    reducer.combined = rewrite_all(reducer.combined, rewriter);
-    reducer.identity = rewrite_all(reducer.identity, rewriter);
-    stage.reducer = std::make_shared<const Reducer>(std::move(reducer));
+  stage.reducer = rewrite_exprs(stage.reducer, rewriter);
+  if (stage.routine) {
+    Routine routine = *stage.routine;
+    for (Loop& axis : routine.axes) axis.extent = rewrite(axis.extent, rewriter);
+    for (Exprs* exprs : {&routine.operands, &routine.results, &routine.parameters})
+      *exprs = rewrite_all(*exprs, rewriter);
+    routine.reducer = rewrite_exprs(routine.reducer, rewriter);
+    stage.routine = std::make_shared<const Routine>(std::move(routine));
   }
   return stage;
 }
@@ -137,17 +157,22 @@ Stage Substitution::operator()(const Stage& stage) const {
 }
 
 Stmt rewrite_accesses(const Stmt& s, const std::function<Access(Access)>& redirect) {
-  const auto redirect_expr = [&](const Expr& e) {
-    if (e->op != Op::Load && e->op != Op::Address) return e;
-    auto [buffer, indices] = redirect({e->buffer, e->args});
-    return e->op == Op::Load ? load(buffer, std::move(indices)) : address(buffer, std::move(indices));
-  };
+  const ExprRewriter redirect_expr = redirecting(redirect);
   return rewrite(s, [&](const Stmt& old) {
     Stmt stmt = with_parts(old, rewrite_all(old->args, redirect_expr), old->body);
     if (stmt->kind != StmtKind::Store) return stmt;
     const auto [buffer, indices] = redirect({stmt->buffer, indices_of(stmt)});
     return store(buffer, indices, stmt->args[0]);
   });
+}
+
+Stage rewrite_accesses(Stage stage, const std::function<Access(Access)>& redirect) {
+  const Stmt init = std::exchange(stage.init, nullptr);
+  const Stmt body = std::exchange(stage.body, nullptr);
+  stage = rewrite_exprs(stage, redirecting(redirect));
+  stage.init = rewrite_accesses(init, redirect);
+  stage.body = rewrite_accesses(body, redirect);
+  return stage;
 }
 
 Stmt replace_buffer(const Stmt& s, const Buffer& from, const Buffer& to) {

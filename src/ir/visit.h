@@ -56,6 +56,7 @@ struct Access {
 
 /// Redirects every load, store and address in `s`.
 Stmt rewrite_accesses(const Stmt& s, const std::function<Access(Access)>& redirect);
+Stage rewrite_accesses(Stage stage, const std::function<Access(Access)>& redirect);
 Stmt replace_buffer(const Stmt& s, const Buffer& from, const Buffer& to);
 
 Exprs loads_in(const Expr& e);

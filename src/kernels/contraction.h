@@ -40,8 +40,17 @@ Expr summed_product(const Stage& stage);
 /// Whether `term` is a product in which one factor is the same for a whole run of `column`.
 bool is_contraction_term(const Expr& term, const Loop& column);
 
-/// Matches a group of a summing stage and an elementwise one.
-std::optional<Contraction> match_contraction(const StagedKernel& group, const IsConstant& is_constant);
+/// A group of a stage that sums products into a temporary, and an elementwise stage that reads each sum in its place.
+struct SumOfProducts {
+  std::vector<Loop> outer;
+  std::vector<Loop> depth;
+  Expr term;
+  Buffer sums;
+  Stmt epilogue;  ///< In terms of `outer`.
+};
+std::optional<SumOfProducts> match_sum_of_products(const StagedKernel& group);
+
+std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of);
 
 /// The cost model.
 Tiling choose_tiling(const Contraction& contraction, const Target& target);

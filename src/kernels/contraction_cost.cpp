@@ -7,8 +7,6 @@
 namespace treadle {
 namespace {
 
-int64_t ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 /// Cycles for one step of a tile, on a core that starts two FMAs and two loads a cycle, finishes an FMA in four, and
 /// streams 32 bytes a cycle from L2.
 double step_cycles(int64_t rows, int64_t vectors, const Target& target) {
@@ -31,7 +29,7 @@ Tiling choose_tiling(const Contraction& contraction, const Target& target) {
   // Each row needs a general register for its address, and x86 has few. Beyond 8 they spill.
   constexpr int64_t kMostRows = 8;
 
-  Tiling best{.lanes = std::min<int64_t>(target.lanes(), target.vector_bytes / element)};
+  Tiling best{.lanes = target.lanes(size_of(contraction.sums->dtype))};
   double least_cycles = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 4; ++vectors) {
     // Beside the sums, registers hold a row of the panel and one broadcast element.

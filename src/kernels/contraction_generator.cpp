@@ -13,6 +13,7 @@
 #include "ir/builder.h"
 #include "ir/visit.h"
 #include "kernels/contraction.h"
+#include "kernels/vectors.h"
 
 namespace treadle {
 namespace {
@@ -86,17 +87,12 @@ class Generator {
 
   Implementation run(const StagedKernel& group) {
     Implementation result;
-    std::vector<Buffer> buffers = group.buffers;
     if (c_.b_is_constant) {
-      packed_ = buffers.emplace_back(
-          make_buffer("packed", dtype_, {batches_, panels_, blocks_.count(), blocks_.steps() * width_}));
+      packed_ = make_buffer("packed", dtype_, {batches_, panels_, blocks_.count(), blocks_.steps() * width_});
       const Stmt packing = simplify(b_.capture([&] { pack_all(); }));
       result.preparations.push_back({make_kernel(group.name + ".pack", free_buffers(packing), packing), packed_});
     }
-    const Stmt body = simplify(b_.capture([&] { multiply(); }));
-    const std::vector<Buffer> used = free_buffers(body);
-    std::erase_if(buffers, [&](const Buffer& buffer) { return std::ranges::count(used, buffer) == 0; });
-    result.kernel = make_kernel(group.name, std::move(buffers), body, group.attributes);
+    result.kernel = kernel_for(group, b_.capture([&] { multiply(); }));
     return result;
   }
 
@@ -108,11 +104,6 @@ class Generator {
     Buffer panel;
     Expr tiles;
   };
-
-  void enter_batch(const Expr& index) {
-    const Exprs at = delinearize(index, extents_of(c_.batch));
-    for (size_t i = 0; i < at.size(); ++i) b_.add(let(c_.batch[i].var, at[i]));
-  }
 
   Buffer packed_block(const Expr& batch, const Expr& panel, const Expr& block) {
     return b_.view("panel", dtype_, {blocks_.steps(), width_}, address(packed_, {batch, panel, block, 0}));
@@ -134,14 +125,14 @@ class Generator {
     const Exprs extents = {batches_, panels_, blocks_.count()};
     b_.loop("block", product(extents), LoopKind::Parallel, [&](const Expr& index) {
       const Exprs at = delinearize(index, extents);
-      enter_batch(at[0]);
+      enter(b_, c_.batch, at[0]);
       pack(packed_block(at[0], at[1], at[2]), at[1], blocks_.block(at[2]));
     });
   }
 
   /// As few blocks of rows as the cache allows, unless more are needed to give every thread an equal share.
   Expr count_row_blocks(const Expr& tiles) {
-    const Expr threads = b_.let("threads", call(Service::kThreads, DType::I64, {}));
+    const Expr threads = thread_count(b_);
     const Expr columns = b_.let("columns", batches_ * panels_);
     const Expr least = ceil_div(tiles, t_.block_tiles);
     const Expr is_balanced = eq(columns * least % threads, 0) | (columns * least >= threads * 8);
@@ -169,7 +160,7 @@ class Generator {
           const Expr panel = b_.let("panel_index", at[2]);
           const Expr first_tile = b_.let("first_tile", row_block * tiles / row_blocks);
           const Expr own_tiles = b_.let("own_tiles", (row_block + 1) * tiles / row_blocks - first_tile);
-          enter_batch(batch);
+          enter(b_, c_.batch, batch);
           b_.loop("block", blocks_.count(), LoopMark::Serial, [&](const Expr& index) {
             const Pass pass{index, blocks_.block(index), packed_ ? packed_block(batch, panel, index) : own_panel,
                             own_tiles};
@@ -264,7 +255,7 @@ class Generator {
 
     // The next block follows this one in memory. Spreading its prefetch evenly over all the tiles hides its latency;
     // a burst would stall on the few misses that a core can have in flight.
-    const int64_t line = 64 / size_of(dtype_);
+    const int64_t line = kCacheLine / size_of(dtype_);
     const Expr pace = b_.let("pace", min(ceil_div(width_, pass.tiles), line));
     const Buffer ahead = b_.view("ahead", dtype_, {blocks_.steps() * line},
                                  address(pass.panel, {blocks_.steps(), tile.index * blocks_.steps() * pace}));

@@ -65,38 +65,43 @@ Expr summed_product(const Stage& stage) {
 
 bool is_contraction_term(const Expr& term, const Loop& column) { return find_factors(term, column).has_value(); }
 
-std::optional<Contraction> match_contraction(const StagedKernel& group, const IsConstant& is_constant) {
+std::optional<SumOfProducts> match_sum_of_products(const StagedKernel& group) {
   if (group.stages.size() != 2 || group.temporaries.size() != 1) return std::nullopt;
   const Stage& summing = group.stages[0];
   const Stage& finishing = group.stages[1];
-  const Expr term = summed_product(summing);
-  std::vector<Loop> outer = loops_marked(summing, LoopMark::Independent);
-  if (!term || outer.empty() || finishing.init || !same(extents_of(outer), extents_of(finishing.loops)))
+  SumOfProducts sum{loops_marked(summing, LoopMark::Independent), loops_marked(summing, LoopMark::Reduction),
+                    summed_product(summing), group.temporaries[0]};
+  if (!sum.term || sum.outer.empty() || finishing.init || !same(extents_of(sum.outer), extents_of(finishing.loops)))
     return std::nullopt;
   const Expr start = summing.init->args[0];
-  if (reads_buffer(term, group.temporaries[0]) || summing.body->buffer != group.temporaries[0] ||
-      !same(start, number(start->dtype, 0)))
+  sum.epilogue = Substitution(vars_of(finishing.loops), vars_of(sum.outer))(finishing.body);
+  const auto reads_own_sum = [&](const Access& read) {
+    return read.buffer != sum.sums || same(read.indices, indices_of(summing.body));
+  };
+  const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
+  if (reads_buffer(sum.term, sum.sums) || summing.body->buffer != sum.sums || !same(start, number(start->dtype, 0)) ||
+      sum.depth.empty() || !std::ranges::all_of(reads_of(sum.epilogue), reads_own_sum) ||
+      std::ranges::any_of(summing.loops, is_empty))
     return std::nullopt;
-  const auto factors = find_factors(term, outer.back());
-  if (!factors) return std::nullopt;
+  return sum;
+}
+
+std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of) {
+  const auto sum = match_sum_of_products(group);
+  const auto factors = sum ? find_factors(sum->term, sum->outer.back()) : std::nullopt;
+  const Stage& summing = group.stages[0];
+  const auto is_plain = [&](const Loop& loop) {
+    return !loop.extent->has_load && !uses_any(loop.extent, vars_of(summing.loops));
+  };
+  if (!factors || !std::ranges::all_of(summing.loops, is_plain)) return std::nullopt;
 
   Contraction c{.column = factors->column,
-                .depth = loops_marked(summing, LoopMark::Reduction),
+                .depth = sum->depth,
                 .a = factors->a,
                 .b = factors->b,
-                .sums = group.temporaries[0]};
-  const Stmt epilogue = Substitution(vars_of(finishing.loops), vars_of(outer))(finishing.body);
-  const auto reads_own_sum = [&](const Access& read) {
-    return read.buffer != c.sums || same(read.indices, indices_of(summing.body));
-  };
-  const auto is_plain = [&](const Loop& loop) {
-    return !is_int(loop.extent, 0) && !loop.extent->has_load && !uses_any(loop.extent, vars_of(summing.loops));
-  };
-  if (c.depth.empty() || !std::ranges::all_of(reads_of(epilogue), reads_own_sum) ||
-      !std::ranges::all_of(summing.loops, is_plain))
-    return std::nullopt;
-  c.epilogue = factors->regroup(epilogue);
-
+                .sums = sum->sums,
+                .epilogue = factors->regroup(sum->epilogue)};
+  std::vector<Loop> outer = sum->outer;
   outer.pop_back();
   for (const Loop& loop : outer) (uses(c.b, loop.var) ? c.batch : c.rows).push_back(loop);
   if (!is_int(factors->group.extent, 1)) c.batch.push_back(factors->group);
@@ -108,7 +113,7 @@ std::optional<Contraction> match_contraction(const StagedKernel& group, const Is
   std::vector<Loop> of_b = c.batch;
   of_b.push_back(c.column);
   of_b.insert(of_b.end(), c.depth.begin(), c.depth.end());
-  c.b_is_constant = std::ranges::all_of(loads_in(c.b), [&](const Expr& l) { return is_constant(l->buffer); }) &&
+  c.b_is_constant = std::ranges::all_of(loads_in(c.b), [&](const Expr& l) { return constant_of(l->buffer); }) &&
                     free_variables(nest(of_b, invoke("", {c.b}))).empty();
   // Packing `b` on every call repays only if several rows use it.
   if (c.rows.empty() && !c.b_is_constant) return std::nullopt;

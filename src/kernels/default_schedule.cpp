@@ -39,6 +39,15 @@ class DefaultScheduler {
     return s_.build();
   }
 
+  Kernel run_around_serial_loops() {
+    const std::vector<Loop> loops = stages()[0].loops;
+    const auto serial =
+        std::ranges::find_if(loops, [](const Loop& loop) { return loop.mark != LoopMark::Independent; });
+    if (serial != loops.end() && loops.back().mark == LoopMark::Independent) s_.vectorize(loops.back().var);
+    run_in_parallel(vars_of({loops.begin(), serial}));
+    return s_.build();
+  }
+
  private:
   const std::vector<Stage>& stages() const { return s_.kernel().stages; }
 
@@ -177,14 +186,17 @@ class DefaultScheduler {
 
 Kernel default_schedule(const StagedKernel& group, const Target& target) {
   const auto is_free = [](const Stage& stage) {
-    return !has_effects(code_of(stage)) && loops_marked(stage, LoopMark::Serial).empty();
+    bool has_own_loops = false;
+    visit(stage.body, [&](const Stmt& s) { has_own_loops |= s->kind == StmtKind::For; });
+    return !has_effects(code_of(stage)) && loops_marked(stage, LoopMark::Serial).empty() && !has_own_loops;
   };
   if (std::ranges::all_of(group.stages, is_free)) return DefaultScheduler(group, target).run();
-  // Calls and serial loops run exactly as written.
+  // Calls run exactly as written, and serial loops in their order.
   Schedule schedule(group);
   for (size_t i = 0; i < group.stages.size(); ++i) {
-    if (is_free(group.stages[i]))
-      schedule.replace_stage(i, DefaultScheduler({group.name, {}, {}, {group.stages[i]}}, target).run().body);
+    if (has_effects(code_of(group.stages[i]))) continue;
+    DefaultScheduler alone({group.name, {}, {}, {group.stages[i]}}, target);
+    schedule.replace_stage(i, (is_free(group.stages[i]) ? alone.run() : alone.run_around_serial_loops()).body);
   }
   return schedule.build();
 }

@@ -5,19 +5,46 @@
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "kernels/contraction.h"
+#include "kernels/routines.h"
+#include "kernels/vectors.h"
 #include "support/bytes.h"
 
 namespace treadle {
 
-Implementation implement(const StagedKernel& group, const IsConstant& is_constant, const Target& target) {
-  if (const auto contraction = match_contraction(group, is_constant)) {
+namespace {
+
+Kernel generate_routine(const StagedKernel& group, const Target& target) {
+  Builder b;
+  const Routine routine = flattened(b, *group.stages[0].routine);
+  switch (routine.kind) {
+    case Routine::Kind::PackMask: generate_pack_mask(b, routine, target); break;
+    case Routine::Kind::Compact: generate_compaction(b, routine, target); break;
+    case Routine::Kind::Scan: generate_scan(b, routine, target); break;
+    case Routine::Kind::Rank: generate_rank(b, routine, target); break;
+    default: generate_suppression(b, routine, target); break;
+  }
+  return make_kernel(group.name, group.buffers, simplify(b.finish()), group.attributes);
+}
+
+}  // namespace
+
+Kernel kernel_for(const StagedKernel& group, const Stmt& body) {
+  const Stmt simple = simplify(body);
+  return make_kernel(group.name, free_buffers(simple), simple, group.attributes);
+}
+
+Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target) {
+  if (const auto& routine = group.stages[0].routine; routine && routine->kind != Routine::Kind::SparseProduct)
+    return {generate_routine(group, target)};
+  if (auto sparse = generate_sparse_product(group, constant_of, target)) return std::move(*sparse);
+  if (const auto contraction = match_contraction(group, constant_of)) {
     return generate_contraction(group, *contraction, choose_tiling(*contraction, target));
   }
   if (auto transpose = generate_transpose(group, target)) return {std::move(*transpose), {}};
   return {default_schedule(group, target), {}};
 }
 
-Implementation implement(Schedule schedule, const IsConstant& is_constant, const Target& target) {
+Implementation implement(Schedule schedule, const ConstantOf& constant_of, const Target& target) {
   std::vector<Preparation> preparations;
   for (size_t i = 0; i < schedule.kernel().stages.size(); ++i) {
     if (!schedule.is_untouched(i)) continue;
@@ -28,14 +55,14 @@ Implementation implement(Schedule schedule, const IsConstant& is_constant, const
     const bool is_fixed =
         writes.size() == 1 && std::ranges::count(whole.temporaries, writes[0].buffer) > 0 && alone.scalars.empty() &&
         !has_effects(code) &&
-        std::ranges::all_of(alone.buffers, [&](const Buffer& b) { return b == writes[0].buffer || is_constant(b); });
+        std::ranges::all_of(alone.buffers, [&](const Buffer& b) { return b == writes[0].buffer || constant_of(b); });
     if (is_fixed) schedule.expose(preparations.emplace_back(Preparation{alone, writes[0].buffer}).result);
     schedule.replace_stage(i, is_fixed ? Stmt() : alone.body);
   }
   Kernel kernel = schedule.build();
   const std::vector<Buffer> used = free_buffers(kernel.body);
   std::erase_if(kernel.buffers,
-                [&](const Buffer& buffer) { return is_constant(buffer) && std::ranges::count(used, buffer) == 0; });
+                [&](const Buffer& buffer) { return constant_of(buffer) && std::ranges::count(used, buffer) == 0; });
   return {std::move(kernel), std::move(preparations)};
 }
 

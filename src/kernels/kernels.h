@@ -4,6 +4,7 @@
 
 #include "schedule/schedule.h"
 #include "support/target.h"
+#include "support/tensor.h"
 
 namespace treadle {
 
@@ -13,20 +14,30 @@ struct Preparation {
   Buffer result;
 };
 
-/// A fused group's fast form. Beside the group's own buffers, its kernel may read the results of its preparations.
+/// A fused group's fast form. Beside the group's own buffers, its kernel may read the results of its preparations,
+/// and tables that the generator made.
 struct Implementation {
   Kernel kernel;
   std::vector<Preparation> preparations;
+  std::vector<std::pair<Buffer, Tensor>> tables;
 };
 
-using IsConstant = std::function<bool(const Buffer&)>;
+/// A buffer's contents, or null if it is not a constant.
+using ConstantOf = std::function<const Tensor*(const Buffer&)>;
+
+/// A kernel for the group, over the buffers that `body` uses.
+Kernel kernel_for(const StagedKernel& group, const Stmt& body);
 
 /// Uses a generator if one matches the group, else the default schedule.
-Implementation implement(const StagedKernel& group, const IsConstant& is_constant, const Target& target);
+Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target);
 
 /// Completes a user's schedule. A stage that it left alone gets the default one, or if that reads only constants,
 /// becomes a preparation.
-Implementation implement(Schedule schedule, const IsConstant& is_constant, const Target& target);
+Implementation implement(Schedule schedule, const ConstantOf& constant_of, const Target& target);
+
+/// A generator for a product with a sparse matrix, or with a constant one that has enough zeros for that to pay.
+std::optional<Implementation> generate_sparse_product(const StagedKernel& group, const ConstantOf& constant_of,
+                                                      const Target& target);
 
 /// A generator for a stage that reads along one loop and writes along another. It transposes tiles in registers.
 std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target& target);

@@ -6,6 +6,7 @@
 #include "ir/visit.h"
 #include "kernels/kernels.h"
 #include "kernels/strides.h"
+#include "kernels/vectors.h"
 
 namespace treadle {
 namespace {
@@ -38,19 +39,6 @@ struct Copy {
     return loop;
   }
 };
-
-/// The columns of the square whose rows are these vectors.
-Exprs transposed(Builder& b, Exprs rows) {
-  const size_t half = rows.size() / 2;
-  for (size_t width = 1; width < rows.size(); width *= 2) {
-    Exprs next;
-    for (size_t k = 0; k < half; ++k) {
-      for (Op op : {Op::ZipLow, Op::ZipHigh}) next.push_back(b.let("zipped", apply(op, {rows[k], rows[k + half]})));
-    }
-    rows = std::move(next);
-  }
-  return rows;
-}
 
 }  // namespace
 
@@ -90,24 +78,23 @@ std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target
     b.loop(
         task,
         [&] {
-          const Exprs at = delinearize(task.var, extents);
-          for (size_t i = 0; i < copy.loops.size(); ++i) b.add(let(copy.loops[i].var, at[i]));
+          enter(b, copy.loops, task.var / extents.back());
           const auto flat = [&](const Buffer& buffer) {
             return b.view(buffer->name, buffer->dtype, {product(buffer->shape)},
                           address(buffer, Exprs(buffer->shape.size(), 0)));
           };
           const Buffer in = flat(source);
           const Buffer out = flat(result);
-          const Expr i = start_of(at.back(), *along);
+          const Expr i = start_of(task.var % extents.back(), *along);
           b.loop("tile", ceil_div(across->extent, lanes), LoopMark::Serial, [&](const Expr& tile) {
             const Expr j = start_of(tile, *across);
-            const auto run_at = [&](const Expr& offset, int di, int dj) {
+            const auto run_of = [&](const Expr& offset, int di, int dj) {
               return ramp(Substitution({along->var, across->var}, {i + di, j + dj})(offset), 1, lanes);
             };
             Exprs rows;
-            for (int k = 0; k < lanes; ++k) rows.push_back(b.let("row", load(in, {run_at(copy.from, 0, k)})));
+            for (int k = 0; k < lanes; ++k) rows.push_back(b.let("row", load(in, {run_of(copy.from, 0, k)})));
             rows = transposed(b, rows);
-            for (int k = 0; k < lanes; ++k) b.store(out, {run_at(copy.to, k, 0)}, cast(result->dtype, rows[k]));
+            for (int k = 0; k < lanes; ++k) b.store(out, {run_of(copy.to, k, 0)}, cast(result->dtype, rows[k]));
           });
         },
         grain_for(across->extent * lanes * 2));

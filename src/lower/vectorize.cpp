@@ -54,6 +54,12 @@ class Widener {
   /// What is the same in every lane runs as a scalar, but must not run when no lane does.
   Expr any_lane_on() const { return mask_.is(tail_) ? Expr(true) : apply(Op::ReduceMax, {mask_}); }
 
+  static bool runs_backward(const Expr& index) { return index->op == Op::Ramp && is_int(index[1], -1); }
+  Expr forward(const Expr& index) const { return ramp(index[0] - (lanes_ - 1), 1, lanes_); }
+  Expr reversed(const Expr& v) const {
+    return shuffle(v, v, lanes_, [&](int lane) { return lanes_ - 1 - lane; });
+  }
+
   Stmt widen_let(const Stmt& s) {
     const Expr value = widen(s->args[0]);
     if (value->lanes == 1) return let(s->var, value);
@@ -71,6 +77,7 @@ class Widener {
       succeeded_ = false;
       return s;
     }
+    if (runs_backward(index) && !mask_) return store(s->buffer, {forward(index)}, reversed(broadcast(value, lanes_)));
     if (!mask_) return store(s->buffer, {index}, broadcast(value, lanes_));
     if (s->buffer == partials_) return store(partials_, {index}, select(mask_, value, load(partials_, {index})));
     return make_stmt(
@@ -87,6 +94,7 @@ class Widener {
 
   Expr load_at(const Buffer& buffer, const Expr& index) const {
     if (index->lanes == 1) return if_else(any_lane_on(), load(buffer, {index}), number(buffer->dtype, 0));
+    if (runs_backward(index) && !mask_) return reversed(load(buffer, {forward(index)}));
     return mask_ && buffer != partials_ ? masked_load(buffer, index, mask_) : load(buffer, {index});
   }
 
@@ -261,6 +269,7 @@ class LoopVectorizer {
 Stmt vectorize(const Stmt& s, int lanes, Facts facts) {
   if (s->body.empty()) return s;
   const bool is_vectorized = s->kind == StmtKind::For && s->loop_kind == LoopKind::Vectorized;
+  if (is_vectorized && s->args.size() > 1) lanes = static_cast<int>(s->args[1]->value.i);
   if (Stmt vectors = is_vectorized ? LoopVectorizer(s, lanes, facts).run() : Stmt()) return vectors;
   if (s->kind == StmtKind::For) facts.enter(loop_of(s));
   Stmts body;

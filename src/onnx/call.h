@@ -17,7 +17,7 @@ struct Call {
   const NodeProto& node;
   int64_t opset;
   Values inputs;  ///< Null where an optional input is left out.
-  std::function<Values(GraphBuilder&, const GraphProto&)> import_subgraph;
+  std::function<Values(GraphBuilder&, const GraphProto&, const Values& inputs)> import_subgraph;
   mutable std::set<std::string> attributes_read;
 
   const Value& operator[](size_t input) const;
@@ -62,5 +62,7 @@ struct Importer {
 std::span<const Importer> elementwise_importers();
 std::span<const Importer> tensor_importers();
 std::span<const Importer> nn_importers();
+std::span<const Importer> selection_importers();
+std::span<const Importer> control_flow_importers();
 
 }  // namespace treadle::onnx

@@ -20,7 +20,8 @@ constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_input
 const std::map<std::string_view, const Importer*>& importers() {
   static const auto table = [] {
     std::map<std::string_view, const Importer*> all;
-    for (const auto family : {elementwise_importers(), tensor_importers(), nn_importers()}) {
+    for (const auto family : {elementwise_importers(), tensor_importers(), nn_importers(), selection_importers(),
+                              control_flow_importers()}) {
       for (const Importer& importer : family) all[importer.op] = &importer;
     }
     return all;
@@ -74,7 +75,11 @@ class Scope {
   }
 
   std::vector<Output> import(const GraphProto& graph) {
-    if (graph.has_sparse_initializers) fail("sparse initializers are not supported");
+    // The kernels find the zeros again, as they do in pruned weights.
+    for (const SparseTensorProto& tensor : graph.sparse_initializers) {
+      if (!values_.contains(tensor.values.name))
+        define(tensor.values.name, g_.constant(to_tensor(tensor), tensor.values.name));
+    }
     for (const TensorProto& tensor : graph.initializers) {
       if (!values_.contains(tensor.name)) define(tensor.name, g_.constant(to_tensor(tensor), tensor.name));
     }
@@ -101,9 +106,11 @@ class Scope {
   }
 
   void import(const NodeProto& node) {
-    Call call{g_, node, opset_, {}, [&](GraphBuilder& inner, const GraphProto& graph) {
+    Call call{g_, node, opset_, {}, [&](GraphBuilder& inner, const GraphProto& graph, const Values& inputs) {
+                Scope scope(inner, opset_, this);
+                for (size_t i = 0; i < inputs.size(); ++i) scope.define(graph.inputs[i].name, inputs[i]);
                 Values results;
-                for (const Output& output : Scope(inner, opset_, this).import(graph)) results.push_back(output.value);
+                for (const Output& output : scope.import(graph)) results.push_back(output.value);
                 return results;
               }};
     for (const std::string& name : node.inputs) call.inputs.push_back(name.empty() ? Value() : find(name));
@@ -165,8 +172,10 @@ Graph import_model(const ModelProto& model, const ImportOptions& options) {
   std::vector<std::string> defaulted;
   std::map<std::string, Expr> symbols;
   for (const ValueProto& input : model.graph.inputs) {
-    if (std::ranges::count(model.graph.initializers, input.name, &TensorProto::name) > 0 &&
-        std::ranges::count(options.fed_defaults, input.name) == 0) {
+    const auto is_this = [&](const SparseTensorProto& tensor) { return tensor.values.name == input.name; };
+    const bool has_default = std::ranges::count(model.graph.initializers, input.name, &TensorProto::name) > 0 ||
+                             std::ranges::any_of(model.graph.sparse_initializers, is_this);
+    if (has_default && std::ranges::count(options.fed_defaults, input.name) == 0) {
       defaulted.push_back(input.name);
     } else {
       inputs.push_back(at_place("input " + quote(input.name), [&] { return describe_input(input, options, symbols); }));

@@ -1,11 +1,13 @@
 // Reductions, scans and the layers of neural networks.
 
+#include "ir/printer.h"
 #include "onnx/call.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
 #include "ops/normalization.h"
 #include "ops/reduction.h"
+#include "ops/resize.h"
 #include "ops/roi.h"
 #include "ops/scan.h"
 #include "ops/window.h"
@@ -60,10 +62,11 @@ Results import_batch_norm(const Call& c) {
   return batch_norm(c.g, c[0], c[1], c[2], c[3], c[4], c.real("epsilon", 1e-5F));
 }
 
-Results import_cumsum(const Call& c) {
+template <auto Scan>
+Results import_scan(const Call& c) {
   const Ints axis = c.constants(1);
   if (axis.size() != 1) fail("one axis is needed, but {} are given", axis.size());
-  return cumsum(c.g, c[0], axis[0], c.flag("exclusive"), c.flag("reverse"));
+  return Scan(c.g, c[0], axis[0], c.flag("exclusive"), c.flag("reverse"));
 }
 
 Results import_gemm(const Call& c) {
@@ -90,6 +93,71 @@ Results import_max_roi_pool(const Call& c) {
   return roi_pool(c.g, c[0], c[1], {size[0], size[1], c.real("spatial_scale", 1)});
 }
 
+Resampling resampling_of(const Call& c) {
+  Resampling how{static_cast<Resampling::Filter>(c.choice("mode", {"nearest", "linear", "cubic"})),
+                 static_cast<Resampling::Grid>(c.choice("coordinate_transformation_mode",
+                                                        {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
+                                                         "align_corners", "asymmetric", "tf_crop_and_resize"})),
+                 static_cast<Resampling::Rounding>(
+                     c.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"})),
+                 c.real("cubic_coeff_a", -0.75),
+                 c.flag("exclude_outside"),
+                 c.flag("antialias"),
+                 c.real("extrapolation_value", 0)};
+  if (c.opset < 11) {
+    how.grid = Resampling::Grid::Asymmetric;
+    how.rounding = Resampling::Rounding::Floor;
+  }
+  return how;
+}
+
+/// Gives all axes the one scale that makes none larger, or none smaller, than its size.
+void keep_aspect_ratio(const Call& c, std::vector<ResizedAxis>& axes, Op choose) {
+  const auto length = [&](const ResizedAxis& to) { return cast(DType::F64, c[0].shape()[to.axis]); };
+  Expr scale = identity_of(choose, DType::F64);
+  for (const ResizedAxis& to : axes) scale = apply(choose, {scale, cast(DType::F64, to.size) / length(to)});
+  for (ResizedAxis& to : axes) {
+    to.scale = scale;
+    to.size = c.g.to_index(cast(DType::I64, scale * length(to) + 0.5));
+  }
+}
+
+Results import_resize(const Call& c) {
+  const Value& x = c[0];
+  const Resampling how = resampling_of(c);
+  const Ints numbers = c.has("axes") ? c.integers("axes") : axis_range(0, x.rank());
+  axis_mask(numbers, x.rank());
+  const int64_t count = std::ssize(numbers);
+  const auto entry = [&](size_t input, int64_t per_axis, int64_t position) {
+    c.g.require(eq(product(c[input].shape()), per_axis * count),
+                "{} axes need {} entries in input {}, but its shape is {}",
+                {Expr(count), Expr(per_axis * count), Expr(input), c[input].shape()});
+    return c.g.element(c[input], position);
+  };
+  const bool has_sizes = c.optional(3) && !is_int(product(c[3].shape()), 0);
+  std::vector<ResizedAxis> axes;
+  for (int64_t i = 0; i < count; ++i) {
+    ResizedAxis& to = axes.emplace_back(ResizedAxis{normalize_axis(numbers[i], x.rank())});
+    if (has_sizes) {
+      to.size = c.g.to_index(cast(DType::I64, entry(3, 1, i)));
+    } else {
+      const Expr& length = x.shape()[to.axis];
+      to.scale = cast(DType::F32, entry(c.opset < 11 ? 1 : 2, 1, i));
+      c.g.require(to.scale > 0.0, "each scale must be positive");
+      const bool is_whole = c.g.facts().proves(eq(apply(Op::Floor, {to.scale}), to.scale) & (to.scale < 1024.0));
+      to.size = is_whole ? length * cast(DType::I64, to.scale)
+                         : c.g.to_index(cast(DType::I64, cast(DType::F32, length) * to.scale));
+    }
+    if (how.grid == Resampling::Grid::Crop) {
+      to.start = entry(1, 2, i);
+      to.end = entry(1, 2, count + i);
+    }
+  }
+  const size_t policy = c.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
+  if (has_sizes && policy != 0) keep_aspect_ratio(c, axes, policy == 1 ? Op::Min : Op::Max);
+  return resize(c.g, x, axes, how);
+}
+
 Results import_roi_align(const Call& c) {
   const bool is_aligned =
       c.opset >= 16 && c.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0;
@@ -108,7 +176,8 @@ constexpr Importer kImporters[] = {
      [](const Call& c) -> Results {
        return conv(c.g, c[0], c[1], c.optional(2), window_of(c), c.integer("group", 1));
      }},
-    {"CumSum", import_cumsum},
+    {"CumProd", import_scan<cumprod>},
+    {"CumSum", import_scan<cumsum>},
     {"Gemm", import_gemm},
     {"GlobalAveragePool", [](const Call& c) -> Results { return mean(c.g, c[0], axis_range(2, c[0].rank()), true); }},
     {"GlobalMaxPool",
@@ -126,6 +195,7 @@ constexpr Importer kImporters[] = {
     {"ReduceProd", import_reduce<Op::Mul>},
     {"ReduceSum", import_reduce<Op::Add>},
     {"ReduceSumSquare", import_norm<2, false>},
+    {"Resize", import_resize},
     {"RoiAlign", import_roi_align},
     {"Softmax", [](const Call& c) -> Results { return softmax(c.g, c[0], softmax_axes(c)); }},
 };

@@ -188,6 +188,20 @@ class Reader {
     return tensor;
   }
 
+  SparseTensorProto read_sparse_tensor(pbf_reader in) {
+    SparseTensorProto tensor;
+    while (in.next()) {
+      switch (in.tag_and_type()) {
+        case nested(1): tensor.values = read_tensor(in.get_message()); break;
+        case nested(2): tensor.indices = read_tensor(in.get_message()); break;
+        case number(3): tensor.shape.push_back(in.get_int64()); break;
+        case nested(3): append(tensor.shape, in.get_packed_int64()); break;
+        default: in.skip();
+      }
+    }
+    return tensor;
+  }
+
   void read_attribute(pbf_reader in, NodeProto& node) {
     std::string name;
     AttributeProto attribute;
@@ -199,6 +213,7 @@ class Reader {
         case nested(4): attribute.text = in.get_string(); break;
         case nested(5): attribute.tensor = read_tensor(in.get_message()); break;
         case nested(6): attribute.graph = std::make_shared<GraphProto>(read_graph(in.get_message())); break;
+        case nested(22): attribute.sparse_tensor = read_sparse_tensor(in.get_message()); break;
         case single(7): attribute.reals.push_back(in.get_float()); break;
         case nested(7): append(attribute.reals, in.get_packed_float()); break;
         case number(8): attribute.integers.push_back(in.get_int64()); break;
@@ -244,7 +259,7 @@ class Reader {
         case nested(5): graph.initializers.push_back(read_tensor(in.get_message())); break;
         case nested(11): graph.inputs.push_back(read_value(in.get_message())); break;
         case nested(12): graph.outputs.push_back(read_value(in.get_message())); break;
-        case nested(15): graph.has_sparse_initializers = true; [[fallthrough]];
+        case nested(15): graph.sparse_initializers.push_back(read_sparse_tensor(in.get_message())); break;
         default: in.skip();
       }
     }
@@ -322,6 +337,32 @@ Tensor to_tensor(const TensorProto& proto) {
       tensor.set(i, from_reals ? Scalar{.f = proto.reals[i]} : Scalar{.i = proto.integers[i]});
     tensor.dtype = dtype;
     return tensor;
+  });
+}
+
+Tensor to_tensor(const SparseTensorProto& proto) {
+  const Tensor values = to_tensor(proto.values);
+  return at_place("sparse tensor " + quote(proto.values.name), [&] {
+    Tensor dense = Tensor::allocate(values.dtype, proto.shape);
+    std::fill_n(dense.bytes.data(), dense.bytes.size(), 0);
+    if (values.count() == 0) return dense;
+    const Tensor indices = to_tensor(proto.indices);
+    const std::vector<int64_t> sizes = indices.shape.size() == 2 ? proto.shape : std::vector{dense.count()};
+    if (!is_integer(indices.dtype) || indices.count() != values.count() * std::ssize(sizes))
+      fail("{} values cannot have {} indices of shape {}", values.count(), str(indices.dtype), str(indices.shape));
+    for (int64_t i = 0, next = 0; i < values.count(); ++i) {
+      int64_t position = 0;
+      for (int64_t size : sizes) {
+        const int64_t index = indices.get(next++).i;
+        if (index < 0 || index >= size)
+          fail("value {} has the index {}, which is out of range for {}", i, index, str(proto.shape));
+        position = (position * size) + index;
+      }
+      const Scalar held = dense.get(position);
+      dense.set(position,
+                {static_cast<int64_t>(static_cast<uint64_t>(held.i) + values.get(i).i), held.f + values.get(i).f});
+    }
+    return dense;
   });
 }
 

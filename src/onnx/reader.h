@@ -20,6 +20,12 @@ struct TensorProto {
   std::vector<double> reals;
 };
 
+struct SparseTensorProto {
+  TensorProto values;
+  TensorProto indices;  ///< A row-major position for each value, or a row of coordinates.
+  std::vector<int64_t> shape;
+};
+
 struct GraphProto;
 
 struct AttributeProto {
@@ -29,6 +35,7 @@ struct AttributeProto {
   std::vector<int64_t> integers;
   std::vector<double> reals;
   std::optional<TensorProto> tensor;
+  std::optional<SparseTensorProto> sparse_tensor;
   std::shared_ptr<GraphProto> graph;
 };
 
@@ -59,7 +66,7 @@ struct GraphProto {
   std::vector<TensorProto> initializers;
   std::vector<ValueProto> inputs;
   std::vector<ValueProto> outputs;
-  bool has_sparse_initializers = false;
+  std::vector<SparseTensorProto> sparse_initializers;
 };
 
 struct ModelProto {
@@ -77,5 +84,6 @@ ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& fold
 /// An unsupported element type is an `Error`.
 DType dtype_of(int64_t type);
 Tensor to_tensor(const TensorProto& proto);
+Tensor to_tensor(const SparseTensorProto& proto);
 
 }  // namespace treadle::onnx

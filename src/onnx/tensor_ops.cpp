@@ -1,9 +1,8 @@
-// Ops that make, rearrange or index tensors, and control flow.
+// Ops that make, rearrange or index tensors.
 
 #include <algorithm>
 
 #include "onnx/call.h"
-#include "ops/compaction.h"
 #include "ops/creation.h"
 #include "ops/gather.h"
 #include "ops/movement.h"
@@ -22,10 +21,12 @@ T required(std::optional<T> value, std::string_view name) {
 
 Results import_constant(const Call& c) {
   if (c.has("value")) return c.g.constant(to_tensor(required(c.attribute("value").tensor, "the tensor")));
+  if (c.has("sparse_value"))
+    return c.g.constant(to_tensor(required(c.attribute("sparse_value").sparse_tensor, "the tensor")));
   if (c.has("value_int")) return c.g.from_elements({c.integer("value_int")}, DType::I64, {});
   if (c.has("value_ints")) return vector_of(c.g, to_exprs(c.integers("value_ints")));
   if (c.has("value_float")) return c.g.scalar(DType::F32, c.real("value_float", 0));
-  if (!c.has("value_floats")) fail("only dense numeric constants are supported");
+  if (!c.has("value_floats")) fail("only numeric constants are supported");
   const std::vector<double>& reals = c.attribute("value_floats").reals;
   return c.g.constant(to_tensor({.type = 1, .shape = {std::ssize(reals)}, .reals = reals}));
 }
@@ -35,17 +36,6 @@ Results import_constant_of_shape(const Call& c) {
   const Tensor value = to_tensor(required(c.attribute("value").tensor, "the tensor"));
   if (value.count() != 1) fail("the value must have one element, but it has {}", value.count());
   return full(c.g, c.sizes(0), {value.dtype, value.get(0)});
-}
-
-Results import_if(const Call& c) {
-  const auto arm = [&](const char* name) {
-    const auto& graph = c.attribute(name).graph;
-    if (!graph) fail("the attribute \"{}\" must be a graph", name);
-    if (graph->outputs.size() != c.node.outputs.size())
-      fail("the {} has {} outputs, but the node has {}", name, graph->outputs.size(), c.node.outputs.size());
-    return [&c, graph](GraphBuilder& inner) { return c.import_subgraph(inner, *graph); };
-  };
-  return c.g.branch(cast(DType::Bool, c.scalar(0)), arm("then_branch"), arm("else_branch"));
 }
 
 Results import_pad(const Call& c) {
@@ -128,8 +118,6 @@ constexpr Importer kImporters[] = {
     {"Gather", [](const Call& c) -> Results { return take(c.g, c[0], c[1], c.integer("axis", 0)); }},
     {"GatherElements", [](const Call& c) -> Results { return gather_elements(c.g, c[0], c[1], c.integer("axis", 0)); }},
     {"GatherND", [](const Call& c) -> Results { return gather_nd(c.g, c[0], c[1], c.integer("batch_dims", 0)); }},
-    {"If", import_if},
-    {"NonZero", [](const Call& c) -> Results { return nonzero(c.g, c[0]); }},
     {"Pad", import_pad},
     {"Range", import_range},
     {"Reshape",

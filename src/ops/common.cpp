@@ -1,8 +1,10 @@
 #include "ops/common.h"
 
 #include <numeric>
+#include <utility>
 
 #include "ir/printer.h"
+#include "ir/visit.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -96,6 +98,20 @@ void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape) 
     const Expr& size = x.shape()[x.rank() - back];
     g.require(eq(size, shape[shape.size() - back]) | eq(size, 1), kMessage, {x.shape(), shape});
   }
+}
+
+void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
+                 const Stmt& body, Routine routine) {
+  // The routine's axes are its own, whatever happens to the stage's loops.
+  Substitution own;
+  for (Loop& axis : routine.axes) {
+    const Expr fresh = variable(axis.var->text);
+    own.set(std::exchange(axis.var, fresh), fresh);
+  }
+  Stage stage = own(Stage{.name = outputs[0].name(), .routine = std::make_shared<const Routine>(std::move(routine))});
+  stage.loops = std::move(loops);
+  stage.body = body;
+  g.add_loops(op, outputs, {{stage}, {}});
 }
 
 void require_same_dtype(const Values& values) {

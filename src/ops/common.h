@@ -33,6 +33,10 @@ Exprs broadcast_indices(const GraphBuilder& g, const Exprs& from, const Exprs& t
 /// Requires that `x` broadcasts to `shape` without enlarging it.
 void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape);
 
+/// Adds a node that a generator can take as `routine`. Its definition is `body`, inside `loops`.
+void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
+                 const Stmt& body, Routine routine);
+
 void require_same_dtype(const Values& values);
 void require_float(const Value& x);
 void require_numeric(const Value& x);

@@ -20,30 +20,16 @@ Expr position(const GraphBuilder& g, const Value& x, int axis, const Value& indi
                    {index, quote(indices.name()), axis, quote(x.name()), size});
 }
 
-}  // namespace
-
-Value take(GraphBuilder& g, const Value& x, const Value& indices, int64_t axis) {
-  const int along = normalize_axis(axis, x.rank());
-  const int end = along + indices.rank();
-  return g.compute(
-      "take", joined(joined(part(x.shape(), 0, along), indices.shape()), part(x.shape(), along + 1)), [&](Indices i) {
-        return x(
-            joined(joined(part(i, 0, along), {position(g, x, along, indices, part(i, along, end))}), part(i, end)));
-      });
-}
-
-Value gather_elements(GraphBuilder& g, const Value& x, const Value& indices, int64_t axis) {
-  const int along = normalize_axis(axis, x.rank());
+void require_fitting_elements(GraphBuilder& g, const Value& x, const Value& indices, int along) {
   Expr fits = x.rank() == indices.rank();
   for (int other = 0; other < x.rank() && !is_int(fits, 0); ++other) {
     if (other != along) fits = fits & (indices.shape()[other] <= x.shape()[other]);
   }
   g.require(fits, "indices of shape {} do not fit data of shape {}", {indices.shape(), x.shape()});
-  return g.compute("gather_elements", indices.shape(),
-                   [&](Indices i) { return x(replaced(i, along, position(g, x, along, indices, i))); });
 }
 
-Value gather_nd(GraphBuilder& g, const Value& x, const Value& indices, int64_t batch_rank) {
+/// How many coordinates the last axis of `indices` holds.
+int coordinate_count(const GraphBuilder& g, const Value& x, const Value& indices, int64_t batch_rank) {
   require_rank_at_least(indices, 1);
   const auto depth = as_int(g.facts().simplify(indices.shape().back()));
   if (!depth) fail("the last dimension of the indices {} decides the rank, so it must be fixed", str(indices.shape()));
@@ -51,19 +37,103 @@ Value gather_nd(GraphBuilder& g, const Value& x, const Value& indices, int64_t b
     fail("indices of shape {} with {} batch dimensions do not fit data of shape {}", str(indices.shape()), batch_rank,
          str(x.shape()));
   }
+  return static_cast<int>(*depth);
+}
+
+/// `loops` run over the updates, of which the one at `from` goes to `to`.
+Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::optional<Op> reducer,
+              const std::vector<Loop>& loops, const Exprs& from, const Exprs& to) {
+  require_same_dtype({x, updates});
+  const Value result = g.declare("scatter", x.dtype(), x.shape());
+  if (reducer && x.dtype() == DType::Bool && reducer <= Op::Mul) reducer = reducer == Op::Add ? Op::Or : Op::And;
+  const std::vector<Loop> axes = make_loops("i", x.shape());
+  const Stage copy{"scatter.copy", axes, {}, store(result.buffer, vars_of(axes), x(vars_of(axes)))};
+  const Expr value = reducer ? apply(*reducer, {result(to), updates(from)}) : updates(from);
+  g.add_loops("scatter", {result}, {{copy, {"scatter", loops, {}, store(result.buffer, to, value)}}, {}});
+  return result;
+}
+
+void require_updates(GraphBuilder& g, const Value& updates, const Exprs& shape) {
+  Expr fits = updates.shape().size() == shape.size();
+  for (int axis = 0; axis < updates.rank() && !is_int(fits, 0); ++axis)
+    fits = fits & eq(updates.shape()[axis], shape[axis]);
+  g.require(fits, "the updates must have the shape {}, not {}", {shape, updates.shape()});
+}
+
+}  // namespace
+
+Value take(GraphBuilder& g, const Value& x, const Value& indices, int64_t axis) {
+  return take_at(g, x, {indices}, {axis}, normalize_axis(axis, x.rank()));
+}
+
+Value take_at(GraphBuilder& g, const Value& x, const Values& indices, const Ints& axes, int64_t place) {
+  const std::vector<bool> is_indexed = axis_mask(axes, x.rank());
+  Exprs picks;
+  for (const Value& array : indices) picks = broadcast_shapes(g, picks, array.shape());
+  Exprs others;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (!is_indexed[axis]) others.push_back(x.shape()[axis]);
+  }
+  const int first = static_cast<int>(place);
+  const int end = first + static_cast<int>(picks.size());
+  return g.compute("take", joined(joined(part(others, 0, first), picks), part(others, first)), [&](Indices i) {
+    const Exprs plain = joined(part(i, 0, first), part(i, end));
+    Exprs at(x.rank());
+    for (int axis = 0, next = 0; axis < x.rank(); ++axis) at[axis] = is_indexed[axis] ? Expr() : plain[next++];
+    for (size_t k = 0; k < axes.size(); ++k) {
+      const int axis = normalize_axis(axes[k], x.rank());
+      at[axis] = position(g, x, axis, indices[k], broadcast_indices(g, indices[k].shape(), picks, part(i, first, end)));
+    }
+    return x(at);
+  });
+}
+
+Value gather_elements(GraphBuilder& g, const Value& x, const Value& indices, int64_t axis) {
+  const int along = normalize_axis(axis, x.rank());
+  require_fitting_elements(g, x, indices, along);
+  return g.compute("gather_elements", indices.shape(),
+                   [&](Indices i) { return x(replaced(i, along, position(g, x, along, indices, i))); });
+}
+
+Value gather_nd(GraphBuilder& g, const Value& x, const Value& indices, int64_t batch_rank) {
+  const int depth = coordinate_count(g, x, indices, batch_rank);
   const int batch = static_cast<int>(batch_rank);
   const int picks = indices.rank() - 1;
   for (int axis = 0; axis < batch; ++axis) {
     g.require(eq(indices.shape()[axis], x.shape()[axis]), "the batch dimensions of {} and {} differ",
               {indices.shape(), x.shape()});
   }
-  const int rest = batch + static_cast<int>(*depth);
+  const int rest = batch + depth;
   return g.compute("gather_nd", joined(part(indices.shape(), 0, picks), part(x.shape(), rest)), [&](Indices i) {
     Exprs at = part(i, 0, batch);
     for (int axis = batch; axis < rest; ++axis)
       at.push_back(position(g, x, axis, indices, joined(part(i, 0, picks), {axis - batch})));
     return x(joined(at, part(i, picks)));
   });
+}
+
+Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates, int64_t axis,
+                       std::optional<Op> reducer) {
+  const int along = normalize_axis(axis, x.rank());
+  require_fitting_elements(g, x, indices, along);
+  require_updates(g, updates, indices.shape());
+  std::vector<Loop> loops = make_loops("i", indices.shape());
+  loops[along].mark = LoopMark::Serial;
+  const Exprs i = vars_of(loops);
+  return scatter(g, x, updates, reducer, loops, i, replaced(i, along, position(g, x, along, indices, i)));
+}
+
+Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
+                 std::optional<Op> reducer) {
+  const int depth = coordinate_count(g, x, indices, 0);
+  require_updates(g, updates, joined(part(indices.shape(), 0, -1), part(x.shape(), depth)));
+  std::vector<Loop> loops = make_loops("k", part(indices.shape(), 0, -1), LoopMark::Serial);
+  const Exprs pick = vars_of(loops);
+  const std::vector<Loop> within = make_loops("i", part(x.shape(), depth));
+  loops.insert(loops.end(), within.begin(), within.end());
+  Exprs to;
+  for (int axis = 0; axis < depth; ++axis) to.push_back(position(g, x, axis, indices, joined(pick, {axis})));
+  return scatter(g, x, updates, reducer, loops, vars_of(loops), joined(to, vars_of(within)));
 }
 
 }  // namespace treadle::ops

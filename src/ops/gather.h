@@ -1,6 +1,6 @@
 #pragma once
 
-// Ops that read at indices given by data. A negative index counts from the end; one out of range is an error.
+// Ops that read or write at indices given by data. A negative index counts from the end; one out of range is an error.
 
 #include "ops/common.h"
 
@@ -8,9 +8,19 @@ namespace treadle::ops {
 
 /// NumPy's `take`: the axis is replaced by the dimensions of `indices`.
 Value take(GraphBuilder& g, const Value& x, const Value& indices, int64_t axis);
+/// NumPy's indexing with an array for each of `axes`. The arrays broadcast, and their shape goes before the result's
+/// axis number `place`.
+Value take_at(GraphBuilder& g, const Value& x, const Values& indices, const Ints& axes, int64_t place);
 /// The result has the shape of `indices`, each element of which replaces one coordinate.
 Value gather_elements(GraphBuilder& g, const Value& x, const Value& indices, int64_t axis);
 /// The last axis of `indices` holds coordinates, which follow `batch_rank` shared dimensions.
 Value gather_nd(GraphBuilder& g, const Value& x, const Value& indices, int64_t batch_rank);
+
+/// A copy of `x`, with `updates` at the places that the gather of the same name would read. With a `reducer` they are
+/// folded in; without one, the last of those for one place stays.
+Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates, int64_t axis,
+                       std::optional<Op> reducer);
+Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
+                 std::optional<Op> reducer);
 
 }  // namespace treadle::ops

@@ -51,7 +51,8 @@ Graph with_hooks(const Graph& graph, const std::map<std::string, std::shared_ptr
   };
   Values sources = graph.inputs;
   for (const Value& input : graph.inputs)
-    replay.bind_input(input, g.input(input.name(), input.dtype(), graph.pinned(input.shape())));
+    replay.bind_input(
+        input, g.input(input.name(), input.dtype(), graph.pinned(input.shape()), graph.pinned(input.sparse_shape)));
   find_constants(graph, sources);
   for (const Value& source : sources) replay.replace(source, replay.after(g, replay.value(source)));
   replay.run(graph.nodes);

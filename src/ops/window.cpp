@@ -95,30 +95,42 @@ Value pool(GraphBuilder& g, const std::string& name, const Value& x, const Geome
       geometry.loop_names({"n", "c"}, {}));
 }
 
+Geometry conv_geometry(GraphBuilder& g, const Value& x, const Exprs& weight, const Value& bias, Window window,
+                       int64_t groups) {
+  require_numeric(x);
+  require_rank_at_least(x, 3);
+  if (weight.size() != x.shape().size())
+    fail("the input {} and the weight {} differ in rank", str(x.shape()), str(weight));
+  const auto taps = as_ints(g.facts().simplify(part(weight, 2)));
+  if (!taps) fail("the window of the weight {} must have a fixed size", str(weight));
+  if (!window.size.empty() && window.size != *taps)
+    fail("the window size {} is not that of the weight {}", str(window.size), str(weight));
+  window.size = *taps;
+  const Expr& outputs = weight[0];
+  const Expr& group_inputs = weight[1];
+  if (groups < 1 || groups > kMaxSize) fail("the number of groups cannot be {}", groups);
+  g.require(eq(x.shape()[1], group_inputs * groups) & eq(outputs % groups, 0),
+            "cannot convolve {} with {} in {} group(s)", {x.shape(), weight, Expr(groups)});
+  if (bias)
+    g.require(bias.rank() == 1 ? eq(bias.shape()[0], outputs) : false, "the bias {} does not fit the weight {}",
+              {bias.shape(), weight});
+
+  return {g, x, window};
+}
+
+Value with_bias(GraphBuilder& g, const Value& sums, const Value& bias) {
+  if (!bias) return sums;
+  return g.compute("bias", sums.shape(), [&](Indices i) { return sums(i) + cast(sums.dtype(), bias({i[1]})); });
+}
+
 }  // namespace
 
 Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
            std::optional<DType> sum_dtype) {
-  require_numeric(x);
   require_same_dtype({x, weight, sum_dtype ? Value() : bias});
-  require_rank_at_least(x, 3);
-  if (weight.rank() != x.rank())
-    fail("the input {} and the weight {} differ in rank", str(x.shape()), str(weight.shape()));
-  const auto taps = as_ints(g.facts().simplify(part(weight.shape(), 2)));
-  if (!taps) fail("the window of the weight {} must have a fixed size", str(weight.shape()));
-  if (!window.size.empty() && window.size != *taps)
-    fail("the window size {} is not that of the weight {}", str(window.size), str(weight.shape()));
-  window.size = *taps;
   const Expr& outputs = weight.shape()[0];
   const Expr& group_inputs = weight.shape()[1];
-  if (groups < 1 || groups > kMaxSize) fail("the number of groups cannot be {}", groups);
-  g.require(eq(x.shape()[1], group_inputs * groups) & eq(outputs % groups, 0),
-            "cannot convolve {} with {} in {} group(s)", {x.shape(), weight.shape(), Expr(groups)});
-  if (bias)
-    g.require(bias.rank() == 1 ? eq(bias.shape()[0], outputs) : false, "the bias {} does not fit the weight {}",
-              {bias.shape(), weight.shape()});
-
-  const Geometry geometry(g, x, window);
+  const Geometry geometry = conv_geometry(g, x, weight.shape(), bias, std::move(window), groups);
   const Value padded = geometry.padded(g, x, number(x.dtype(), 0));
   // A depthwise kernel reads neighbouring channels together, so its weight is stored with them last.
   const bool is_depthwise = groups > 1 && is_int(group_inputs, 1);
@@ -126,7 +138,7 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
   channels_last.push_back(0);
   const Value filter = is_depthwise ? transpose(g, weight, channels_last) : weight;
   const DType working = sum_dtype.value_or(accumulator_type(x.dtype()));
-  Value result = g.reduce(
+  const Value sums = g.reduce(
       "conv", joined({x.shape()[0], outputs}, geometry.positions), Op::Add, part(weight.shape(), 1),
       [&](Indices i, Indices k) {
         const Expr channel = groups == 1 ? k[0] : i[1] / (outputs / groups) * group_inputs + k[0];
@@ -134,9 +146,17 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
                cast(working, filter(is_depthwise ? joined(k, {i[1]}) : joined({i[1]}, k)));
       },
       geometry.loop_names({"n", "co"}, {"ci"}), channels_last_order(x.rank()));
-  if (bias)
-    result = g.compute("bias", result.shape(), [&](Indices i) { return result(i) + cast(working, bias({i[1]})); });
-  return astype(g, result, sum_dtype.value_or(x.dtype()));
+  return astype(g, with_bias(g, sums, bias), sum_dtype.value_or(x.dtype()));
+}
+
+Value sparse_conv(GraphBuilder& g, const Value& x, const Sparse& weight, const Value& bias, const Window& window) {
+  require_same_dtype({x, weight.data, bias});
+  const Geometry geometry = conv_geometry(g, x, weight.shape, bias, window, 1);
+  const Value padded = geometry.padded(g, x, number(x.dtype(), 0));
+  const Value sums = sparse_sum(g, "sparse_conv", joined({x.shape()[0], weight.shape[0]}, geometry.positions), 1,
+                                weight, accumulator_type(x.dtype()),
+                                [&](Indices i, Indices k) { return padded(geometry.source(i, k[0], part(k, 1))); });
+  return astype(g, with_bias(g, sums, bias), x.dtype());
 }
 
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window) {

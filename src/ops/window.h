@@ -3,6 +3,7 @@
 // Ops that slide a window over the spatial axes of an (N, C, spatial...) tensor.
 
 #include "ops/common.h"
+#include "ops/sparse.h"
 
 namespace treadle::ops {
 
@@ -23,6 +24,8 @@ struct Window {
 /// `sum_dtype`, the sums are formed in that, which the bias and the result have too.
 Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
            std::optional<DType> sum_dtype = {});
+Value sparse_conv(GraphBuilder& g, const Value& x, const Sparse& weight, const Value& bias, const Window& window);
+
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window);
 Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool count_padding);
 

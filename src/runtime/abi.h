@@ -43,6 +43,8 @@ struct Table {
   /// Runs the external with this number, which is a callback. `words` holds the result's dtype, the count of arguments,
   /// and for each its `ArgumentKind` and dtype, then a scalar's bits, or a view's rank, address, sizes and strides.
   Status (*callback)(Context*, int64_t number, const int64_t* words, void* result);
+  /// As `segment`, but what the segment held stays at its start.
+  void* (*grow)(Context*, int64_t number, int64_t bytes);
 };
 
 /// The part of a call's context that generated code may read.

@@ -1,5 +1,6 @@
 #include "runtime/context.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "support/error.h"
@@ -94,6 +95,17 @@ struct Services {
     return guarded(context, [&] { return block_at(self(context).segments_, number, bytes); });
   }
 
+  static void* grow(abi::Context* context, int64_t number, int64_t bytes) {
+    return guarded(context, [&] {
+      std::vector<Bytes>& segments = self(context).segments_;
+      const Bytes old = number < std::ssize(segments) ? segments[number] : Bytes();
+      if (old.data() && bytes <= old.size()) return static_cast<void*>(old.data());
+      void* block = block_at(segments, number, std::max(bytes, 2 * old.size()));
+      std::ranges::copy(old.view(), static_cast<char*>(block));
+      return block;
+    });
+  }
+
   static void* output(abi::Context* context, int64_t number, const int64_t* shape) {
     return guarded(context, [&] { return self(context).call_->output(number, shape); });
   }
@@ -133,8 +145,8 @@ struct Services {
     }
   }
 
-  static constexpr abi::Table kTable = {parallel, threads, scratch,    release,  segment,
-                                        output,   fail,    checkpoint, function, callback};
+  static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,  segment, output,
+                                        fail,     checkpoint, function, callback, grow};
 };
 
 Context::Context(std::shared_ptr<ThreadPool> pool) : abi::Context{&Services::kTable}, pool_(std::move(pool)) {}

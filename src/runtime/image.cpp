@@ -44,15 +44,17 @@ enum SignatureField : uint8_t {
   kExternal,
   kCpuFeature
 };
-enum EntryField : uint8_t { kName = 1, kNumber, kItem };
+enum EntryField : uint8_t { kName = 1, kNumber, kItem, kOtherItem };
 
 void write_tensor(pbf_writer out, const TensorInfo& tensor) {
   out.add_string(kName, tensor.name);
   out.add_sint64(kNumber, static_cast<int64_t>(tensor.dtype));
-  for (const Dimension& dimension : tensor.shape) {
-    pbf_writer item(out, kItem);
-    item.add_string(kName, dimension.name);
-    item.add_sint64(kNumber, dimension.size);
+  for (const EntryField field : {kItem, kOtherItem}) {
+    for (const Dimension& dimension : field == kItem ? tensor.shape : tensor.sparse_shape) {
+      pbf_writer item(out, field);
+      item.add_string(kName, dimension.name);
+      item.add_sint64(kNumber, dimension.size);
+    }
   }
 }
 
@@ -85,6 +87,7 @@ struct Entry {
   std::string name;
   int64_t number = 0;
   std::vector<std::string> items;
+  std::vector<std::string> other_items;
 };
 
 Entry read_entry(pbf_reader in) {
@@ -94,20 +97,25 @@ Entry read_entry(pbf_reader in) {
       case kName: entry.name = in.get_string(); break;
       case kNumber: entry.number = in.get_sint64(); break;
       case kItem: entry.items.push_back(in.get_string()); break;
+      case kOtherItem: entry.other_items.push_back(in.get_string()); break;
       default: in.skip();
     }
   }
   return entry;
 }
 
+std::vector<Dimension> read_shape(const std::vector<std::string>& items) {
+  std::vector<Dimension> shape;
+  for (const std::string& item : items) {
+    const Entry dimension = read_entry(pbf_reader(item));
+    shape.push_back({dimension.number, dimension.name});
+  }
+  return shape;
+}
+
 TensorInfo read_tensor(pbf_reader in) {
   const Entry entry = read_entry(in);
-  TensorInfo tensor{entry.name, static_cast<DType>(entry.number), {}};
-  for (const std::string& item : entry.items) {
-    const Entry dimension = read_entry(pbf_reader(item));
-    tensor.shape.push_back({dimension.number, dimension.name});
-  }
-  return tensor;
+  return {entry.name, static_cast<DType>(entry.number), read_shape(entry.items), read_shape(entry.other_items)};
 }
 
 Signature decode(std::string_view bytes) {

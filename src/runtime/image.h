@@ -20,6 +20,8 @@ struct TensorInfo {
   std::string name;
   DType dtype = DType::F32;
   std::vector<Dimension> shape;
+  /// If not empty, this input and the next two are the data, indices and row pointers of a sparse tensor of this shape.
+  std::vector<Dimension> sparse_shape;
 };
 
 struct KernelInfo {

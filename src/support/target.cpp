@@ -24,6 +24,7 @@ Target native_target() {
   for (Target& target : named_targets()) {
     if (!host_can_run(target.name)) continue;
     if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = std::max<int64_t>(l2, 256 << 10);
+    target.l1_bytes = std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), target.l1_bytes);
     return target;
   }
   fail("this CPU is not supported: Treadle needs x86-64 with AVX2 and FMA, or AArch64");

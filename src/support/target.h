@@ -14,9 +14,12 @@ struct Target {
   int vector_bytes = 0;
   int vector_registers = 0;
   int64_t l2_bytes = 0;  ///< Per core.
+  int64_t l1_bytes = 32 << 10;
 
   /// Lanes of a vector of 32-bit elements.
   int lanes() const { return vector_bytes / 4; }
+  /// As many as that, or fewer of larger elements.
+  int lanes(int element_bytes) const { return vector_bytes / (element_bytes > 4 ? element_bytes : 4); }
 };
 
 /// An unknown name is an `Error` that lists the known ones.

@@ -69,6 +69,8 @@ Program apply_schedules(Program program, const std::function<void(Schedule&)>& s
     if (auto* choice = std::get_if<Choice>(&steps[i])) {
       for (auto& arm : choice->arms) arm = std::make_shared<const Program>(apply_schedules(*arm, schedule));
     }
+    if (auto* cycle = std::get_if<Cycle>(&steps[i]))
+      cycle->body = std::make_shared<const Program>(apply_schedules(*cycle->body, schedule));
     if (!std::holds_alternative<Group>(steps[i]) || hosts[i] != i || std::get<Group>(steps[i]).is_hook) continue;
     std::vector<const Group*> helpers;
     for (size_t j = 0; j < i; ++j) {

@@ -12,9 +12,10 @@ class Folder {
     std::vector<Node> kept;
     for (Node& node : graph.nodes) {
       for (Value& input : node.inputs) update(input);
-      if (auto* branch = std::get_if<Branch>(&node.definition)) {
-        for (auto& arm : branch->arms) arm = std::make_shared<const Graph>(fold(*arm, true));
+      if (auto* repeat = std::get_if<Repeat>(&node.definition)) {
+        for (Value& value : repeat->initial) update(value);
       }
+      rewrite_subgraphs(node, [&](Graph inner) { return fold(std::move(inner), true); });
       if (!add_job(node, may_be_skipped)) kept.push_back(std::move(node));
     }
     graph.nodes = std::move(kept);
@@ -41,7 +42,7 @@ class Folder {
     });
   }
 
-  /// A node that can fail is left alone in a branch, which may never run.
+  /// A node that can fail is left alone in a subgraph, which may never run.
   bool add_job(Node& node, bool may_be_skipped) {
     if ((!node.as<Compute>() && !node.as<Loops>()) || has_effects(node) || !is_worth_folding(node)) return false;
     const Loops loops = loops_of(node);

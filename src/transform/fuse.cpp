@@ -12,11 +12,36 @@ namespace {
 
 using Kind = Grouping::Kind;
 
+/// Adds a node that copies `value`. With `is_kept`, the copy is stored row-major and joins no other kernel.
+Value add_copy(std::vector<Node>& nodes, const Value& value, const std::string& name, bool is_kept) {
+  std::vector<int> order(is_kept ? value.rank() : 0);
+  std::iota(order.begin(), order.end(), 0);
+  Value copy{
+      make_buffer(name.empty() || name == value.name() ? value.name() + ".copy" : name, value.dtype(), value.shape())};
+  const std::vector<Loop> axes = make_loops("i", value.shape());
+  nodes.push_back(
+      {"copy", {value}, {copy}, Compute{.axes = axes, .value = value(vars_of(axes)), .order = order}, {copy.name()}});
+  return copy;
+}
+
+/// A loop carries row-major values, so it starts from such copies.
+Graph with_own_initial_values(Graph graph) {
+  std::vector<Node> nodes;
+  for (Node& node : graph.nodes) {
+    if (auto* repeat = std::get_if<Repeat>(&node.definition)) {
+      for (Value& value : repeat->initial) value = node.inputs.emplace_back(add_copy(nodes, value, "", true));
+    }
+    nodes.push_back(std::move(node));
+  }
+  graph.nodes = std::move(nodes);
+  return graph;
+}
+
 /// Gives each output a node of this graph that writes it row-major and writes nothing else, so that it aliases nothing.
 Graph with_own_outputs(Graph graph) {
   std::unordered_set<Buffer> unclaimed;
   for (const Node& node : graph.nodes) {
-    if (node.as<Branch>()) continue;
+    if (!subgraphs(node).empty()) continue;
     for (const Value& output : node.outputs) unclaimed.insert(output.buffer);
   }
   const Layouts layouts = choose_layouts(graph);
@@ -24,15 +49,7 @@ Graph with_own_outputs(Graph graph) {
     const auto layout = layouts.find(value.buffer);
     const bool is_transposed =
         layout != layouts.end() && !is_row_major(layout->second.loops, graph.facts.simplify(value.shape()));
-    if (!is_transposed && unclaimed.erase(value.buffer) > 0) continue;
-    std::vector<int> order(is_transposed ? value.rank() : 0);
-    std::iota(order.begin(), order.end(), 0);
-    const Value copy{make_buffer(name.empty() || name == value.name() ? value.name() + ".copy" : name, value.dtype(),
-                                 value.shape())};
-    const std::vector<Loop> axes = make_loops("i", value.shape());
-    graph.nodes.push_back(
-        {"copy", {value}, {copy}, Compute{.axes = axes, .value = value(vars_of(axes)), .order = order}, {copy.name()}});
-    value = copy;
+    if (is_transposed || unclaimed.erase(value.buffer) == 0) value = add_copy(graph.nodes, value, name, is_transposed);
   }
   return graph;
 }
@@ -43,14 +60,15 @@ using Storage = std::unordered_map<Buffer, Buffer>;
 class ProgramWriter {
  public:
   ProgramWriter(const Graph& graph, const FuseOptions& options, Storage& storage, FusedGraph& fused)
-      : graph_(with_own_outputs(graph)),
+      : graph_(with_own_outputs(with_own_initial_values(graph))),
         layouts_(choose_layouts(graph_)),
         options_(options),
         storage_(storage),
         fused_(fused) {}
 
   Program run() {
-    for (const Value& input : graph_.inputs) fused_.inputs.push_back(stored(input.buffer));
+    Program program;
+    for (const Value& input : graph_.inputs) program.inputs.push_back(stored(input.buffer));
     for (const Node& node : graph_.nodes) {
       for (const Value& input : node.inputs) {
         if (input.constant) fused_.constants[stored(input.buffer)] = input.constant;
@@ -58,10 +76,9 @@ class ProgramWriter {
     }
     std::vector<Grouping> groups = group_nodes(graph_, layouts_, options_);
     find_readers(groups);
-    Program program;
     for (const Grouping& group : groups) {
-      if (group.kind == Kind::Single) {
-        program.steps.push_back(write_single(*group.node));
+      if (group.node) {
+        program.steps.push_back(write_single(*group.node, group.sources));
       } else if (!group.clusters.empty()) {
         program.steps.emplace_back(write_group(group));
       }
@@ -85,13 +102,17 @@ class ProgramWriter {
     return buffer;
   }
 
+  bool is_unread(const Node& node) const {
+    return node.as<Loops>() && !has_effects(node) &&
+           std::ranges::none_of(node.outputs, [&](const Value& output) { return reach_.contains(output.buffer); });
+  }
+
   /// Works back from the outputs. Members that simplification left unread are dropped.
   void find_readers(std::vector<Grouping>& groups) {
     for (const Output& output : graph_.outputs) reach_[output.value.buffer] = Reach::Program;
     for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
-      if (group->node) {
-        for (const Value& input : group->node->inputs) reach_[input.buffer] = Reach::Program;
-      }
+      if (group->node && is_unread(*group->node)) group->node.reset();
+      for (const Value& input : group->node ? group->node->inputs : Values()) reach_[input.buffer] = Reach::Program;
       std::unordered_map<Buffer, const Cluster*> own;
       for (const Cluster& cluster : group->clusters) {
         for (const Member& member : cluster) own[member.result] = &cluster;
@@ -119,37 +140,59 @@ class ProgramWriter {
   static void collect_buffers(Group& group) {
     Stmts code;
     for (const Buffer& temporary : group.kernel.temporaries) code.push_back(alloc(temporary));
-    for (const Stage& stage : group.kernel.stages) code.push_back(code_of(stage));
+    for (const Stage& stage : group.kernel.stages) code.insert(code.end(), {code_of(stage), code_of(stage.routine)});
     group.kernel.buffers = free_buffers(block(code));
     for (const Buffer& result : group.results) {
       if (std::ranges::count(group.kernel.buffers, result) == 0) group.kernel.buffers.push_back(result);
     }
   }
 
-  Step write_single(const Node& node) {
+  std::shared_ptr<const Program> write_subgraph(const Graph& graph) {
+    return std::make_shared<const Program>(ProgramWriter(graph, options_, storage_, fused_).run());
+  }
+
+  /// They keep their own symbols, which is how the host program knows what to bind.
+  std::vector<Buffer> results_of_subgraphs(const Node& node) {
+    std::vector<Buffer> results;
+    for (const Value& output : node.outputs) results.push_back(storage_[output.buffer] = output.buffer);
+    return results;
+  }
+
+  Step write_single(const Node& node, const std::vector<std::string>& sources) {
     if (const auto* bind = node.as<Bind>()) return Bind{bind->symbol, physical(bind->value)};
     if (const auto* require = node.as<Require>()) return *require;
-    // What a branch captures gets its layout here, in the graph that owns it.
+    // What a subgraph captures gets its layout here, in the graph that owns it.
     for (const Value& input : node.inputs) stored(input.buffer);
     if (const auto* branch = node.as<Branch>()) {
-      Choice choice{branch->condition, {}, {}, branch->symbols};
-      for (size_t i = 0; i < 2; ++i)
-        choice.arms[i] =
-            std::make_shared<const Program>(ProgramWriter(*branch->arms[i], options_, storage_, fused_).run());
-      // The results keep their own symbols, which is how the host program knows what to bind.
-      for (const Value& output : node.outputs) choice.results.push_back(storage_[output.buffer] = output.buffer);
-      return choice;
+      return Choice{branch->condition,
+                    {write_subgraph(*branch->arms[0]), write_subgraph(*branch->arms[1])},
+                    results_of_subgraphs(node),
+                    branch->symbols};
     }
+    if (const auto* repeat = node.as<Repeat>()) {
+      std::vector<Buffer> initial;
+      for (const Value& value : repeat->initial) initial.push_back(stored(value.buffer));
+      for (const Value& carried : repeat->body->inputs) storage_[carried.buffer] = carried.buffer;
+      return Cycle{repeat->limit,
+                   repeat->iteration,
+                   repeat->proceeds,
+                   initial,
+                   write_subgraph(*repeat->body),
+                   results_of_subgraphs(node),
+                   repeat->varying,
+                   repeat->symbols,
+                   node.origin.place};
+    }
+
     const Loops& loops = *node.as<Loops>();
-    Group group{{node.op, {}, loops.temporaries, loops.stages, node.attributes}, {}, {node.origin.name}};
+    Group group{{node.op, {}, loops.temporaries, loops.stages, node.attributes}, {}, sources};
     for (const Value& output : node.outputs) group.results.push_back(stored(output.buffer));
     const auto redirect = [&](const Access& a) {
       return storage_.contains(a.buffer) ? Access{storage_.at(a.buffer), a.indices} : a;
     };
     for (Stage& stage : group.kernel.stages) {
-      for (Loop& loop : stage.loops) loop.extent = physical(graph_.facts.simplify(loop.extent));
-      stage.init = rewrite_accesses(stage.init, redirect);
-      stage.body = rewrite_accesses(stage.body, redirect);
+      for (Loop& loop : stage.loops) loop.extent = graph_.facts.simplify(loop.extent);
+      stage = rewrite_accesses(stage, redirect);
     }
     collect_buffers(group);
     group.plain = group.kernel;

@@ -8,6 +8,7 @@
 #include "arith/estimate.h"
 #include "kernels/contraction.h"
 #include "kernels/strides.h"
+#include "ops/compaction.h"
 #include "transform/uses.h"
 
 namespace treadle {
@@ -53,6 +54,12 @@ bool is_row_major(const Member& member) {
   return treadle::is_row_major(member.loop_order, extents_of(member.compute.axes));
 }
 
+/// Of a node that is nothing but a routine.
+const Routine* routine_of(const Node& node) {
+  const auto* loops = node.as<Loops>();
+  return loops && loops->stages.size() == 1 && loops->temporaries.empty() ? loops->stages[0].routine.get() : nullptr;
+}
+
 bool conflict(const Attributes& a, const Attributes& b) {
   return std::ranges::any_of(
       a, [&](const auto& entry) { return b.contains(entry.first) && b.at(entry.first) != entry.second; });
@@ -67,12 +74,9 @@ class Grouper {
     for (const Node& node : graph_.nodes) {
       if (node.as<Compute>()) {
         add(node, expand(node));
-        continue;
+      } else {
+        add_single(expand_routine(node), sources_of(node));
       }
-      for (const Value& output : node.outputs) homes_[output.buffer] = {groups_.size(), 0};
-      groups_.push_back({.attributes = node.attributes, .node = &node});
-      // Nothing moves up across a binding or a check, which it may rely on.
-      if (!node.as<Loops>()) first_open_ = groups_.size();
     }
     return std::move(groups_);
   }
@@ -83,22 +87,78 @@ class Grouper {
     size_t cluster = 0;
   };
 
-  Member expand(const Node& node) const {
-    const Buffer& result = node.outputs[0].buffer;
-    Member member{result, *node.as<Compute>(), layouts_.at(result).loops, node.op, {}};
-    Compute& compute = member.compute;
+  std::vector<std::string> sources_of(const Node& node) const {
+    std::vector<std::string> sources;
     for (const Value& input : node.inputs) {
       if (inlined_.contains(input.buffer))
-        std::ranges::copy(inlined_.at(input.buffer).sources, std::back_inserter(member.sources));
+        std::ranges::copy(inlined_.at(input.buffer).sources, std::back_inserter(sources));
     }
-    std::ranges::sort(member.sources);
-    member.sources.erase(std::unique(member.sources.begin(), member.sources.end()), member.sources.end());
-    member.sources.push_back(node.origin.name);
-    compute = rewrite_exprs(compute, [&](const Expr& e) {
+    std::ranges::sort(sources);
+    sources.erase(std::unique(sources.begin(), sources.end()), sources.end());
+    sources.push_back(node.origin.name);
+    return sources;
+  }
+
+  ExprRewriter inliner() const {
+    return [this](const Expr& e) {
       const auto producer = e->op == Op::Load ? inlined_.find(e->buffer) : inlined_.end();
       if (producer == inlined_.end()) return e;
       return Substitution(vars_of(producer->second.compute.axes), e->args)(producer->second.compute.value);
-    });
+    };
+  }
+
+  std::shared_ptr<const Routine> simplified(const std::shared_ptr<const Routine>& given) const {
+    if (!given) return given;
+    Routine routine = *given;
+    for (Loop& axis : routine.axes) axis.extent = graph_.facts.simplify(axis.extent);
+    // A sparse product's axes do not nest, so one that is empty says nothing about the others.
+    const bool is_nest = routine.kind != Routine::Kind::SparseProduct;
+    routine.operands = (is_nest ? graph_.facts.inside(routine.axes) : graph_.facts).simplify(routine.operands);
+    return std::make_shared<const Routine>(std::move(routine));
+  }
+
+  Node expand_routine(Node node) const {
+    if (!routine_of(node)) return node;
+    Stage& stage = std::get<Loops>(node.definition).stages[0];
+    stage = rewrite_exprs(stage, inliner());
+    stage.routine = simplified(stage.routine);
+    node.inputs.clear();
+    for (const Buffer& buffer : free_buffers(block({code_of(stage), code_of(stage.routine)}))) {
+      if (std::ranges::count(node.outputs, buffer, &Value::buffer) == 0) node.inputs.push_back({buffer});
+    }
+    return node;
+  }
+
+  void add_single(const Node& node, std::vector<std::string> sources) {
+    for (const Value& output : node.outputs) homes_[output.buffer] = {groups_.size(), 0};
+    groups_.push_back({.attributes = node.attributes, .node = node, .sources = std::move(sources)});
+    // Nothing moves up across a binding or a check, which it may rely on.
+    if (!node.as<Loops>()) first_open_ = groups_.size();
+  }
+
+  /// A member that reads at the coordinates from a `nonzero` becomes a compaction of its own.
+  bool add_as_compaction(const Node& node, const Member& member) {
+    if (is_scheduled(node)) return false;
+    for (const Expr& read : loads_in(member.compute.value)) {
+      const auto home = homes_.find(read->buffer);
+      const std::optional<Node>& producer = home == homes_.end() ? std::nullopt : groups_[home->second.group].node;
+      const Routine* coordinates = producer && producer->op == "nonzero" ? routine_of(*producer) : nullptr;
+      const auto stage =
+          coordinates ? ops::as_compaction(member.compute, member.result, *coordinates, graph_.facts) : std::nullopt;
+      if (!stage) continue;
+      add_single(expand_routine({"compact", {}, node.outputs, Loops{{*stage}, {}}, node.origin, node.attributes}),
+                 member.sources);
+      return true;
+    }
+    return false;
+  }
+
+  Member expand(const Node& node) const {
+    const Buffer& result = node.outputs[0].buffer;
+    Member member{result, rewrite_exprs(*node.as<Compute>(), inliner()), layouts_.at(result).loops, node.op,
+                  sources_of(node)};
+    Compute& compute = member.compute;
+    compute.routine = simplified(compute.routine);
     const Expr whole = compute.value;
     for (std::vector<Loop>* loops : {&compute.axes, &compute.reduction}) {
       for (Loop& loop : *loops) loop.extent = graph_.facts.simplify(loop.extent);
@@ -113,24 +173,29 @@ class Grouper {
 
   static bool is_contraction(const Compute& compute, const std::vector<int>& order) {
     if (compute.reduction.empty() || compute.reducer != Op::Add || compute.custom) return false;
+    if (compute.routine) return true;
     const auto column =
         std::find_if(order.rbegin(), order.rend(), [&](int axis) { return !is_int(compute.axes[axis].extent, 1); });
     return column != order.rend() && is_contraction_term(compute.value, compute.axes[*column]);
   }
 
   bool is_contraction(const Node& node) const {
-    return is_contraction(*node.as<Compute>(), layouts_.at(node.outputs[0].buffer).loops);
+    return node.as<Compute>() && is_contraction(*node.as<Compute>(), layouts_.at(node.outputs[0].buffer).loops);
+  }
+
+  /// A schedule can only reach what is there.
+  bool is_scheduled(const Node& node) const {
+    const std::string& name = node.outputs[0].name();
+    return options_.for_schedules && (options_.scheduled.contains(name) || (node.op == "compute" && name != node.op));
   }
 
   bool may_inline(const Node& node, const Member& member) const {
     const auto accepts = [&](const Node* consumer) {
-      return consumer->as<Compute>() && (node.attributes.empty() || node.attributes == consumer->attributes);
+      return (consumer->as<Compute>() || routine_of(*consumer)) &&
+             (node.attributes.empty() || node.attributes == consumer->attributes);
     };
     const Value& result = node.outputs[0];
-    // A schedule can only reach what is there.
-    if (options_.for_schedules &&
-        (options_.scheduled.contains(result.name()) || (node.op == "compute" && result.name() != node.op)))
-      return false;
+    if (is_scheduled(node)) return false;
     return member.compute.reduction.empty() && member.compute.order.empty() &&
            member.compute.value->size <= kLargestInlined && !uses_.is_output(result) &&
            std::ranges::all_of(uses_.consumers(result), accepts);
@@ -144,10 +209,14 @@ class Grouper {
     if (is_cheap(member.compute.value)) return true;
     const Node* consumer = uses_.sole_consumer(result);
     if (!consumer) return false;
-    Exprs reads = loads_in(*consumer->as<Compute>());
+    const Routine* routine = routine_of(*consumer);
+    const Compute reader =
+        routine ? Compute{.axes = routine->axes, .value = 0, .routine = std::make_shared<Routine>(*routine)}
+                : *consumer->as<Compute>();
+    Exprs reads = loads_in(reader);
     std::erase_if(reads, [&](const Expr& read) { return read->buffer != result.buffer; });
     return std::ranges::all_of(reads, [&](const Expr& read) { return same(read, reads[0]); }) &&
-           estimate(count_steps(*consumer->as<Compute>())) <= estimate(count_steps(*node.as<Compute>()));
+           estimate(count_steps(reader)) <= estimate(count_steps(*node.as<Compute>()));
   }
 
   /// The group that the member could join, if it fits.
@@ -247,6 +316,8 @@ class Grouper {
       add_reduction(node, std::move(member));
       return;
     }
+    // A mere view of the coordinates is better inlined, into a gather that may follow.
+    if (!(is_view(member.compute.value) && may_inline(node, member)) && add_as_compaction(node, member)) return;
     Grouping* group = candidate_for(node, member);
     if (group && !(group->kind == Kind::Rows ? shares_rows(*group, group->rows, member) : continues(*group, 0, member)))
       group = nullptr;

@@ -31,7 +31,8 @@ struct Grouping {
   std::vector<Cluster> clusters;
   Exprs rows;
   Attributes attributes;
-  const Node* node = nullptr;  ///< Of a Single.
+  std::optional<Node> node;          ///< Of a Single, with inlined producers written into its definition.
+  std::vector<std::string> sources;  ///< Of a Single.
 };
 
 /// In the order in which they run.

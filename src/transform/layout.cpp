@@ -35,7 +35,7 @@ std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
   const Compute& compute = *node.as<Compute>();
   std::vector<int> order = row_major(compute.axes.size());
   if (!compute.order.empty()) return compute.order;
-  if (node.op == "matmul") return order;
+  if (node.op == "matmul" || compute.routine) return order;
   for (const Expr& read : loads_in(compute.value)) {
     const auto source = layouts.find(read->buffer);
     if (source != layouts.end() && !std::ranges::is_sorted(source->second.loops))

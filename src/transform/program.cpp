@@ -26,6 +26,12 @@ std::string print(const Program& program, Printer& printer, int depth) {
       text += printer.print(let(bind->symbol, bind->value), depth);
     } else if (const auto* require = std::get_if<Require>(&step)) {
       text += indent + "require " + printer.print(require->check[0]) + "\n";
+    } else if (const auto* cycle = std::get_if<Cycle>(&step)) {
+      text += fmt::format("{}{} = loop {} ", indent, names(cycle->results), printer.print(cycle->iteration));
+      text += fmt::format("in range({}) carrying ({}) from ({}) {{\n", printer.print(cycle->limit),
+                          names(cycle->body->inputs), names(cycle->initial));
+      text += print(*cycle->body, printer, depth + 2);
+      text += indent + "} while " + printer.print(cycle->proceeds) + "\n";
     } else {
       const auto& choice = std::get<Choice>(step);
       text += fmt::format("{}{} = if {} {{\n", indent, names(choice.results), printer.print(choice.condition));
@@ -44,6 +50,10 @@ void for_each_use(const Step& step, const std::function<void(const Buffer&)>& us
   };
   if (const auto* group = std::get_if<Group>(&step)) std::ranges::for_each(group->kernel.buffers, use);
   if (const auto* bind = std::get_if<Bind>(&step)) use_all(bind->value);
+  if (const auto* cycle = std::get_if<Cycle>(&step)) {
+    std::ranges::for_each(cycle->initial, use);
+    for (const Step& inner : cycle->body->steps) for_each_use(inner, use);
+  }
   if (const auto* choice = std::get_if<Choice>(&step)) {
     for (const auto& arm : choice->arms) {
       for (const Step& inner : arm->steps) for_each_use(inner, use);

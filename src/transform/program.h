@@ -29,15 +29,28 @@ struct Choice {
   Exprs symbols;  ///< The dimensions of `results` that are bound here.
 };
 
-using Step = std::variant<Group, Bind, Require, Choice>;
+/// A `Repeat`, whose body is a program.
+struct Cycle {
+  Expr limit;
+  Expr iteration;
+  Expr proceeds;
+  std::vector<Buffer> initial;
+  std::shared_ptr<const Program> body;
+  std::vector<Buffer> results;
+  Exprs varying;
+  Exprs symbols;
+  std::string place;
+};
+
+using Step = std::variant<Group, Bind, Require, Choice, Cycle>;
 
 struct Program {
+  std::vector<Buffer> inputs;
   std::vector<Step> steps;
   std::vector<Buffer> outputs;  ///< All different, row-major, and each the result of one of its groups.
 };
 
 struct FusedGraph {
-  std::vector<Buffer> inputs;
   std::unordered_map<Buffer, std::shared_ptr<const Tensor>> constants;
   Program program;
 };

@@ -78,6 +78,17 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
+def compiled(function, *specs, **options):
+    """`function` of inputs that are each given as a dtype and a shape."""
+    inputs = [td.input(f"x{i}", shape, dtype) for i, (dtype, shape) in enumerate(specs)]
+    return td.compile(td.Graph(inputs, function(*inputs)), **options)
+
+
+def assert_all_equal(actual, expected):
+    for mine, theirs in zip(actual, expected, strict=True):
+        assert_equal(mine, np.asarray(theirs))
+
+
 def op_results(op, operands, target, opset=20, fixed=(), **attributes):
     """One op's result with fixed shapes, with symbolic ones, and folded from constants.
 

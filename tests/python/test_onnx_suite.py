@@ -17,7 +17,7 @@ from support import session_of
 SUPPORTED_OPS = set(_compiler.supported_ops())
 UNSUPPORTED_TYPES = {TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128, *range(17, 64)}
 # Inputs that decide ranks or axes have to be constants.
-AXES_INPUT = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1}
+AXES_INPUT = {"CumProd": 1, "CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1}
 # This case's own data counts the part of a window that hangs past the padding as padding. PyTorch, which the op's
 # specification cites, and ONNX Runtime do not, so its expected result comes from ONNX Runtime.
 OVERHANG_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

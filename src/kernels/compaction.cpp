@@ -1,0 +1,233 @@
+// A mask is read once, and kept as bits. With the counts before each chunk known, the chunks compact independently.
+
+#include <algorithm>
+
+#include "ir/visit.h"
+#include "kernels/routines.h"
+#include "kernels/vectors.h"
+
+namespace treadle {
+namespace {
+
+constexpr int64_t kChunkSize = kMaskWord * kMaskChunk;
+
+Expr popcount(const Expr& bits) { return cast(DType::I64, apply(Op::PopCount, {bits})); }
+
+/// The elements of a routine, by their row-major positions.
+struct Positions {
+  std::vector<Loop> axes;
+  Expr size = product(extents_of(axes));
+  Expr chunks = ceil_div(size, kChunkSize);
+
+  Expr words_in(const Expr& chunk) const { return min(ceil_div(size, kMaskWord) - chunk * kMaskChunk, kMaskChunk); }
+  Substitution at(const Expr& position) const { return {vars_of(axes), delinearize(position, extents_of(axes))}; }
+
+  /// Runs `along_row` if the word that starts at `first` lies within one row, and `is_safe`. It gets a function that
+  /// gives some lanes of an operand.
+  using Lanes = std::function<Expr(const Expr& operand, const Expr& lane, int lanes)>;
+  void visit_word(Builder& b, const Expr& first, const Expr& is_safe,
+                  const std::function<void(const Lanes&)>& along_row, const Builder::Body& otherwise) const {
+    Exprs start = delinearize(first, extents_of(axes));
+    for (Expr& index : start) index = b.let("start", index);
+    const Substitution in_row(vars_of(std::span(axes).first(axes.size() - 1)), start);
+    const Lanes lanes = [&](const Expr& operand, const Expr& lane, int count) {
+      return lanes_of(b, count, in_row(operand), axes.back().var, start.back() + lane);
+    };
+    b.when((start.back() + kMaskWord <= axes.back().extent) & is_safe, [&] { along_row(lanes); }, otherwise);
+  }
+};
+
+class Compactor {
+ public:
+  Compactor(Builder& b, const Routine& routine, const Target& target)
+      : b_(b), r_(routine), target_(target), all_{routine.axes} {}
+
+  void run() {
+    const Buffer& counts = r_.parameters[1]->buffer;
+    int64_t bytes = 0;
+    bool may_fail = false;
+    for (const Expr& operand : r_.operands) {
+      bytes += size_of(operand->dtype);
+      may_fail |= operand->has_check;
+    }
+    streams_ = b_.let(
+        "streams", (all_.size * bytes >= kStreamingBytes) & (load(counts, {all_.chunks}) * bytes >= kStreamingBytes));
+    b_.parallel("chunk", all_.chunks, 2, [&](const Expr& chunk) {
+      chunk_ = chunk;
+      first_ = b_.index("first", load(counts, {chunk}));
+      kept_ = b_.index("kept", load(counts, {chunk + 1}) - first_);
+      // An operand that can fail must not be evaluated where the mask is false.
+      b_.when(may_fail | (kept_ * 16 < kChunkSize), [&] { gather_few(); }, [&] { compress_many(); });
+    });
+  }
+
+ private:
+  Expr word_at(const Expr& word) const { return load(r_.parameters[0]->buffer, {chunk_ * kMaskChunk + word}); }
+  Expr result(size_t i, const Expr& place) const {
+    return load(r_.results[i]->buffer, {r_.results[i][0] + first_ + place});
+  }
+
+  /// Lists the positions first, so that the loads of their elements can all be in flight together.
+  void gather_few() {
+    constexpr int kAtOnce = 3;  // Writing a few too many costs less than a mispredicted branch for each.
+    const Buffer list = b_.alloc("list", DType::U16, {kChunkSize + kAtOnce});
+    const Expr count = b_.cell("count", 0);
+    b_.loop("word", select(kept_ > 0, all_.words_in(chunk_), 0), LoopMark::Serial, [&](const Expr& word) {
+      Expr bits = b_.let("bits", word_at(word));
+      const Expr next = b_.cell("next", count + kAtOnce);
+      const Expr own = b_.let("own", count);
+      b_.set(count, own + popcount(bits));
+      const auto note = [&](const Expr& place, const Expr& bit) {
+        b_.store(list, {place}, cast(DType::U16, word * kMaskWord + bit));
+      };
+      for (int i = 0; i < kAtOnce; ++i) {
+        note(own + i, cast(DType::I64, apply(Op::TrailingZeros, {bits})));
+        bits = b_.let("bits", bits & (bits - 1));
+      }
+      for_each_bit(b_, bits, [&](const Expr& bit) {
+        note(next, bit);
+        b_.set(next, next + 1);
+      });
+    });
+    b_.loop("k", kept_, LoopMark::Serial, [&](const Expr& k) {
+      const Substitution at = all_.at(b_.index("position", chunk_ * kChunkSize + cast(DType::I64, load(list, {k}))));
+      for (size_t i = 0; i < r_.results.size(); ++i) b_.set(result(i, k), at(r_.operands[i]));
+    });
+  }
+
+  /// Where one result is put together: in place, or in a buffer from which whole lines are streamed.
+  struct Sink {
+    Buffer elements;
+    Expr head;     ///< The elements before the first whole line.
+    Expr flushed;  ///< A cell.
+  };
+
+  Sink open_sink(size_t i) {
+    const DType dtype = r_.operands[i]->dtype;
+    const Expr start = address(r_.results[i]->buffer, result(i, 0)->args);
+    const Buffer staged = b_.alloc("staged", dtype, {select(streams_, kChunkSize + kMaskWord, 0)});
+    const Expr head = b_.index("head", distance_to_alignment(start, kCacheLine) / size_of(dtype));
+    return {b_.view("sink", dtype, {kChunkSize + kMaskWord}, select(streams_, address(staged, {0}), start)), head,
+            b_.cell("flushed", head)};
+  }
+
+  /// Bools are compressed and streamed as bytes.
+  static Buffer plain(Builder& b, const Buffer& buffer) {
+    return buffer->dtype == DType::Bool ? b.view("bytes", DType::U8, buffer->shape, address(buffer, {0})) : buffer;
+  }
+
+  void flush(size_t i, const Sink& sink, const Expr& end) {
+    const int size = size_of(sink.elements->dtype);
+    const int lanes = target_.vector_bytes / size;
+    const Buffer source = plain(b_, sink.elements);
+    b_.repeat_while(sink.flushed + kCacheLine / size <= end, [&] {
+      for (int lane = 0; lane < kCacheLine / size; lane += lanes) {
+        const Expr place = address(r_.results[i]->buffer, result(i, sink.flushed + lane)->args);
+        b_.add(evaluation(call(Service::kStream, DType::I32, {place, run_at(source, {sink.flushed + lane}, lanes)})));
+      }
+      b_.set(sink.flushed, sink.flushed + kCacheLine / size);
+    });
+  }
+
+  void compress_word(const Expr& operand, const Buffer& sink, const Expr& bits, Expr next,
+                     const Positions::Lanes& lanes_at) {
+    const int size = size_of(operand->dtype);
+    const int lanes = size >= 4 ? target_.vector_bytes / size : 8;
+    const Buffer target = plain(b_, sink);
+    for (int lane = 0; lane < kMaskWord; lane += lanes) {
+      const Expr own = b_.let("own", (bits >> lane) & ((1 << lanes) - 1));
+      const Expr values = cast(target->dtype, lanes_at(operand, lane, lanes));
+      b_.set(run_at(target, {next}, lanes),
+             uses(operand, all_.axes.back().var) ? apply(Op::Compress, {values, own}) : values);
+      next = b_.let("next", next + popcount(own));
+    }
+  }
+
+  void compress_many() {
+    constexpr int64_t kWordsBetweenFlushes = 8;
+    constexpr int64_t kWidestVector = 16;
+    std::vector<Sink> sinks;
+    for (size_t i = 0; i < r_.results.size(); ++i) sinks.push_back(open_sink(i));
+    const Expr next = b_.cell("next", 0);
+    const Expr words = b_.let("words", all_.words_in(chunk_));
+    b_.loop("word", words, LoopMark::Serial, [&](const Expr& word) {
+      const Expr bits = b_.let("bits", word_at(word));
+      const Expr first = b_.let("position", chunk_ * kChunkSize + word * kMaskWord);
+      const Expr end = b_.let("end", next + popcount(bits));
+      // Whole vectors write past the end of their elements, which must not reach the next chunk's.
+      all_.visit_word(
+          b_, first, streams_ | (end + kWidestVector <= kept_),
+          [&](const Positions::Lanes& lanes) {
+            for (size_t i = 0; i < sinks.size(); ++i)
+              compress_word(r_.operands[i], sinks[i].elements, bits, b_.let("next", next), lanes);
+          },
+          [&] {
+            for_each_bit(b_, bits, [&](const Expr& bit) {
+              for (size_t i = 0; i < sinks.size(); ++i)
+                b_.store(sinks[i].elements, {next}, all_.at(first + bit)(r_.operands[i]));
+              b_.set(next, next + 1);
+            });
+          });
+      b_.set(next, end);
+      b_.when(streams_ & (eq(word % kWordsBetweenFlushes, kWordsBetweenFlushes - 1) | eq(word, words - 1)), [&] {
+        for (size_t i = 0; i < sinks.size(); ++i) flush(i, sinks[i], end);
+      });
+    });
+    b_.when(streams_, [&] {
+      for (size_t i = 0; i < sinks.size(); ++i) {
+        const auto copy = [&](const Expr& k) { b_.set(result(i, k), load(sinks[i].elements, {k})); };
+        b_.range("k", 0, min(sinks[i].head, kept_), copy);
+        b_.range("k", sinks[i].flushed, kept_, copy);
+      }
+    });
+  }
+
+  Builder& b_;
+  const Routine& r_;
+  const Target& target_;
+  Positions all_;
+  Expr streams_;
+  Expr chunk_;
+  Expr first_;  ///< The place of the chunk's first kept element.
+  Expr kept_;
+};
+
+}  // namespace
+
+void generate_pack_mask(Builder& b, const Routine& routine, const Target& target) {
+  const Positions all{routine.axes};
+  const Expr& condition = routine.operands[0];
+  const auto count_before = [&](const Expr& chunk) { return load(routine.results[1]->buffer, {chunk}); };
+  b.parallel("chunk", all.chunks, 4, [&](const Expr& chunk) {
+    const Expr total = b.cell("total", 0);
+    b.loop("word", all.words_in(chunk), LoopMark::Serial, [&](const Expr& word) {
+      const Expr first = b.let("position", chunk * kChunkSize + word * kMaskWord);
+      const Expr bits = b.cell("bits", number(DType::U64, 0));
+      const auto add = [&](const Expr& some, const Expr& shift) {
+        b.set(bits, bits | (some << cast(DType::U64, shift)));
+      };
+      all.visit_word(
+          b, first, true,
+          [&](const Positions::Lanes& lanes) {
+            for (int lane = 0; lane < kMaskWord; lane += target.vector_bytes)
+              add(apply(Op::PackBits, {lanes(condition, lane, target.vector_bytes)}), lane);
+          },
+          [&] {
+            b.loop("bit", min(all.size - first, kMaskWord), LoopMark::Serial,
+                   [&](const Expr& bit) { add(cast(DType::U64, all.at(first + bit)(condition)), bit); });
+          });
+      b.store(routine.results[0]->buffer, {chunk * kMaskChunk + word}, bits);
+      b.set(total, total + popcount(bits));
+    });
+    b.set(count_before(chunk + 1), total);
+  });
+  b.set(count_before(0), 0);
+  b.loop("chunk", all.chunks, LoopMark::Serial,
+         [&](const Expr& chunk) { b.set(count_before(chunk + 1), count_before(chunk) + count_before(chunk + 1)); });
+}
+
+void generate_compaction(Builder& b, const Routine& routine, const Target& target) {
+  if (!routine.results.empty()) Compactor(b, routine, target).run();
+}
+
+}  // namespace treadle

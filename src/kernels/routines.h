@@ -1,0 +1,17 @@
+#pragma once
+// A generator for each kind of routine that is a kernel by itself. Each writes the kernel's body.
+
+#include "ir/builder.h"
+#include "ir/stage.h"
+#include "support/target.h"
+
+namespace treadle {
+
+// They take a routine that is `flattened`.
+void generate_pack_mask(Builder& b, const Routine& routine, const Target& target);
+void generate_compaction(Builder& b, const Routine& routine, const Target& target);
+void generate_scan(Builder& b, const Routine& routine, const Target& target);
+void generate_rank(Builder& b, const Routine& routine, const Target& target);
+void generate_suppression(Builder& b, const Routine& routine, const Target& target);
+
+}  // namespace treadle

@@ -1,0 +1,80 @@
+#pragma once
+// Products of a sparse matrix and a dense factor: matrix products in either order, and convolutions.
+
+#include "ir/builder.h"
+#include "ir/visit.h"
+#include "kernels/kernels.h"
+
+namespace treadle {
+
+/// sums[token, feature] = the sum over `depth` of matrix[feature, depth] * dense[token, depth]
+struct SparseProduct {
+  std::vector<Loop> tokens;
+  Loop feature;
+  std::vector<Loop> depth;  ///< In row-major order, they number the matrix's columns.
+  Expr dense;
+  bool feature_is_innermost = false;  ///< In the result.
+  Buffer sums;
+  Stmt epilogue;
+
+  Expr token_count() const { return product(extents_of(tokens)); }
+  Stmt epilogue_with(const Expr& sum) const {
+    return rewrite_exprs(epilogue, [&](const Expr& e) { return e->buffer == sums ? sum : e; });
+  }
+};
+
+/// A matrix as compressed rows of blocks, in memory.
+struct BlockRows {
+  int64_t height = 1;
+  int64_t width = 1;
+  std::function<Expr(const Expr& row)> start;
+  std::function<Expr(const Expr& entry)> column;
+  std::function<Expr(const Expr& entry, const Expr& row, const Expr& column)> weight;
+};
+
+/// A matrix that is known at compile time. Each row's columns rise.
+struct Entry {
+  int64_t column = 0;
+  double weight = 0;
+};
+using KnownRows = std::vector<std::vector<Entry>>;
+
+/// The sums that stay in registers are `groups` times `rows` features by `vectors` of tokens.
+struct SparseTiling {
+  int lanes = 1;
+  int vectors = 1;
+  int rows = 1;       ///< Neighbours, which share their columns.
+  int groups = 1;     ///< Each has its own columns.
+  int64_t chunk = 1;  ///< The features of a task.
+
+  int64_t tokens() const { return int64_t{vectors} * lanes; }
+};
+
+/// A known matrix as a list of visits for each chunk of features. A visit takes some steps for a tile of rows, in each
+/// of which every group has an offset into the packed tokens, and a weight for each row.
+struct Visits {
+  Tensor chunks;  ///< The first visit of each, and the end.
+  Tensor visits;  ///< For each, its first step and the groups' first rows; then the end of the steps.
+  Tensor offsets;
+  Tensor weights;
+};
+
+// sparse_plan.cpp: the cost model, and the layout of constants.
+SparseTiling choose_sparse_tiling(const SparseProduct& product, int64_t block_height, bool is_known,
+                                  const Target& target);
+/// The block height that takes least time, and that time as a share of the dense product's. Unless `may_fill`, a block
+/// holds no zero that is not stored.
+std::pair<int64_t, double> choose_block_height(const SparseProduct& product, const KnownRows& rows, bool may_fill,
+                                               const Target& target);
+Visits plan_visits(const SparseProduct& product, const KnownRows& rows, const SparseTiling& tiling,
+                   const Target& target);
+
+// sparse_generator.cpp
+void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling& tiling, const BlockRows& matrix);
+/// `tables` has a buffer for each member of a `Visits`.
+void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling& tiling,
+                    const std::vector<Buffer>& tables);
+// sparse_vectors.cpp: for too few tokens to fill a vector.
+void multiply_vectors(Builder& b, const SparseProduct& product, const BlockRows& matrix, const Target& target);
+
+}  // namespace treadle

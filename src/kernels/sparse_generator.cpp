@@ -1,0 +1,299 @@
+// Vectors run across tokens, so that a stored weight, wherever its column is, scales whole vectors.
+//
+//   parallel for each tile of tokens:
+//     pack the dense factor, with a row for each column of the matrix
+//     parallel for each chunk of features:
+//       for each few rows: sums in registers += weight * the packed row of its column, for each stored entry
+//       the epilogue, while the chunk's sums are in cache
+
+#include <algorithm>
+
+#include "arith/estimate.h"
+#include "arith/facts.h"
+#include "ir/visit.h"
+#include "kernels/sparse.h"
+#include "kernels/strides.h"
+#include "kernels/vectors.h"
+
+namespace treadle {
+namespace {
+
+/// How many tokens from the last loop's variable on flat code takes as one run: it may span several loops.
+Expr run_length(const std::vector<Loop>& tokens, Stmt code) {
+  Loop run = tokens.back();
+  for (size_t i = tokens.size() - 1; i > 0 && are_one_run(tokens[i - 1], run, code); --i) {
+    code = Substitution(tokens[i - 1].var, 0)(code);
+    run.extent = run.extent * tokens[i - 1].extent;
+  }
+  return run.extent;
+}
+
+class TileWriter {
+ public:
+  /// Fills the chunk's sums, for this many vectors of tokens.
+  using Multiply = std::function<void(const TileWriter&, int vectors)>;
+
+  TileWriter(Builder& b, const SparseProduct& product, const SparseTiling& tiling)
+      : b_(b), p_(product), t_(tiling), dtype_(product.sums->dtype), count_(Facts().simplify(product.token_count())) {}
+
+  Buffer packed;  ///< Flat.
+  Buffer sums;
+  Expr chunk;
+  Expr features;  ///< In this chunk.
+
+  void run(const Multiply& multiply) {
+    const Expr columns = product(extents_of(p_.depth));
+    const Expr tiles = b_.let("tiles", ceil_div(count_, t_.tokens()));
+    const Expr threads = thread_count(b_);
+    const Expr is_uneven = ne(tiles % threads, 0) & (tiles < threads * 6);
+    b_.parallel("tile", tiles, outer_grain(tiles, columns * p_.feature.extent, is_uneven), [&](const Expr& tile) {
+      packed = b_.alloc("packed", dtype_, {(columns + 1) * t_.tokens()});
+      first_ = b_.let("first_token", tile * t_.tokens());
+      width_ = b_.let("width", is_int(count_ % t_.tokens(), 0) ? t_.tokens() : min(count_ - first_, t_.tokens()));
+      const std::vector<int> widths = tile_widths();
+      Expr vectors = widths[0];
+      for (int narrower : widths) vectors = select(width_ <= narrower * t_.lanes, narrower, vectors);
+      vectors = b_.let("vectors", vectors);
+      pack(vectors);
+      b_.loop("j", t_.tokens(), LoopKind::Vectorized,
+              [&](const Expr& j) { b_.store(packed, {columns * t_.tokens() + j}, 0); });
+
+      b_.parallel("chunk", ceil_div(p_.feature.extent, t_.chunk), grain_for(columns * t_.chunk * 4),
+                  [&](const Expr& index) {
+                    chunk = index;
+                    sums = b_.alloc("sums", dtype_, {round_up(t_.chunk, t_.lanes) + t_.rows, t_.tokens()});
+                    features = b_.let("features", is_int(p_.feature.extent % t_.chunk, 0)
+                                                      ? t_.chunk
+                                                      : min(p_.feature.extent - chunk * t_.chunk, t_.chunk));
+                    for (int width : widths) b_.when(eq(vectors, width), [&] { multiply(*this, width); });
+                    p_.feature_is_innermost ? finish_transposed() : finish_in_runs();
+                  });
+    });
+  }
+
+ private:
+  /// In vectors, the widest first. The last tile uses the least that covers it.
+  std::vector<int> tile_widths() const {
+    std::vector<int> widths = {t_.vectors};
+    const auto count = as_int(count_);
+    const int rest = static_cast<int>((count.value_or(0) % t_.tokens() + t_.lanes - 1) / t_.lanes);
+    for (int width : count ? std::vector{rest} : std::vector{t_.vectors / 2, t_.vectors / 4}) {
+      if (width > 0 && width < widths.back()) widths.push_back(width);
+    }
+    return widths;
+  }
+
+  /// The loop variables of a token of the tile. One past the end repeats the last.
+  Exprs token_at(const Expr& token) {
+    Exprs at = delinearize(b_.let("token", min(first_ + token, count_ - 1)), extents_of(p_.tokens));
+    for (Expr& index : at) index = b_.let("at", index);
+    return at;
+  }
+
+  /// `code` for the token that is `lane` further along the run.
+  template <class Code>
+  Code along_run(const Code& code, Exprs at, const Expr& lane) const {
+    at.back() = at.back() + lane;
+    return Substitution(vars_of(p_.tokens), at)(code);
+  }
+
+  Expr packed_row() const { return linearize(vars_of(p_.depth), extents_of(p_.depth)) * t_.tokens(); }
+
+  void pack(const Expr& vectors) {
+    std::vector<Loop> loops = p_.tokens;
+    loops.insert(loops.end(), p_.depth.begin(), p_.depth.end());
+    const Stmt flat = with_flat_views(b_, invoke("", {p_.dense}), loops);
+    const Expr& dense = flat->args[0];
+    const Exprs offsets = offsets_in(flat, loops);
+    const auto is_unit = [&](const Loop& loop) {
+      return !offsets.empty() && !is_int(loop.extent, 1) && estimate_stride(offsets.back(), loop) == 1;
+    };
+    const auto across = std::ranges::find_if(p_.depth, is_unit);
+    const bool transposes = across != p_.depth.end() && !is_unit(p_.tokens.back());
+    const Expr run = run_length(p_.tokens, flat);
+    const auto is_run = [&](const Expr& token, int64_t length) {
+      return ((first_ + token) % run + length <= run) & (token + length <= width_);
+    };
+    const auto copy_run = [&](const Expr& token, int64_t length) {
+      const Exprs at = token_at(token);
+      b_.add(nest(p_.depth, b_.capture([&] {
+        b_.loop("j", length, LoopKind::Vectorized,
+                [&](const Expr& j) { b_.store(packed, {packed_row() + token + j}, along_run(dense, at, j)); });
+      })));
+    };
+
+    b_.when(
+        transposes ? false : is_run(0, t_.tokens()), [&] { copy_run(0, t_.tokens()); },
+        [&] {
+          b_.parallel(
+              "vector", vectors, grain_for(product(extents_of(p_.depth)) * t_.lanes * 2), [&](const Expr& vector) {
+                const Expr token = vector * t_.lanes;
+                b_.when(
+                    transposes ? across->extent >= t_.lanes : is_run(token, t_.lanes),
+                    [&] {
+                      transposes ? transpose_in(dense, token, across - p_.depth.begin()) : copy_run(token, t_.lanes);
+                    },
+                    [&] {
+                      b_.loop("lane", t_.lanes, LoopMark::Serial, [&](const Expr& lane) { copy_run(token + lane, 1); });
+                    });
+              });
+        });
+  }
+
+  /// For a factor that is contiguous along this loop of the depth.
+  void transpose_in(const Expr& dense, const Expr& token, ptrdiff_t axis) {
+    Exprs rows;
+    for (int lane = 0; lane < t_.lanes; ++lane) rows.push_back(along_run(dense, token_at(token + lane), 0));
+    std::vector<Loop> loops = p_.depth;
+    const Loop across = loops[axis];
+    loops.erase(loops.begin() + axis);
+    loops.push_back({variable("square"), ceil_div(across.extent, t_.lanes), LoopMark::Serial});
+    b_.add(nest(loops, b_.capture([&] {
+      const Expr start = b_.let("start", min(loops.back().var * t_.lanes, across.extent - t_.lanes));
+      Exprs square;
+      for (const Expr& row : rows) square.push_back(lanes_of(b_, t_.lanes, row, across.var, start));
+      square = transposed(b_, square);
+      for (int i = 0; i < t_.lanes; ++i)
+        b_.set(run_at(packed, {Substitution(across.var, start + i)(packed_row()) + token}, t_.lanes), square[i]);
+    })));
+  }
+
+  void finish_transposed() {
+    const Buffer rows = b_.alloc("rows", dtype_, {t_.lanes, round_up(t_.chunk, t_.lanes)});
+    b_.loop("vector", ceil_div(width_, t_.lanes), LoopMark::Serial, [&](const Expr& vector) {
+      const Expr token = vector * t_.lanes;
+      b_.loop("square", ceil_div(features, t_.lanes), LoopMark::Serial, [&](const Expr& index) {
+        Exprs square;
+        for (int i = 0; i < t_.lanes; ++i)
+          square.push_back(b_.let("row", run_at(sums, {index * t_.lanes + i, token}, t_.lanes)));
+        square = transposed(b_, square);
+        for (int i = 0; i < t_.lanes; ++i) b_.set(run_at(rows, {i, index * t_.lanes}, t_.lanes), square[i]);
+      });
+      b_.loop("lane", min(width_ - token, t_.lanes), LoopKind::Plain, [&](const Expr& lane) {
+        const Exprs at = token_at(token + lane);
+        b_.loop("j", features, LoopKind::Vectorized, [&](const Expr& j) {
+          b_.add(along_run(Substitution(p_.feature.var, chunk * t_.chunk + j)(p_.epilogue_with(load(rows, {lane, j}))),
+                           at, 0));
+        });
+      });
+    });
+  }
+
+  void finish_in_runs() {
+    std::vector<Loop> loops = p_.tokens;
+    loops.push_back(p_.feature);
+    const Expr sum = variable("sum", dtype_, Sort::Data);
+    const Stmt flat = with_flat_views(b_, p_.epilogue_with(sum), loops);
+    const Expr run = run_length(p_.tokens, flat);
+    const Expr done = b_.cell("done", 0);
+    b_.repeat_while(done < width_, [&] {
+      const Expr token = b_.index("token", done);
+      const Expr length = b_.let("length", min(width_ - token, run - (first_ + token) % run));
+      const Exprs at = token_at(token);
+      b_.loop("i", features, LoopKind::Plain, [&](const Expr& i) {
+        b_.loop("j", length, LoopKind::Vectorized, [&](const Expr& j) {
+          const Substitution element({p_.feature.var, sum}, {chunk * t_.chunk + i, load(sums, {i, token + j})});
+          b_.add(element(along_run(flat, at, j)));
+        });
+      });
+      b_.set(done, token + length);
+    });
+  }
+
+  Builder& b_;
+  const SparseProduct& p_;
+  const SparseTiling& t_;
+  DType dtype_;
+  Expr count_;
+  Expr first_;
+  Expr width_;
+};
+
+/// A tile of sums in registers, for some rows that share their columns.
+class Sums {
+ public:
+  Sums(Builder& b, const TileWriter& tile, const SparseTiling& tiling, int vectors, const Expr& first_row,
+       bool starts_at_zero)
+      : b_(b), packed_(tile.packed), lanes_(tiling.lanes), vectors_(vectors) {
+    for (int i = 0; i < tiling.rows * vectors; ++i) {
+      places_.push_back(run_at(tile.sums, {first_row + i / vectors, i % vectors * lanes_}, lanes_));
+      held_.push_back(b.cell("held", starts_at_zero ? broadcast(number(packed_->dtype, 0), lanes_) : places_.back()));
+    }
+  }
+
+  /// Adds the packed tokens at `offset`, times each row's weight.
+  void add(const Expr& offset, const std::function<Expr(int)>& weight) const {
+    Exprs weights;
+    for (int row = 0; row * vectors_ < std::ssize(held_); ++row)
+      weights.push_back(b_.let("weight", broadcast(weight(row), lanes_)));
+    // A pointer of its own keeps each load's address short.
+    const Buffer tokens = b_.view("tokens", packed_->dtype, {vectors_ * lanes_}, address(packed_, {offset}));
+    for (int vector = 0; vector < vectors_; ++vector) {
+      const Expr values = b_.let("values", run_at(tokens, {vector * lanes_}, lanes_));
+      for (size_t row = 0; row < weights.size(); ++row) {
+        const Expr& sum = held_[(row * vectors_) + vector];
+        b_.set(sum, fma(weights[row], values, sum));
+      }
+    }
+  }
+
+  void write_back() const {
+    for (size_t i = 0; i < held_.size(); ++i) b_.set(places_[i], held_[i]);
+  }
+
+ private:
+  Builder& b_;
+  Buffer packed_;
+  int lanes_;
+  int vectors_;
+  Exprs places_;
+  Exprs held_;
+};
+
+}  // namespace
+
+void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling& tiling, const BlockRows& matrix) {
+  TileWriter(b, product, tiling).run([&](const TileWriter& tile, int vectors) {
+    b.loop("block_row", tile.features / matrix.height, LoopKind::Plain, [&](const Expr& index) {
+      const Expr row = tile.chunk * (tiling.chunk / matrix.height) + index;
+      const Expr first = b.index("first", matrix.start(row));
+      const Expr end = b.index("end", matrix.start(row + 1));
+      b.loop("part", matrix.height / tiling.rows, LoopKind::Plain, [&](const Expr& part) {
+        const Sums sums(b, tile, tiling, vectors, index * matrix.height + part * tiling.rows, true);
+        b.range("entry", first, end, [&](const Expr& entry) {
+          const Expr column = b.index("column", matrix.column(entry) * matrix.width);
+          b.loop("j", matrix.width, LoopMark::Serial, [&](const Expr& j) {
+            sums.add((column + j) * tiling.tokens(),
+                     [&](int i) { return matrix.weight(entry, part * tiling.rows + i, j); });
+          });
+        });
+        sums.write_back();
+      });
+    });
+  });
+}
+
+void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling& tiling,
+                    const std::vector<Buffer>& tables) {
+  const auto table = [&](size_t which, const Expr& i) { return cast(DType::I64, load(tables[which], {i})); };
+  TileWriter(b, product, tiling).run([&](const TileWriter& tile, int vectors) {
+    b.loop("i", tile.sums->shape[0], LoopKind::Plain, [&](const Expr& i) {
+      b.loop("j", vectors * tiling.lanes, LoopKind::Vectorized, [&](const Expr& j) { b.store(tile.sums, {i, j}, 0); });
+    });
+    b.range("visit", table(0, tile.chunk), table(0, tile.chunk + 1), [&](const Expr& visit) {
+      const auto field = [&](int i) { return table(1, visit * (tiling.groups + 1) + i); };
+      std::vector<Sums> groups;
+      for (int group = 0; group < tiling.groups; ++group)
+        groups.emplace_back(b, tile, tiling, vectors, b.index("row", field(group + 1)), false);
+      b.range("step", field(0), field(tiling.groups + 1), [&](const Expr& step) {
+        for (int group = 0; group < tiling.groups; ++group) {
+          const Expr entry = step * tiling.groups + group;
+          groups[group].add(table(2, entry), [&](int row) { return load(tables[3], {entry * tiling.rows + row}); });
+        }
+      });
+      for (const Sums& sums : groups) sums.write_back();
+    });
+  });
+}
+
+}  // namespace treadle

@@ -1,0 +1,221 @@
+// Finds the sparse matrix in a sum of products, and chooses among the ways to multiply by it.
+
+#include <algorithm>
+#include <cstring>
+
+#include "arith/estimate.h"
+#include "arith/facts.h"
+#include "ir/interpreter.h"
+#include "ir/visit.h"
+#include "kernels/contraction.h"
+#include "kernels/sparse.h"
+
+namespace treadle {
+namespace {
+
+constexpr int64_t kMostVectorTokens = 2;
+/// A dense product is kept unless the sparse one is expected to be this much faster.
+constexpr double kWorthSkippingZeros = 0.8;
+constexpr int64_t kLargestTable = int64_t{1} << 30;
+
+SparseProduct product_by(const SumOfProducts& sum, const Expr& feature, std::vector<Loop> depth, const Expr& dense) {
+  SparseProduct product{sum.outer, {},          std::move(depth), dense, sum.outer.back().var.is(feature),
+                        sum.sums,  sum.epilogue};
+  const auto found = std::ranges::find(product.tokens, feature.get(), [](const Loop& loop) { return loop.var.get(); });
+  product.feature = *found;
+  product.tokens.erase(found);
+  if (product.tokens.empty()) product.tokens = make_loops("token", {1});
+  return product;
+}
+
+/// Whether the sizes are fixed, and small enough for 32-bit tables.
+bool can_specialize(const SparseProduct& p) {
+  const auto columns = as_int(Facts().simplify(product(extents_of(p.depth))));
+  return is_float(p.sums->dtype) && as_int(p.feature.extent).value_or(kMaxSize) < kLargestTable &&
+         columns.value_or(kMaxSize) < kLargestTable / 256;
+}
+
+std::optional<KnownRows> read_rows(const SparseProduct& p, const BlockRows& matrix, const ConstantOf& constant_of) {
+  const Exprs at = {variable("entry"), variable("row"), variable("column")};
+  const Exprs parts = {matrix.start(at[1]), matrix.column(at[0]), matrix.weight(at[0], at[1], at[2])};
+  Interpreter interpreter;
+  for (const Buffer& buffer : free_buffers(invoke("", parts))) {
+    if (!constant_of(buffer) || constant_of(buffer)->count() >= kLargestTable / 8) return std::nullopt;
+    interpreter.bind(buffer, constant_of(buffer)->bytes.data());
+  }
+  const auto value = [&](size_t part, int64_t entry, int64_t row = 0, int64_t column = 0) {
+    interpreter.bind(at[0], {.i = entry});
+    interpreter.bind(at[1], {.i = row});
+    interpreter.bind(at[2], {.i = column});
+    return interpreter.evaluate(parts[part]);
+  };
+  const int64_t columns = *as_int(Facts().simplify(product(extents_of(p.depth))));
+  KnownRows rows(*as_int(p.feature.extent));
+  for (int64_t row = 0; row < std::ssize(rows); ++row) {
+    std::vector<Entry> entries;
+    for (int64_t entry = value(0, 0, row / matrix.height).i, end = value(0, 0, (row / matrix.height) + 1).i;
+         entry < end; ++entry) {
+      const int64_t first = value(1, entry).i * matrix.width;
+      // What is out of range is for the check at run time to report.
+      if (first < 0 || first >= columns) return std::nullopt;
+      for (int64_t j = 0; j < matrix.width; ++j)
+        entries.push_back({first + j, value(2, entry, row % matrix.height, j).f});
+    }
+    std::ranges::stable_sort(entries, {}, &Entry::column);
+    for (const Entry& entry : entries) {
+      if (rows[row].empty() || rows[row].back().column != entry.column) rows[row].push_back({entry.column, 0});
+      rows[row].back().weight += entry.weight;
+    }
+  }
+  return rows;
+}
+
+/// The elements of a constant factor that are not zero, unless a sample shows that most are.
+std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read, const Tensor& tensor) {
+  const Expr offset = offset_in(read->buffer, read->args);
+  const auto stride = [&](const Loop& loop) { return as_int(linear_coefficient(offset, loop.var).value_or(Expr())); };
+  std::vector<Loop> loops = p.depth;
+  loops.push_back(p.feature);
+  const auto origin = as_int(Facts().simplify(Substitution(vars_of(loops), Exprs(loops.size(), 0))(offset)));
+  if (!origin || !std::ranges::all_of(loops, [&](const Loop& loop) { return stride(loop).has_value(); }))
+    return std::nullopt;
+  std::vector<int64_t> columns = {*origin};
+  for (const Loop& loop : p.depth) {
+    std::vector<int64_t> next;
+    for (int64_t step = *stride(loop); int64_t start : columns) {
+      for (int64_t i = 0; i < loop.extent->value.i; ++i) next.push_back(start + (i * step));
+    }
+    columns = std::move(next);
+  }
+  const int64_t height = *as_int(p.feature.extent);
+  const int64_t width = std::ssize(columns);
+  const int64_t row_step = *stride(p.feature);
+  const auto weight = [&](int64_t row, int64_t column) { return tensor.get((row * row_step) + columns[column]).f; };
+
+  constexpr int64_t kSamples = 512;
+  int64_t zeros = 0;
+  for (int64_t i = 0; i < kSamples; ++i) zeros += weight(i * height / kSamples, i * 7919 % width) == 0;
+  if (zeros * 3 < kSamples || height * width >= kLargestTable) return std::nullopt;
+
+  KnownRows rows(height);
+  constexpr int64_t kBand = 16;  // Whichever way the matrix lies, a band of rows reads whole cache lines.
+  for (int64_t band = 0; band < height; band += kBand) {
+    for (int64_t column = 0; column < width; ++column) {
+      for (int64_t row = band; row < std::min(band + kBand, height); ++row) {
+        if (const double value = weight(row, column); value != 0) rows[row].push_back({column, value});
+      }
+    }
+  }
+  return rows;
+}
+
+class Writer {
+ public:
+  Writer(const SparseProduct& product, const Target& target) : p_(product), target_(target) {}
+
+  /// At least one form of the matrix is given.
+  Implementation run(const StagedKernel& group, const BlockRows* matrix, const KnownRows* rows, int64_t height) {
+    const auto by_tiles = [&] {
+      const SparseTiling tiling = choose_sparse_tiling(p_, height, rows != nullptr, target_);
+      if (!rows) {
+        multiply_tiles(b_, p_, tiling, *matrix);
+        return;
+      }
+      const Visits v = plan_visits(p_, *rows, tiling, target_);
+      multiply_tiles(b_, p_, tiling,
+                     {table("chunks", v.chunks), table("visits", v.visits), table("offsets", v.offsets),
+                      table("weights", v.weights)});
+    };
+    const auto by_vectors = [&] { multiply_vectors(b_, p_, matrix ? *matrix : compressed(*rows), target_); };
+    const Expr has_few = Facts().simplify(p_.token_count() <= kMostVectorTokens);
+    if (is_int(has_few, 1)) {
+      by_vectors();
+    } else if (is_int(has_few, 0) || !matrix) {
+      by_tiles();
+    } else {
+      b_.when(has_few, by_vectors, by_tiles);
+    }
+    return {kernel_for(group, b_.finish()), {}, tables_};
+  }
+
+ private:
+  /// Its length stays out of the kernel, so that layers of one shape share their code.
+  Buffer table(const char* name, const Tensor& contents) {
+    return tables_.emplace_back(make_buffer(name, contents.dtype, {kMaxSize}), contents).first;
+  }
+
+  BlockRows compressed(const KnownRows& rows) {
+    int64_t count = 0;
+    const Tensor starts = Tensor::allocate(DType::I32, {std::ssize(rows) + 1});
+    for (int64_t row = 0; row <= std::ssize(rows); count += row < std::ssize(rows) ? std::ssize(rows[row]) : 0, ++row)
+      starts.set(row, {.i = count});
+    const Tensor columns = Tensor::allocate(DType::I32, {count});
+    const Tensor weights = Tensor::allocate(p_.sums->dtype, {count});
+    for (int64_t next = 0; const auto& row : rows) {
+      for (const Entry& entry : row) {
+        columns.set(next, {.i = entry.column});
+        weights.set(next++, {.f = entry.weight});
+      }
+    }
+    const auto reader = [](const Buffer& buffer) {
+      return [buffer](const Expr& i) { return cast(DType::I64, load(buffer, {i})); };
+    };
+    return {1, 1, reader(table("starts", starts)), reader(table("columns", columns)),
+            [buffer = table("weights", weights)](const Expr& entry, const Expr&, const Expr&) {
+              return load(buffer, {entry});
+            }};
+  }
+
+  const SparseProduct& p_;
+  const Target& target_;
+  Builder b_;
+  std::vector<std::pair<Buffer, Tensor>> tables_;
+};
+
+std::optional<Implementation> by_sparse_tensor(const StagedKernel& group, const SumOfProducts& sum,
+                                               const ConstantOf& constant_of, const Target& target) {
+  const Routine& r = *group.stages[0].routine;
+  const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
+  if (r.parameters[0]->op != Op::Var || std::ranges::any_of(r.axes, is_empty)) return std::nullopt;
+  const SparseProduct product = product_by(sum, r.parameters[0], {r.axes.begin() + 4, r.axes.end()}, r.operands[3]);
+  const Exprs s = vars_of(r.axes);
+  const BlockRows matrix{*as_int(r.axes[2].extent), *as_int(r.axes[3].extent),
+                         [&](const Expr& row) { return Substitution(s[0], row)(r.operands[0]); },
+                         [&](const Expr& entry) { return Substitution(s[1], entry)(r.operands[1]); },
+                         [&](const Expr& entry, const Expr& row, const Expr& column) {
+                           return Substitution({s[1], s[2], s[3]}, {entry, row, column})(r.operands[2]);
+                         }};
+  const auto rows = can_specialize(product) ? read_rows(product, matrix, constant_of) : std::nullopt;
+  const int64_t height = rows ? choose_block_height(product, *rows, false, target).first : matrix.height;
+  return Writer(product, target).run(group, &matrix, rows ? &*rows : nullptr, height);
+}
+
+std::optional<Implementation> by_pruned_constant(const StagedKernel& group, const SumOfProducts& sum,
+                                                 const ConstantOf& constant_of, const Target& target) {
+  if (sum.term->has_check || sum.term->has_call || !as_ints(extents_of(sum.depth))) return std::nullopt;
+  for (const auto& [factor, dense] : {std::pair(sum.term[0], sum.term[1]), std::pair(sum.term[1], sum.term[0])}) {
+    const Expr read = factor->op == Op::Cast && is_half(factor[0]->dtype) ? factor[0] : factor;
+    Exprs own = vars_of(sum.outer);
+    std::erase_if(own, [&](const Expr& var) { return !uses(read, var); });
+    if (read->op != Op::Load || !constant_of(read->buffer) || own.size() != 1 || uses(dense, own[0])) continue;
+    const SparseProduct product = product_by(sum, own[0], sum.depth, dense);
+    const auto rows = can_specialize(product) ? find_nonzeros(product, read, *constant_of(read->buffer)) : std::nullopt;
+    if (!rows) continue;
+    const auto [height, share] = choose_block_height(product, *rows, true, target);
+    if (share < kWorthSkippingZeros) return Writer(product, target).run(group, nullptr, &*rows, height);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Implementation> generate_sparse_product(const StagedKernel& group, const ConstantOf& constant_of,
+                                                      const Target& target) {
+  const auto sum = match_sum_of_products(group);
+  if (!sum) return std::nullopt;
+  auto result = (group.stages[0].routine ? by_sparse_tensor : by_pruned_constant)(group, *sum, constant_of, target);
+  if (result && !group.stages[0].routine) result->kernel.name = "sparse_" + group.name;
+  return result;
+}
+
+}  // namespace treadle

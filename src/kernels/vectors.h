@@ -1,0 +1,42 @@
+#pragma once
+// What generators that write their own vector code share.
+
+#include "ir/builder.h"
+#include "ir/stage.h"
+
+namespace treadle {
+
+/// A larger result would only push everything else out of the caches, so it is written past them.
+constexpr int64_t kStreamingBytes = 16 << 20;
+constexpr int64_t kCacheLine = 64;
+
+Expr thread_count(Builder& b);
+/// The grain of a parallel loop whose iterations have parallel loops of their own. It leaves the threads to those if
+/// `inner_is_better`.
+Expr outer_grain(const Expr& count, const Expr& work, const Expr& inner_is_better);
+
+/// A vector of what `element` gives for each lane. One lane is a scalar.
+Expr lanes_of(Builder& b, int lanes, const std::function<Expr(const Expr& lane)>& element);
+/// The values of `e` for `var` from `first` on.
+Expr lanes_of(Builder& b, int lanes, const Expr& e, const Expr& var, const Expr& first);
+/// A load of the elements from `at` on along the last axis, which `Builder::set` can also store to.
+Expr run_at(const Buffer& buffer, Exprs at, int lanes);
+Expr lane_of(const Expr& vector, int lane);
+/// The columns of the square whose rows are these vectors.
+Exprs transposed(Builder& b, Exprs rows);
+/// Calls `body` with the position of each bit that is set in a uint64, from the lowest.
+void for_each_bit(Builder& b, const Expr& bits, const std::function<void(const Expr&)>& body);
+/// The bytes from a pointer to the next multiple of `alignment`.
+Expr distance_to_alignment(const Expr& pointer, int64_t alignment);
+
+/// Gives the variables of `loops` the values of their iteration with this number.
+void enter(Builder& b, std::span<const Loop> loops, const Expr& number);
+
+/// `code`, which runs inside `loops`, on one-dimensional views that are declared now.
+Stmt with_flat_views(Builder& b, const Stmt& code, std::span<const Loop> loops);
+/// Whether flat code sees two loops only as one of their joint length, so that the inner can run on past its end.
+bool are_one_run(const Loop& outer, const Loop& inner, const Stmt& code);
+/// The routine on flat views, with as few axes as do the same. It keeps at least one, and any that is serial.
+Routine flattened(Builder& b, Routine routine);
+
+}  // namespace treadle

@@ -1,0 +1,128 @@
+// Each axis is resized by itself, through small tables of source positions and weights.
+
+#include "ops/resize.h"
+
+#include "ops/elementwise.h"
+
+namespace treadle::ops {
+namespace {
+
+using Filter = Resampling::Filter;
+using Grid = Resampling::Grid;
+
+Expr real(const Expr& e) { return cast(DType::F64, e); }
+Expr floor(const Expr& e) { return apply(Op::Floor, {e}); }
+Expr scale_of(const ResizedAxis& to, const Expr& length) {
+  return to.scale ? real(to.scale) : real(to.size) / real(length);
+}
+
+/// Where an element of the result lies on an axis of this length.
+Expr source_of(const Expr& index, const ResizedAxis& to, const Expr& length, const Resampling& how) {
+  // The nearest element is found in the scale's own precision, in which 3 / 0.6f is the 5 that it was meant to be.
+  const auto unscaled = [&](const Expr& x) {
+    if (!to.scale) return x * real(length) / real(to.size);
+    return how.filter == Filter::Nearest ? real(cast(to.scale->dtype, x) / to.scale) : x / real(to.scale);
+  };
+  const Expr x = real(index);
+  const Expr centred = unscaled(x + 0.5) - 0.5;
+  const Expr last = real(length - 1);
+  const Expr spread = x * last / real(to.size - 1);
+  switch (how.grid) {
+    case Grid::HalfPixel: return centred;
+    case Grid::HalfPixelSymmetric: return centred + (real(length) - real(to.size) / scale_of(to, length)) * 0.5;
+    case Grid::PytorchHalfPixel: return select(to.size > 1, centred, 0.0);
+    case Grid::AlignCorners: return select(to.size > 1, spread, 0.0);
+    case Grid::Asymmetric: return unscaled(x);
+    default: return real(to.start) * last + (real(to.end) - real(to.start)) * select(to.size > 1, spread, last * 0.5);
+  }
+}
+
+Expr rounded(const Expr& x, Resampling::Rounding rounding) {
+  using Rounding = Resampling::Rounding;
+  if (rounding == Rounding::Floor || rounding == Rounding::HalfUp)
+    return floor(rounding == Rounding::Floor ? x : x + 0.5);
+  return apply(Op::Ceil, {rounding == Rounding::Ceil ? x : x - 0.5});
+}
+
+Expr filter_at(const Expr& distance, const Resampling& how) {
+  const Expr d = apply(Op::Abs, {distance});
+  if (how.filter == Filter::Linear) return max(1.0 - d, 0.0);
+  const double a = how.cubic_slope;
+  return select(d <= 1.0, (d * (a + 2) - (a + 3)) * d * d + 1.0,
+                select(d < 2.0, (((d - 5.0) * d + 8.0) * d - 4.0) * a, 0.0));
+}
+
+Value resize_axis(GraphBuilder& g, const Value& x, const ResizedAxis& to, const Resampling& how) {
+  const Expr& length = x.shape()[to.axis];
+  g.require((length > 0) | eq(to.size, 0), "cannot resize the empty axis {} of {}", {to.axis, x.shape()});
+  const Exprs shape = replaced(x.shape(), to.axis, to.size);
+  const auto source = [&](const Expr& index) { return source_of(index, to, length, how); };
+  const auto inside = [&](const Expr& position) { return clamp(cast(DType::I64, position), 0, length - 1); };
+  const auto table = [&](const Exprs& sizes, const std::function<Expr(Indices)>& entry) {
+    Compute compute{make_loops("i", sizes)};
+    compute.value = entry(vars_of(compute.axes));
+    for (int axis = 0; axis < std::ssize(sizes); ++axis) compute.order.push_back(axis);
+    return g.add_compute("resize_table", compute);
+  };
+  if (how.filter == Filter::Nearest) {
+    const Value picks = table({to.size}, [&](Indices i) { return inside(rounded(source(i[0]), how.rounding)); });
+    return g.compute("resize", shape, [&](Indices i) { return x(replaced(i, to.axis, picks({i[to.axis]}))); });
+  }
+
+  const Expr shrink = how.antialiases ? select(to.size > 0, min(scale_of(to, length), 1.0), 1.0) : 1.0;
+  const Expr reach =
+      g.to_index(cast(DType::I64, apply(Op::Ceil, {(how.filter == Filter::Linear ? 1.0 : 2.0) / shrink})));
+  const Exprs taps = {reach * 2, to.size};
+  const auto position = [&](Indices i) { return floor(source(i[1])) + real(i[0] + 1 - reach); };
+  const auto weight = [&](Indices i) {
+    const Expr is_used = how.excludes_outside ? (position(i) >= 0.0) & (position(i) < real(length)) : true;
+    return select(is_used, filter_at((position(i) - source(i[1])) * shrink, how), 0.0);
+  };
+  const Value totals = g.reduce("resize_table", {to.size}, Op::Add, {taps[0]},
+                                [&](Indices i, Indices k) { return weight(joined(k, i)); });
+  const bool normalizes = how.antialiases || how.excludes_outside;
+  const Value weights =
+      table(taps, [&](Indices i) { return cast(x.dtype(), normalizes ? weight(i) / totals({i[1]}) : weight(i)); });
+  const Value picks = table(taps, [&](Indices i) { return inside(position(i)); });
+  const auto term = [&](Indices i, Indices k) {
+    return weights({k[0], i[to.axis]}) * x(replaced(i, to.axis, picks({k[0], i[to.axis]})));
+  };
+  if (as_int(taps[0]).value_or(kMaxSize) > 4) return g.reduce("resize", shape, Op::Add, {taps[0]}, term);
+  return g.compute("resize", shape, [&](Indices i) {
+    Expr sum = term(i, {0});
+    for (int64_t tap = 1; tap < *as_int(taps[0]); ++tap) sum = sum + term(i, {tap});
+    return sum;
+  });
+}
+
+}  // namespace
+
+Value resize(GraphBuilder& g, const Value& x, const std::vector<ResizedAxis>& axes, const Resampling& how) {
+  const bool interpolates = how.filter != Filter::Nearest;
+  if (interpolates) require_numeric(x);
+  const DType dtype = x.dtype();
+  Value result =
+      interpolates
+          ? astype(g, x, size_of(dtype) == 8 || (is_integer(dtype) && size_of(dtype) == 4) ? DType::F64 : DType::F32)
+          : x;
+  for (const ResizedAxis& to : axes) {
+    const Expr is_same =
+        eq(to.size, x.shape()[to.axis]) & (to.scale ? eq(to.scale, 1.0) : true) & eq(to.start, 0.0) & eq(to.end, 1.0);
+    if (!g.facts().proves(is_same)) result = resize_axis(g, result, to, how);
+  }
+  if (result.dtype() == dtype && how.grid != Grid::Crop) return result;
+  return g.compute("resize", result.shape(), [&](Indices i) {
+    Expr value = result(i);
+    if (interpolates && is_integer(dtype))
+      value = clamp(apply(Op::Round, {value}), cast(value->dtype, {dtype, lowest(dtype)}),
+                    cast(value->dtype, {dtype, highest(dtype)}));
+    value = cast(dtype, value);
+    for (const ResizedAxis& to : how.grid == Grid::Crop ? axes : std::vector<ResizedAxis>()) {
+      const Expr source = source_of(i[to.axis], to, x.shape()[to.axis], how);
+      value = select((source < 0.0) | (source > real(x.shape()[to.axis] - 1)), number(dtype, how.outside_value), value);
+    }
+    return value;
+  });
+}
+
+}  // namespace treadle::ops
