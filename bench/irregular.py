@@ -1,9 +1,11 @@
 """Data-dependent shapes, scans and sparse products, each as a user calls it, beside every peer that has the op."""
 
+import re
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import models
@@ -14,7 +16,7 @@ import scipy.sparse
 import torch
 import torchvision
 import treadle as td
-from cases import ort_session
+from cases import CASES, ort_session
 from timing import print_table, race, relative_error
 
 THREADS = 2
@@ -143,7 +145,7 @@ def topk(scale: int) -> Cases:
 
 
 def sparse_products(blocks: list[Any], is_constant: bool, scale: int) -> Cases:
-    """(128, 768) by a (3072, 768) matrix with 90% zeros, transposed. A sparse peer may take and give its own layout."""
+    """(128, 768) by a (3072, 768) matrix with 90% zeros, transposed. A peer may give the result in its own layout."""
     rng = np.random.default_rng(0)
     x = rng.standard_normal((128, 768), np.float32)
     for block in blocks:
@@ -156,26 +158,24 @@ def sparse_products(blocks: list[Any], is_constant: bool, scale: int) -> Cases:
         a = td.input("x", x.shape)
         w = td.sparse.constant(matrix) if is_constant else td.sparse.input("w", dense.shape, block=block)
         model = td.compile(td.Graph([a] if is_constant else [a, w], [a @ w.T]), threads=THREADS)
-        columns = np.ascontiguousarray(x.T)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             engines: Engines = {
                 "Treadle": partial(model, x) if is_constant else partial(model, x, matrix),
                 "ONNX Runtime, dense": onnxruntime("y = MatMul(x, w)", {"x": x}, "float[m, n] y", w=dense.T),
                 "NumPy, dense": partial(np.matmul, x, dense.T),
-                "SciPy": partial(matrix.__matmul__, columns),
-                "PyTorch, CSR": partial(torch.mm, torch.from_numpy(dense).to_sparse_csr(), torch.from_numpy(columns)),
+                "SciPy": partial(matrix.__matmul__, x.T),
+                "PyTorch, CSR": partial(torch.mm, torch.from_numpy(dense).to_sparse_csr(), torch.from_numpy(x.T)),
             }
             if height == width > 1:
                 engines["PyTorch, BSR"] = partial(
-                    torch.mm, torch.from_numpy(dense).to_sparse_bsr(block), torch.from_numpy(columns)
+                    torch.mm, torch.from_numpy(dense).to_sparse_bsr(block), torch.from_numpy(x.T)
                 )
         yield f"{height} x {width} blocks" if block else "90% zeros", engines
 
 
 def pruned_bert(_: int) -> Cases:
-    path, feeds = models.pruned_bert(), {"input_ids": np.random.default_rng(0).integers(1000, 30000, (1, 128))}
-    dims = {"batch": 1, "sequence": 128}
+    path, feeds, dims = models.pruned_bert(), CASES["bert"].feeds(), CASES["bert"].dims()
     yield (
         "128 tokens",
         {
@@ -198,6 +198,29 @@ ROWS: dict[str, Callable[[int], Cases]] = {
     "BSR, input": partial(sparse_products, [(16, 1), (32, 32)], False),
     "Pruned BERT-base": pruned_bert,
 }
+
+
+def peak_memory(call: Callable[[], Any]) -> int:
+    """What the first call adds to the resident memory at its highest, in bytes."""
+
+    def read(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    call()
+    return read("VmHWM") - before
+
+
+def scaling() -> None:
+    rows: list[list[object]] = []
+    for row in [row for row in ROWS if row not in ("NMS", "Pruned BERT-base")]:
+        for (name, small), (_, large) in zip(ROWS[row](1), ROWS[row](10), strict=True):
+            calls = {"small": small["Treadle"], "large": large["Treadle"]}
+            memory = [f"{peak_memory(call) / 1e6:.1f}" for call in calls.values()]
+            times = race(calls, rounds=3, block_seconds=0.03)
+            rows.append([row, name, f"{times['large'].over(times['small']):.1f}x", " to ".join(memory)])
+    print_table("At ten times the size", ["Op", "Case", "Time", "Added memory, MB"], rows)
 
 
 def check(engines: Engines) -> None:

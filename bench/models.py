@@ -1,15 +1,19 @@
 """The trained models that the benchmark and the tests use, as ONNX files and as PyTorch modules."""
 
+import importlib
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cases import GPT2_CACHE, photograph
 from huggingface_hub import hf_hub_download
 
-EXPORTS = Path(__file__).resolve().parent.parent / "build" / "models"
-SCORE_THRESHOLD = 0.0135  # With it, the random Faster R-CNN keeps its most, 100 boxes.
+ROOT = Path(__file__).resolve().parent.parent
+EXPORTS = ROOT / "build" / "models"
+SCORE_THRESHOLD = 0.012  # With it, the random Faster R-CNN keeps its most, 100 boxes.
 
 
 def export(module: Any, inputs: dict[str, Any], path: Path, axes: dict[int, str], *, dynamo: bool = False) -> Path:
@@ -59,11 +63,7 @@ def resnet50_module() -> Any:
 
 
 def resnet50() -> Path:
-    """Takes pixel_values, (batch, 3, 224, 224)."""
-    import torch
-
-    inputs = {"pixel_values": torch.zeros(2, 3, 224, 224)}
-    return exported("resnet50", lambda path: export(resnet50_module(), inputs, path, {0: "batch"}))
+    return image_model("resnet50", resnet50_module)
 
 
 def minilm_module() -> Any:
@@ -77,20 +77,150 @@ def minilm() -> Path:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
-def pruned_bert() -> Path:
-    """BERT-base, with the smallest 90% of each linear layer's weights set to zero. Takes input_ids."""
-    import torch
+def bert_module() -> Any:
     from transformers import AutoModel
 
+    return AutoModel.from_pretrained("google-bert/bert-base-uncased").eval()
+
+
+def export_text_model(module: Any, path: Path) -> None:
+    import torch
+
+    inputs = {name: torch.ones(2, 9, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
+    inputs["attention_mask"][0, -1] = 0  # With no padding, the trace would drop the mask.
+    export(module, inputs, path, {0: "batch", 1: "sequence"})
+
+
+def bert() -> Path:
+    """Takes input_ids and attention_mask, each (batch, sequence)."""
+    return exported("bert", lambda path: export_text_model(bert_module(), path))
+
+
+def pruned_bert() -> Path:
+    """The same, with the smallest 90% of each linear layer's weights set to zero."""
+    import torch
+
     def write(path: Path) -> None:
-        module = AutoModel.from_pretrained("google-bert/bert-base-uncased")
+        module = bert_module()
         for layer in module.modules():
             if isinstance(layer, torch.nn.Linear):
                 sizes = layer.weight.data.abs()
                 layer.weight.data[sizes <= sizes.flatten().kthvalue(sizes.numel() * 9 // 10).values] = 0
-        export(module, {"input_ids": torch.ones(2, 9, dtype=torch.int64)}, path, {0: "batch", 1: "sequence"})
+        export_text_model(module, path)
 
     return exported("pruned_bert", write)
+
+
+def image_model(name: str, make: Callable[[], Any]) -> Path:
+    """Takes pixel_values, (batch, 3, 224, 224)."""
+    import torch
+
+    return exported(
+        name, lambda path: export(make(), {"pixel_values": torch.zeros(2, 3, 224, 224)}, path, {0: "batch"})
+    )
+
+
+def calibrate(module: Any, backbone: Any, images: Any) -> Any:
+    """Gives the batch norms of a module with random weights the statistics of a batch."""
+    import torch
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+    with torch.no_grad():
+        backbone(images)
+    return module.eval()
+
+
+def mobilenet_module() -> Any:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    module = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(tf_padding=False, num_labels=1000)
+    )
+    return calibrate(module, module, torch.randn(4, 3, 224, 224))
+
+
+def mobilenet() -> Path:
+    return image_model("mobilenet", mobilenet_module)
+
+
+def vit_module() -> Any:
+    from transformers import AutoModelForImageClassification
+
+    return AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224").eval()
+
+
+def vit() -> Path:
+    return image_model("vit", vit_module)
+
+
+def example(name: str) -> Any:
+    sys.path.append(str(ROOT / "examples"))
+    return importlib.import_module(name)
+
+
+def detr_module() -> Any:
+    return example("detr").load_module()
+
+
+def detr() -> Path:
+    return Path(example("detr").export())
+
+
+def whisper_module() -> Any:
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained("openai/whisper-tiny").encoder.eval()
+
+
+def whisper() -> Path:
+    """The encoder. Takes input_features, (batch, 80, 3000)."""
+    import torch
+
+    return exported(
+        "whisper",
+        lambda path: export(whisper_module(), {"input_features": torch.zeros(2, 80, 3000)}, path, {0: "batch"}),
+    )
+
+
+def gpt2_module() -> Any:
+    """One step of generation: it gives the logits, and the cache with the new token in it."""
+    import torch
+    import transformers
+
+    def forward(self: Any, input_ids: Any, *cache: Any, **named: Any) -> Any:
+        tensors = cache or [named[name] for name in GPT2_CACHE]
+        past = transformers.DynamicCache()
+        for layer in range(12):
+            past.update(tensors[2 * layer], tensors[2 * layer + 1], layer)
+        logits = self.inner(input_ids, past_key_values=past).logits
+        return logits, *(tensor for layer in past.layers for tensor in (layer.keys, layer.values))
+
+    step = type("Step", (torch.nn.Module,), {"forward": forward})()
+    step.inner = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    return step.eval()
+
+
+def gpt2() -> Path:
+    """Takes input_ids, (batch, 1), and for each layer a key and a value, (batch, 12, past, 64)."""
+    import torch
+
+    return exported(
+        "gpt2",
+        lambda path: torch.onnx.export(
+            gpt2_module(),
+            (torch.ones(2, 1, dtype=torch.int64), *(torch.zeros(2, 12, 5, 64) for _ in GPT2_CACHE)),
+            path,
+            input_names=["input_ids", *GPT2_CACHE],
+            output_names=["logits", *(f"new_{name}" for name in GPT2_CACHE)],
+            dynamic_axes={"input_ids": {0: "batch"}} | {name: {0: "batch", 2: "past"} for name in GPT2_CACHE},
+            opset_version=17,
+            dynamo=False,
+        ),
+    )
 
 
 def faster_rcnn_module(threshold: float = SCORE_THRESHOLD) -> Any:
@@ -102,12 +232,12 @@ def faster_rcnn_module(threshold: float = SCORE_THRESHOLD) -> Any:
     module = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
         weights=None, weights_backbone=None, box_score_thresh=threshold
     )
-    for layer in module.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = None
-    with torch.no_grad():
-        module.backbone(module.transform.normalize(torch.rand(4, 3, 320, 320)))
-    return module.eval()
+    image = module.transform.normalize(torch.tensor(photograph()))
+    return calibrate(
+        module,
+        module.backbone,
+        torch.stack([image[:, :320, :320], image[:, -320:, -320:], image[:, 40:360, 140:460].mT]),
+    )
 
 
 def faster_rcnn(threshold: float = SCORE_THRESHOLD) -> Path:

@@ -20,7 +20,7 @@ import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import CASES, ort_session
-from irregular import irregular
+from irregular import irregular, scaling
 from single_kernels import roi, tutorial
 from timing import print_table, race, relative_error
 from treadle import _compiler
@@ -137,6 +137,7 @@ SECTIONS = {
     "tutorial": tutorial,
     "roi": roi,
     "irregular": irregular,
+    "scaling": scaling,
     "startup": startup,
 }
 

@@ -1,10 +1,9 @@
 """Single kernels: the tutorial's hand schedule, and pooling over regions."""
 
-import sys
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import models
 import numpy as np
 import onnx.parser
 import treadle as td
@@ -15,8 +14,7 @@ THREADS = 2
 
 
 def tutorial() -> None:
-    sys.path.append(str(Path(__file__).parent.parent / "examples"))
-    import fast_matmul as example
+    example = models.example("fast_matmul")
 
     a = np.random.default_rng(1).standard_normal((example.M, example.K), np.float32)
     x = td.input("a", a.shape)

@@ -71,7 +71,7 @@ from treadle._math import (
     tanh,
     where,
 )
-from treadle._model import KernelProfile, Model, TensorInfo, load
+from treadle._model import KernelProfile, Model, load
 from treadle._ops import (
     all,
     any,
@@ -105,6 +105,7 @@ from treadle._ops import (
 from treadle._registry import register
 from treadle._scan import associative_scan, cumprod, cumsum, scan
 from treadle._schedule import Loop, Schedule
+from treadle._signature import TensorInfo
 from treadle._sorting import argsort, sort, topk, unique
 from treadle._tensor import Tensor, constant, input
 from treadle._trace import Trace

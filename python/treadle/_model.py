@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -10,23 +9,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
-from treadle import _arrays, _registry, _runtime, _sparse_arrays
+from treadle import _arrays, _registry, _runtime
 from treadle._error import Error, as_integer, as_path, quoted
+from treadle._signature import TensorInfo, describe, find_sparse
 
 _ANONYMOUS, _REGISTERED, _NATIVE = range(3)  # The kinds of external.
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output. A dimension is a size, or the name of a symbol (for an output, an expression over them)."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | str, ...]
-    format: str = "dense"  # Or "csr" or "bsr".
-    block: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,56 +25,6 @@ class KernelProfile:
     seconds: float
     flops: int
     bytes: int
-
-
-def _describe(tensors: list[Any]) -> tuple[TensorInfo, ...]:
-    return tuple(TensorInfo(name, _arrays.numpy_dtype(dtype), shape) for name, dtype, shape, _ in tensors)
-
-
-@dataclass(frozen=True)
-class _SparseInput:
-    info: TensorInfo
-    parts: tuple[
-        TensorInfo, ...
-    ]  # Its data, indices and indptr, and if it has symbols, an empty array that binds them.
-
-    def split(self, value: Any) -> dict[str, Any]:
-        info = self.info
-        try:
-            matrix = _sparse_arrays.to_compressed(value, info.block)
-            shape = self._shape_of(matrix.shape if np.ndim(value) == 2 else tuple(value.shape))
-            pointers = [
-                _sparse_arrays.as_indices(a, self.parts[1].dtype, n)
-                for a, n in [(matrix.indices, "indices"), (matrix.indptr, "indptr")]
-            ]
-        except Error as error:
-            raise Error(f'input "{info.name}": {error}') from None
-        arrays = [matrix.data, *pointers, np.empty((*shape, 0), bool)]
-        return {part.name: array for part, array in zip(self.parts, arrays, strict=False)}
-
-    def _shape_of(self, given: tuple[int, ...]) -> tuple[int, ...]:
-        """A matrix stands for a tensor whose other axes are fixed."""
-        declared = self.info.shape
-        fixed = [size for size in declared[1:] if isinstance(size, int)]
-        if len(given) == 2 and len(fixed) == len(declared) - 1 and given[1] == math.prod(fixed):
-            given = (given[0], *fixed)
-        if len(given) != len(declared) or any(
-            isinstance(d, int) and d != g for d, g in zip(declared, given, strict=True)
-        ):
-            raise Error(f"expected shape ({', '.join(map(str, declared))}), but got {given}")
-        return given
-
-
-def _find_sparse(tensors: list[Any]) -> dict[str, _SparseInput]:
-    found = {}
-    infos = _describe(tensors)
-    for i, (name, _, shape, sparse_shape) in enumerate(tensors):
-        if sparse_shape:
-            name = name.removesuffix(".data")
-            count = 4 if i + 3 < len(infos) and infos[i + 3].name == f"{name}.shape" else 3
-            info = TensorInfo(name, infos[i].dtype, sparse_shape, "bsr" if shape[1:] else "csr", shape[1:] or None)
-            found[name] = _SparseInput(info, infos[i : i + count])
-    return found
 
 
 def _require_mapping(value: object, what: str) -> None:
@@ -121,15 +58,15 @@ class Model:
             for (kind, name), function in zip_longest(image.externals, functions)
         ]
         self._native = _runtime.Model(image, self._threads, self._callbacks)
-        arrays = _describe(image.inputs)
+        arrays = describe(image.inputs)
         self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in arrays}
-        self._sparse = _find_sparse(image.inputs)
+        self._sparse = find_sparse(image.inputs)
         wholes = {part.name: sparse.info for sparse in self._sparse.values() for part in sparse.parts}
         self._inputs = tuple(dict.fromkeys(wholes.get(info.name, info) for info in arrays))
         self._names = [info.name for info in self._inputs]
-        self._outputs = _describe(image.outputs)
+        self._outputs = describe(image.outputs)
         # Such a model's call with plain NumPy arrays needs nothing from Python.
-        self._is_plain = not self._sparse and all(info.dtype.name != "bfloat16" for info in arrays + self._outputs)
+        self._is_plain = all(info.dtype.name != "bfloat16" for info in arrays + self._outputs)
         self._defaulted = frozenset(image.defaulted_inputs)
         self._recompile = recompile if self._defaulted else None
         self._variants: dict[frozenset[str], Model] = {}
@@ -161,8 +98,10 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs in order or by name. Returns one output bare, and several as a tuple."""
-        if self._is_plain and not kwargs and (result := self._native.call(args)) is not None:
-            return result
+        if self._is_plain and not kwargs:
+            result = self._call_with_sparse(args) if self._sparse else self._native.call(args)
+            if result is not None:
+                return result
         if len(args) > len(self._inputs):
             count = len(self._inputs)
             raise Error(
@@ -198,6 +137,15 @@ class Model:
             return ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(str, t.shape))}]" for t in tensors)
 
         return f"<treadle.Model ({show(self._inputs)}) -> ({show(self._outputs)}) for {self._image.target}>"
+
+    def _call_with_sparse(self, args: tuple[Any, ...]) -> Any:
+        """The short way for matrices that need no conversion."""
+        if len(args) != len(self._names):
+            return None
+        arrays: tuple[Any, ...] = ()
+        for name, value in zip(self._names, args, strict=True):
+            arrays += self._sparse[name].as_they_are(value) if name in self._sparse else (value,)
+        return self._native.call(arrays)
 
     def _saveable_image(self) -> _runtime.Image:
         if self._anonymous:

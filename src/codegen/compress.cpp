@@ -38,7 +38,11 @@ LlvmValue look_up(const LlvmBuilder& b, LlvmValue bits, int lanes, int parts, in
 
 }  // namespace
 
-LlvmValue emit_compress(const LlvmBuilder& b, DType dtype, int lanes, LlvmValue vector, LlvmValue bits) {
+LlvmValue emit_compress(const LlvmBuilder& b, const Expr& e, LlvmValue vector, LlvmValue bits) {
+  const DType dtype = e->dtype;
+  const int lanes = e->lanes;
+  if (lanes <= 8 && e[0]->op == Op::Ramp && is_int(e[0][0], 0) && is_int(e[0][1], 1))
+    return LLVMBuildZExtOrBitCast(b, look_up(b, bits, lanes, 1, lanes), LLVMTypeOf(vector), "");
   const int size = size_of(dtype);
   const auto as = [&](LlvmValue value, LLVMTypeRef type) { return LLVMBuildBitCast(b, value, type, ""); };
   if (lanes * size == 64 && size >= 4) {

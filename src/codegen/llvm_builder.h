@@ -78,7 +78,7 @@ class LlvmBuilder {
 LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& args);
 
 /// `Op::Compress`, with the best instruction that the target has for it.
-LlvmValue emit_compress(const LlvmBuilder& b, DType dtype, int lanes, LlvmValue vector, LlvmValue bits);
+LlvmValue emit_compress(const LlvmBuilder& b, const Expr& e, LlvmValue vector, LlvmValue bits);
 
 /// Adds a lowered kernel, and a function for each of its parallel loops, to the builder's module.
 struct Kernel;

@@ -195,7 +195,7 @@ LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& 
     case Op::Ramp: return emit_ramp(b, e, args[0], args[1]);
     case Op::Shuffle: return b.shuffle(args[0], args[1], *as_ints({e->args.begin() + 2, e->args.end()}));
     case Op::PackBits: return emit_pack_bits(b, e, args[0]);
-    case Op::Compress: return emit_compress(b, e->dtype, e->lanes, args[0], args[1]);
+    case Op::Compress: return emit_compress(b, e, args[0], args[1]);
     case Op::Broadcast: return b.splat(args[0], e->lanes);
     case Op::Div:
     case Op::Mod:

@@ -156,6 +156,15 @@ Stage Substitution::operator()(const Stage& stage) const {
   return rewrite_exprs(stage, [this](const Expr& node) { return replace(node); });
 }
 
+Routine with_new_axes(Routine routine) {
+  Substitution renamed;
+  for (Loop& axis : routine.axes) {
+    const Expr fresh = variable(axis.var->text);
+    renamed.set(std::exchange(axis.var, fresh), fresh);
+  }
+  return *renamed(Stage{.routine = std::make_shared<const Routine>(std::move(routine))}).routine;
+}
+
 Stmt rewrite_accesses(const Stmt& s, const std::function<Access(Access)>& redirect) {
   const ExprRewriter redirect_expr = redirecting(redirect);
   return rewrite(s, [&](const Stmt& old) {

@@ -48,6 +48,9 @@ class Substitution {
   std::unordered_map<uint64_t, Expr> values_;
 };
 
+/// The routine over new variables, which nothing else uses and which are newer than every symbol.
+Routine with_new_axes(Routine routine);
+
 /// Where a load, store or address goes.
 struct Access {
   Buffer buffer;

@@ -46,9 +46,11 @@ class Compactor {
     const Buffer& counts = r_.parameters[1]->buffer;
     int64_t bytes = 0;
     bool may_fail = false;
+    bool reads = false;
     for (const Expr& operand : r_.operands) {
       bytes += size_of(operand->dtype);
       may_fail |= operand->has_check;
+      reads |= operand->has_load;
     }
     streams_ = b_.let(
         "streams", (all_.size * bytes >= kStreamingBytes) & (load(counts, {all_.chunks}) * bytes >= kStreamingBytes));
@@ -56,8 +58,12 @@ class Compactor {
       chunk_ = chunk;
       first_ = b_.index("first", load(counts, {chunk}));
       kept_ = b_.index("kept", load(counts, {chunk + 1}) - first_);
+      const Expr has_few = b_.let("has_few", kept_ * 20 < kChunkSize);
       // An operand that can fail must not be evaluated where the mask is false.
-      b_.when(may_fail | (kept_ * 16 < kChunkSize), [&] { gather_few(); }, [&] { compress_many(); });
+      const Expr goes_by_list = (may_fail || !reads) | has_few | (all_.axes.back().extent < kMaskWord);
+      b_.when(kept_ > 0, [&] {
+        b_.when(goes_by_list, [&] { evaluate_listed(list_positions(has_few)); }, [&] { compress_many(); });
+      });
     });
   }
 
@@ -67,32 +73,89 @@ class Compactor {
     return load(r_.results[i]->buffer, {r_.results[i][0] + first_ + place});
   }
 
-  /// Lists the positions first, so that the loads of their elements can all be in flight together.
-  void gather_few() {
+  /// Those of the kept elements, within the chunk.
+  Buffer list_positions(const Expr& has_few) {
+    constexpr int kLanes = 8;
     constexpr int kAtOnce = 3;  // Writing a few too many costs less than a mispredicted branch for each.
-    const Buffer list = b_.alloc("list", DType::U16, {kChunkSize + kAtOnce});
-    const Expr count = b_.cell("count", 0);
-    b_.loop("word", select(kept_ > 0, all_.words_in(chunk_), 0), LoopMark::Serial, [&](const Expr& word) {
-      Expr bits = b_.let("bits", word_at(word));
-      const Expr next = b_.cell("next", count + kAtOnce);
-      const Expr own = b_.let("own", count);
-      b_.set(count, own + popcount(bits));
-      const auto note = [&](const Expr& place, const Expr& bit) {
-        b_.store(list, {place}, cast(DType::U16, word * kMaskWord + bit));
-      };
+    Buffer list = b_.alloc("list", DType::U16, {kChunkSize + kLanes});
+    const auto narrow = [](const Expr& e) { return cast(DType::U16, e); };
+    const auto for_each_word = [&](const std::function<void(const Expr&, Expr, const Expr&)>& body) {
+      const Expr count = b_.cell("count", 0);
+      b_.loop("word", all_.words_in(chunk_), LoopMark::Serial, [&](const Expr& word) {
+        const Expr bits = b_.let("bits", word_at(word));
+        body(narrow(word * kMaskWord), bits, b_.let("before", count));
+        b_.set(count, count + popcount(bits));
+      });
+    };
+    const auto by_bits = [&](const Expr& first, Expr bits, const Expr& before) {
       for (int i = 0; i < kAtOnce; ++i) {
-        note(own + i, cast(DType::I64, apply(Op::TrailingZeros, {bits})));
+        b_.store(list, {before + i}, first + narrow(apply(Op::TrailingZeros, {bits})));
         bits = b_.let("bits", bits & (bits - 1));
       }
+      const Expr next = b_.cell("next", before + kAtOnce);
       for_each_bit(b_, bits, [&](const Expr& bit) {
-        note(next, bit);
+        b_.store(list, {next}, first + narrow(bit));
         b_.set(next, next + 1);
       });
-    });
-    b_.loop("k", kept_, LoopMark::Serial, [&](const Expr& k) {
-      const Substitution at = all_.at(b_.index("position", chunk_ * kChunkSize + cast(DType::I64, load(list, {k}))));
-      for (size_t i = 0; i < r_.results.size(); ++i) b_.set(result(i, k), at(r_.operands[i]));
-    });
+    };
+    const auto by_vectors = [&](const Expr& first, const Expr& bits, Expr next) {
+      const Expr firsts = b_.let("firsts", broadcast(first, kLanes));
+      for (int lane = 0; lane < kMaskWord; lane += kLanes) {
+        const Expr own = b_.let("own", (bits >> lane) & ((1 << kLanes) - 1));
+        b_.set(run_at(list, {next}, kLanes),
+               apply(Op::Compress, {ramp(narrow(0), narrow(1), kLanes), own}) + (firsts + lane));
+        next = b_.let("next", next + popcount(own));
+      }
+    };
+    b_.when(has_few, [&] { for_each_word(by_bits); }, [&] { for_each_word(by_vectors); });
+    return list;
+  }
+
+  /// The coordinates at `offset`, an int32, from the chunk's start. Vectors cannot divide integers, but these are small
+  /// enough for float32.
+  Substitution coordinates_at(Expr offset) {
+    const Exprs start = delinearize(chunk_ * kChunkSize, extents_of(all_.axes));
+    Substitution at;
+    for (size_t axis = all_.axes.size(); axis-- > 0;) {
+      const Expr& extent = all_.axes[axis].extent;
+      const Expr first = b_.let("start", start[axis]);
+      const Expr period = b_.let("period", cast(DType::I32, min(extent, kChunkSize)));
+      const Expr shifted = offset + b_.let("shift", period - cast(DType::I32, min(extent - first, kChunkSize)));
+      const Expr turns =
+          cast(DType::I32, (cast(DType::F32, shifted) + 0.5) * b_.let("inverse", 1.0 / cast(DType::F32, period)));
+      const Expr in_first_row = first + cast(DType::I64, offset);
+      at.set(all_.axes[axis].var,
+             axis == 0 ? in_first_row : select(eq(turns, 0), in_first_row, cast(DType::I64, shifted - turns * period)));
+      offset = turns;
+    }
+    return at;
+  }
+
+  /// With the positions known, the loads of their elements can all be in flight together. Coordinates need no loads,
+  /// and go out as whole lines.
+  void evaluate_listed(const Buffer& list) {
+    const Expr k = variable("k");
+    const Substitution at = coordinates_at(cast(DType::I32, load(list, {k})));
+    for (size_t i = 0; i < r_.results.size(); ++i) {
+      const Expr value = at(r_.operands[i]);
+      const auto one = [&](const Expr& place) { b_.set(result(i, place), Substitution(k, place)(value)); };
+      if (r_.operands[i]->has_load || value->has_check || size_of(value->dtype) < 4) {
+        b_.range("k", 0, kept_, one);
+        continue;
+      }
+      const int lanes = static_cast<int>(kCacheLine) / size_of(value->dtype);
+      const Buffer& target = r_.results[i]->buffer;
+      const Expr head = b_.index(
+          "head",
+          min(distance_to_alignment(address(target, result(i, 0)->args), kCacheLine) / size_of(value->dtype), kept_));
+      const Expr lines = b_.let("lines", (kept_ - head) / lanes);
+      b_.range("k", 0, head, one);
+      b_.loop("line", lines, LoopKind::Plain, [&](const Expr& line) {
+        store_or_stream(b_, streams_, target, result(i, head + line * lanes)[0],
+                        lanes_of(b_, lanes, value, k, head + line * lanes));
+      });
+      b_.range("k", head + lines * lanes, kept_, one);
+    }
   }
 
   /// Where one result is put together: in place, or in a buffer from which whole lines are streamed.
@@ -118,14 +181,12 @@ class Compactor {
 
   void flush(size_t i, const Sink& sink, const Expr& end) {
     const int size = size_of(sink.elements->dtype);
-    const int lanes = target_.vector_bytes / size;
+    const int lanes = static_cast<int>(kCacheLine) / size;
     const Buffer source = plain(b_, sink.elements);
-    b_.repeat_while(sink.flushed + kCacheLine / size <= end, [&] {
-      for (int lane = 0; lane < kCacheLine / size; lane += lanes) {
-        const Expr place = address(r_.results[i]->buffer, result(i, sink.flushed + lane)->args);
-        b_.add(evaluation(call(Service::kStream, DType::I32, {place, run_at(source, {sink.flushed + lane}, lanes)})));
-      }
-      b_.set(sink.flushed, sink.flushed + kCacheLine / size);
+    b_.repeat_while(sink.flushed + lanes <= end, [&] {
+      store_or_stream(b_, true, r_.results[i]->buffer, result(i, sink.flushed)[0],
+                      run_at(source, {sink.flushed}, lanes));
+      b_.set(sink.flushed, sink.flushed + lanes);
     });
   }
 
@@ -136,15 +197,13 @@ class Compactor {
     const Buffer target = plain(b_, sink);
     for (int lane = 0; lane < kMaskWord; lane += lanes) {
       const Expr own = b_.let("own", (bits >> lane) & ((1 << lanes) - 1));
-      const Expr values = cast(target->dtype, lanes_at(operand, lane, lanes));
       b_.set(run_at(target, {next}, lanes),
-             uses(operand, all_.axes.back().var) ? apply(Op::Compress, {values, own}) : values);
+             apply(Op::Compress, {cast(target->dtype, lanes_at(operand, lane, lanes)), own}));
       next = b_.let("next", next + popcount(own));
     }
   }
 
   void compress_many() {
-    constexpr int64_t kWordsBetweenFlushes = 8;
     constexpr int64_t kWidestVector = 16;
     std::vector<Sink> sinks;
     for (size_t i = 0; i < r_.results.size(); ++i) sinks.push_back(open_sink(i));
@@ -154,6 +213,10 @@ class Compactor {
       const Expr bits = b_.let("bits", word_at(word));
       const Expr first = b_.let("position", chunk_ * kChunkSize + word * kMaskWord);
       const Expr end = b_.let("end", next + popcount(bits));
+      // A few lines at a time, so that the memory works while the next word is compressed.
+      b_.when(streams_, [&] {
+        for (size_t i = 0; i < sinks.size(); ++i) flush(i, sinks[i], next - kWidestVector);
+      });
       // Whole vectors write past the end of their elements, which must not reach the next chunk's.
       all_.visit_word(
           b_, first, streams_ | (end + kWidestVector <= kept_),
@@ -169,12 +232,10 @@ class Compactor {
             });
           });
       b_.set(next, end);
-      b_.when(streams_ & (eq(word % kWordsBetweenFlushes, kWordsBetweenFlushes - 1) | eq(word, words - 1)), [&] {
-        for (size_t i = 0; i < sinks.size(); ++i) flush(i, sinks[i], end);
-      });
     });
     b_.when(streams_, [&] {
       for (size_t i = 0; i < sinks.size(); ++i) {
+        flush(i, sinks[i], kept_);
         const auto copy = [&](const Expr& k) { b_.set(result(i, k), load(sinks[i].elements, {k})); };
         b_.range("k", 0, min(sinks[i].head, kept_), copy);
         b_.range("k", sinks[i].flushed, kept_, copy);

@@ -151,10 +151,7 @@ class ScanGenerator {
                shuffle(value, value, lanes, [&](int lane) { return lanes - 1 - lane; }));
         continue;
       }
-      b_.when(
-          streams_ & (lanes > 1 && size_of(result->dtype) * lanes >= 16 && result->dtype != DType::Bool),
-          [&] { b_.add(evaluation(call(Service::kStream, DType::I32, {address(result, {offset(0)}), value}))); },
-          [&] { b_.set(run_at(result, {offset(0)}, lanes), value); });
+      store_or_stream(b_, streams_, result, offset(0), value);
     }
   }
 

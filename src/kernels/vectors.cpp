@@ -69,6 +69,14 @@ void for_each_bit(Builder& b, const Expr& bits, const std::function<void(const E
 
 Expr distance_to_alignment(const Expr& pointer, int64_t alignment) { return -bitcast(DType::I64, pointer) % alignment; }
 
+void store_or_stream(Builder& b, const Expr& streams, const Buffer& buffer, const Expr& offset, const Expr& vector) {
+  const bool can_stream = vector->lanes * size_of(vector->dtype) >= 16 && vector->dtype != DType::Bool;
+  b.when(
+      streams & can_stream,
+      [&] { b.add(evaluation(call(Service::kStream, DType::I32, {address(buffer, {offset}), vector}))); },
+      [&] { b.set(run_at(buffer, {offset}, vector->lanes), vector); });
+}
+
 void enter(Builder& b, std::span<const Loop> loops, const Expr& number) {
   const Exprs at = delinearize(number, extents_of(loops));
   for (size_t i = 0; i < at.size(); ++i) b.add(let(loops[i].var, at[i]));

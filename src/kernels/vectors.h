@@ -29,6 +29,9 @@ void for_each_bit(Builder& b, const Expr& bits, const std::function<void(const E
 /// The bytes from a pointer to the next multiple of `alignment`.
 Expr distance_to_alignment(const Expr& pointer, int64_t alignment);
 
+/// Stores a vector in a flat buffer: if `streams`, for which it must be aligned to its size, past the caches.
+void store_or_stream(Builder& b, const Expr& streams, const Buffer& buffer, const Expr& offset, const Expr& vector);
+
 /// Gives the variables of `loops` the values of their iteration with this number.
 void enter(Builder& b, std::span<const Loop> loops, const Expr& number);
 

@@ -1,7 +1,6 @@
 #include "ops/common.h"
 
 #include <numeric>
-#include <utility>
 
 #include "ir/printer.h"
 #include "ir/visit.h"
@@ -102,15 +101,10 @@ void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape) 
 
 void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
                  const Stmt& body, Routine routine) {
-  // The routine's axes are its own, whatever happens to the stage's loops.
-  Substitution own;
-  for (Loop& axis : routine.axes) {
-    const Expr fresh = variable(axis.var->text);
-    own.set(std::exchange(axis.var, fresh), fresh);
-  }
-  Stage stage = own(Stage{.name = outputs[0].name(), .routine = std::make_shared<const Routine>(std::move(routine))});
-  stage.loops = std::move(loops);
-  stage.body = body;
+  const Stage stage{.name = outputs[0].name(),
+                    .loops = std::move(loops),
+                    .body = body,
+                    .routine = std::make_shared<const Routine>(with_new_axes(std::move(routine)))};
   g.add_loops(op, outputs, {{stage}, {}});
 }
 

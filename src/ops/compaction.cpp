@@ -6,7 +6,6 @@
 #include "ir/printer.h"
 #include "ir/visit.h"
 #include "ops/gather.h"
-#include "ops/movement.h"
 #include "ops/scan.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -99,9 +98,14 @@ Values mask_indices(GraphBuilder& g, const Value& x, const Value& mask, int64_t 
 }
 
 Value masked_select(GraphBuilder& g, const Value& x, const Value& mask) {
-  const Exprs shape = broadcast_shapes(g, broadcast_shapes(g, x.shape(), mask.shape()), {1});
-  const Value source = expand(g, x, shape);
-  return take_at(g, source, mask_indices(g, source, expand(g, mask, shape), 0), axis_range(0, source.rank()), 0);
+  const Exprs shape = broadcast_shapes(g, x.shape(), mask.shape());
+  const Value kept = nonzero(
+      g, g.compute("expand", shape, [&](Indices i) { return mask(broadcast_indices(g, mask.shape(), shape, i)); }));
+  return g.compute("masked_select", {kept.shape()[1]}, [&](Indices i) {
+    Exprs at;
+    for (size_t axis = 0; axis < shape.size(); ++axis) at.push_back(kept({axis, i[0]}));
+    return x(broadcast_indices(g, x.shape(), shape, at));
+  });
 }
 
 Value compress(GraphBuilder& g, const Value& x, const Value& condition, int64_t axis) {

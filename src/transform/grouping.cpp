@@ -109,7 +109,7 @@ class Grouper {
 
   std::shared_ptr<const Routine> simplified(const std::shared_ptr<const Routine>& given) const {
     if (!given) return given;
-    Routine routine = *given;
+    Routine routine = with_new_axes(*given);
     for (Loop& axis : routine.axes) axis.extent = graph_.facts.simplify(axis.extent);
     // A sparse product's axes do not nest, so one that is empty says nothing about the others.
     const bool is_nest = routine.kind != Routine::Kind::SparseProduct;

@@ -504,6 +504,73 @@ class Generator:
     def op_nonzero(self):
         self.emit("NonZero", [self.value(rank=1, exact=True)], np.nonzero, dtype="int64")
 
+    def op_compress(self):
+        x, mask = self.value(rank=1), self.value("b", rank=1)
+        flat = self.emit("Reshape", [mask, self.constant(i64([-1]))], np.reshape)
+        axis = self.pick([None, self.axis(x)])
+        require(
+            all(
+                len(f) <= (a.size if axis is None else a.shape[axis])
+                for f, a in zip(flat.arrays, x.arrays, strict=True)
+            )
+        )
+        self.emit("Compress", [x, flat], lambda x, mask: np.compress(mask, x, axis), axis=axis)
+
+    def op_topk(self):
+        x = self.value("iuf", rank=1, exact=True)
+        axis = self.axis(x)
+        k = int(self.rng.integers(min(a.shape[axis] for a in x.arrays) + 1))
+        require(k > 0)
+        self.emit(
+            "TopK", [x, self.sizes([k])], lambda x, _: np.sort(x, axis).take(range(k), axis), axis=axis, largest=0
+        )
+        self.nodes[-1].output.append(next(self.names))
+
+    def op_unique(self):
+        self.emit("Unique", [self.value(exact=True)], np.unique)
+
+    def op_cumprod(self):
+        x = self.value("f", rank=1, exact=True)
+        axis = self.axis(x)
+        self.emit("CumProd", [x, self.constant(i64(axis))], lambda x, _: np.cumprod(wide(x), axis), rounds=1)
+
+    def op_scatter(self):
+        x = self.value("iu", rank=1)
+        size = min(len(a) for a in x.arrays)
+        require(size > 0)
+        indices = self.constant(self.rng.integers(-size, size, (3, 1)))
+        updates = self.emit("GatherND", [x, indices], lambda x, i: x[i[:, 0]])
+
+        def scatter(x, i, updates):
+            np.add.at(x := x.copy(), i[:, 0], updates)
+            return x
+
+        self.emit("ScatterND", [x, indices, updates], scatter, reduction="add")
+
+    def op_resize(self):
+        x = self.value("iuf", rank=1)
+        axis, times = self.axis(x), self.pick([2, 3])
+        self.emit("Resize", [x, self.constant(np.float32([times]))], lambda x, _: x.repeat(times, axis), axes=[axis])
+        self.nodes[-1].input.insert(1, "")
+
+    def op_loop(self):
+        x, count = self.value("if", exact=True), int(self.rng.integers(4))
+        i, on, carried, again, after = (next(self.names) for _ in range(5))
+        body = graph_of(
+            [node("Identity", [on], [again]), node("Sub", [x.name, carried], [after])],
+            {i: i64(0), on: np.array(True), carried: (x.dtype, (None,) * x.rank)},
+            [again, after],
+        )
+        limit = self.input([], "int64", [i64(count)] * CALLS)
+        self.emit(
+            "Loop",
+            [limit, x],
+            lambda _, x: x if count == 0 else x - x if count % 2 else x - (x - x),
+            dtype=x.dtype,
+            body=body,
+        )
+        self.nodes[-1].input.insert(1, "")
+
     def op_if(self):
         x = self.value("if", rank=1)
         condition = self.pick([self.input([], "bool"), *(v for v in self.values if v.dtype == bool and v.rank == 0)])

@@ -249,3 +249,28 @@ def test_partitioning_takes_the_guards_out_of_a_convolution():
     assert "min(" not in interiors[0].partition("\n")[2]
     for size in [(1, 1), (2, 3), (9, 8), (10, 23)]:
         assert_close(model(normal(1, 2, *size)), plain(normal(1, 2, *size)))
+
+
+def test_a_pass_that_changes_generated_kernels_keeps_their_results():
+    def rebuild(kernel):
+        return kernel.with_body([td.call(lambda: None), kernel.body])
+
+    weight = normal(80, 200) * (normal(80, 200) > 1.5)
+
+    def ops(x):
+        boxes = td.concatenate([x[:, :2], x[:, :2] + 1], axis=1)
+        sparse = [x @ td.sparse.constant(weight).T, weight @ x.T, td.sparse.constant(weight) @ x[0]]
+        scans = [td.cumsum(x, axis) for axis in (0, 1, None)]
+        return [
+            x[x > 0],
+            td.nonzero(x > 1),
+            td.sort(x),
+            td.topk(x.flatten(), 3)[1],
+            td.vision.nms(boxes, x[:, 2], 0.3),
+            *scans,
+            *sparse,
+        ]
+
+    x = normal(300, 200)
+    for actual, expected in zip(td.jit(ops, passes=[rebuild])(x), td.jit(ops)(x), strict=True):
+        assert_equal(actual, expected)

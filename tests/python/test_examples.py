@@ -9,9 +9,12 @@ import attributes
 import call_python
 import fast_matmul
 import fault_injection
+import masked_select
 import models
 import numpy as np
 import pytest
+import scans
+import sparse_weights
 import tensorize_roi_pool
 import torch
 import torchvision
@@ -66,6 +69,37 @@ def test_callbacks_see_the_loop_values_in_order():
     assert call_python.run(trace=True) == [(outer, fused) for outer in range(2) for fused in range(6) for _ in range(4)]
 
 
+def test_selecting_by_a_mask(capsys):
+    masked_select.main()
+    output = capsys.readouterr().out
+    assert "symbol count" in output
+    assert output.splitlines()[-4:] == [
+        "From smaller ops: [5.0, 10.0, 15.0]",
+        "Built in: [0.0, 5.0, 10.0, 15.0]",
+        "Largest at: [[3, 3], [2, 2]]",
+        "Largest at: []",
+    ]
+
+
+def test_sparse_weights(capsys):
+    sparse_weights.main()
+    errors = re.findall(r"SciPy by (\S+)", capsys.readouterr().out)
+    assert [float(error) < 1e-4 for error in errors] == [True] * 4
+    image, matrix = normal(2, 32, 9, 11), sparse_weights.random_matrix((64, 288), 0)
+    expected = torch.conv2d(torch.tensor(image), torch.tensor(matrix.toarray()).reshape(64, 32, 3, 3), padding=1)
+    assert_close(sparse_weights.convolution()(image, matrix), expected.numpy())
+
+
+def test_scans(capsys):
+    scans.main()
+    assert capsys.readouterr().out.splitlines() == [
+        "Positions: [[[1.0, 1.0], [2.0, 1.0]], [[1.0, 2.0], [1.0, 1.0]]]",
+        "Drawdown: [0, 0, 1, 0, 5]",
+        "Decayed sums: [8.0, 12.0, 14.0, 15.0]",
+        "States: [0.762, 0.234, 0.645]",
+    ]
+
+
 def test_fault_injection(capsys):
     fault_injection.main(str(models.resnet50()))
     assert float(re.search(r"up to (\S+)\.$", capsys.readouterr().out)[1]) > 0
@@ -77,7 +111,7 @@ def test_each_step_of_the_tutorial(count):
     assert_close(fast_matmul.compile_steps(count)(a), a @ fast_matmul.WEIGHT)
 
 
-@pytest.mark.parametrize("page", ["graphs", "schedules", "passes", "tutorial"])
+@pytest.mark.parametrize("page", ["graphs", "irregular", "schedules", "passes", "tutorial"])
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), re.DOTALL)
     assert "assert" in "".join(snippets)
