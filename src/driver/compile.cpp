@@ -37,6 +37,8 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   graph = fold_constants(std::move(graph), evaluate_jobs);
   report(options, "fusing");
+  // A schedule sees the ops as they were written.
+  if (!options.schedule) graph = find_attention(std::move(graph));
   FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
   if (!options.schedule) return fused;
   std::vector<std::string> stages;

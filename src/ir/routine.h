@@ -33,6 +33,11 @@ struct Routine {
     /// then the columns of the whole matrix as one or more axes. The operands are the first block of a row, a block's
     /// column, a weight, and the dense factor. The parameter is the sum's own row of the matrix.
     SparseProduct,
+    /// Softmax over the keys of some function of queries times keys, times values. The axes are any number of heads,
+    /// and
+    /// then the query, the key, the depth, and the width of a value. The operands are the query, the key, the value and
+    /// the logit. The parameters are the variable for the score in the logit, and whether a row of NaN gives zeros.
+    Attention,
   };
 
   Kind kind = Kind::Scan;

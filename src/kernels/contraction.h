@@ -31,6 +31,8 @@ struct Tiling {
   int64_t block_depth = 1;  ///< The most steps of a panel that have to stay in cache meanwhile.
   bool prefetch = false;    ///< Whether to fetch the next block of `b` while working on this one.
 
+  int64_t cached_bytes = 0;  ///< What the epilogue touches of a larger buffer is fetched while its tile is summed.
+
   int64_t tile_columns() const { return tile_vectors * lanes; }
 };
 
@@ -49,6 +51,8 @@ struct SumOfProducts {
   Stmt epilogue;  ///< In terms of `outer`.
 };
 std::optional<SumOfProducts> match_sum_of_products(const StagedKernel& group);
+/// An epilogue that has `sum` in place of its element of `sums`.
+Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum);
 
 std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of);
 

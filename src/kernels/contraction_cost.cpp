@@ -53,6 +53,7 @@ Tiling choose_tiling(const Contraction& contraction, const Target& target) {
   const int64_t b_bytes = depth * columns * element;
   best.block_tiles = (contraction.b_is_constant && b_bytes <= target.l2_bytes / 4 ? 96 : 288) / best.tile_rows;
   best.prefetch = contraction.b_is_constant && b_bytes > target.l2_bytes / 16;
+  best.cached_bytes = target.l2_bytes / 2;
   return best;
 }
 

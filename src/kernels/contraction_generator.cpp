@@ -13,6 +13,7 @@
 #include "ir/builder.h"
 #include "ir/visit.h"
 #include "kernels/contraction.h"
+#include "kernels/tile.h"
 #include "kernels/vectors.h"
 
 namespace treadle {
@@ -172,6 +173,8 @@ class Generator {
                                                                          : min(row_.extent - first_row, t_.tile_rows));
               const Buffer tile_sums =
                   b_.view("tile_sums", dtype_, {t_.tile_rows, width_}, address(sums, {has_one_block ? 0 : tile, 0, 0}));
+              b_.when(eq(index, blocks_.count() - 1),
+                      [&] { prefetch_for_epilogue({tile, first_row, height, tile_sums}, panel); });
               multiply_by_height(pass, {tile, first_row, height, tile_sums}, tile_heights());
               b_.when(eq(index, blocks_.count() - 1), [&] { finish({tile, first_row, height, tile_sums}, panel); });
             });
@@ -261,12 +264,30 @@ class Generator {
                                  address(pass.panel, {blocks_.steps(), tile.index * blocks_.steps() * pace}));
     b_.add(nest(pass.block.loops, b_.capture([&] {
       const Expr& step = pass.block.step;
-      if (t_.prefetch) b_.add(evaluation(call(Service::kPrefetch, DType::I32, {address(ahead, {step * pace})})));
+      if (t_.prefetch) prefetch(b_, address(ahead, {step * pace}));
       for_each_sum(height, [&](int64_t i, const Expr& j) {
         b_.store(held, {i, j}, fma(rows[i], load(pass.panel, {step, j}), load(held, {i, j})));
       });
     })));
     for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(tile.sums, {i, j}, load(held, {i, j})); });
+  }
+
+  /// A tile touches a line or two in each of several rows, a pattern that the hardware does not foresee.
+  void prefetch_for_epilogue(const Tile& tile, const Expr& panel) {
+    std::vector<Access> accesses = reads_of(c_.epilogue);
+    std::ranges::copy(writes_of(c_.epilogue), std::back_inserter(accesses));
+    b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
+      b_.add(let(row_.var, tile.first_row + i));
+      for (const auto& [buffer, indices] : accesses) {
+        const Expr place = address(buffer, indices);
+        if (buffer == c_.sums || place->has_load || place->has_check || !uses(place, c_.column.var) ||
+            !uses_any(place, vars_of(c_.rows)) ||
+            estimate(product(buffer->shape)) * size_of(buffer->dtype) < t_.cached_bytes)
+          continue;
+        for (int64_t j = 0; j < width_; j += kCacheLine / size_of(buffer->dtype))
+          prefetch(b_, Substitution(c_.column.var, panel * width_ + j)(row_axes_(place)));
+      }
+    });
   }
 
   void finish(const Tile& tile, const Expr& panel) {

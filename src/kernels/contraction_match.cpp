@@ -37,8 +37,31 @@ std::optional<Factors> find_factors(const Expr& term, const Loop& column) {
   return std::nullopt;
 }
 
+/// Cuts a depth loop that `a` divides, as it does when it is a flattened view, into loops that need no division.
+void split_divided_depth(Contraction& c, std::vector<Loop>& all_loops) {
+  for (size_t i = 0; i < c.depth.size(); ++i) {
+    const Loop whole = c.depth[i];
+    int64_t divisor = 0;
+    for (const Expr& offset : offsets_in(invoke("", {c.a}), all_loops)) {
+      visit(offset, [&](const Expr& e) {
+        if ((e->op == Op::Div || e->op == Op::Mod) && e[0].is(whole.var))
+          divisor = std::max(divisor, as_int(e[1]).value_or(0));
+      });
+    }
+    if (divisor < 2 || !is_int(whole.extent % divisor, 0) || is_int(whole.extent, divisor)) continue;
+    const Loop parts[] = {{variable("k"), whole.extent / divisor, whole.mark}, {variable("k"), divisor, whole.mark}};
+    all_loops.insert(all_loops.end(), parts, parts + 2);
+    const Substitution split(whole.var, parts[0].var * divisor + parts[1].var);
+    c.a = Facts().inside(parts).simplify(split(c.a));
+    c.b = split(c.b);
+    c.depth[i] = parts[0];
+    c.depth.push_back(parts[1]);
+  }
+}
+
 /// Orders the depth loops as `a` lies in memory, and merges those that follow on from each other there.
 void arrange_depth(Contraction& c, std::vector<Loop> all_loops) {
+  split_divided_depth(c, all_loops);
   c.depth = sorted_by_stride(c.depth, offsets_in(invoke("", {c.a}), all_loops).back());
   for (size_t i = c.depth.size() - 1; i > 0; --i) {
     const Loop outer = c.depth[i - 1];
@@ -84,6 +107,10 @@ std::optional<SumOfProducts> match_sum_of_products(const StagedKernel& group) {
       std::ranges::any_of(summing.loops, is_empty))
     return std::nullopt;
   return sum;
+}
+
+Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum) {
+  return rewrite_exprs(epilogue, [&](const Expr& e) { return e->buffer == sums ? sum : e; });
 }
 
 std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of) {

@@ -39,6 +39,18 @@ class DefaultScheduler {
     return s_.build();
   }
 
+  /// The independent loops after the last serial one, if any, go in the order in which the stage writes.
+  void follow_the_result() {
+    const Stage& stage = stages()[0];
+    const auto last = std::find_if(stage.loops.rbegin(), stage.loops.rend(),
+                                   [](const Loop& loop) { return loop.mark != LoopMark::Independent; });
+    const std::vector<Loop> inner(last.base(), stage.loops.end());
+    if (inner.size() < 2 || stage.body->kind != StmtKind::Store || uses_any(product(extents_of(inner)), vars_of(inner)))
+      return;
+    s_.reorder(vars_of(sorted_by_stride(inner, offset_in(stage.body->buffer, indices_of(stage.body)))));
+    merge_inner_loops(0, LoopMark::Independent);
+  }
+
   Kernel run_around_serial_loops() {
     const std::vector<Loop> loops = stages()[0].loops;
     const auto serial =
@@ -196,6 +208,7 @@ Kernel default_schedule(const StagedKernel& group, const Target& target) {
   for (size_t i = 0; i < group.stages.size(); ++i) {
     if (has_effects(code_of(group.stages[i]))) continue;
     DefaultScheduler alone({group.name, {}, {}, {group.stages[i]}}, target);
+    alone.follow_the_result();
     schedule.replace_stage(i, (is_free(group.stages[i]) ? alone.run() : alone.run_around_serial_loops()).body);
   }
   return schedule.build();

@@ -7,6 +7,7 @@
 #include "kernels/contraction.h"
 #include "kernels/routines.h"
 #include "kernels/vectors.h"
+#include "ops/attention.h"
 #include "support/bytes.h"
 
 namespace treadle {
@@ -15,8 +16,10 @@ namespace {
 
 Kernel generate_routine(const StagedKernel& group, const Target& target) {
   Builder b;
-  const Routine routine = flattened(b, *group.stages[0].routine);
+  const Routine& given = *group.stages[0].routine;
+  const Routine routine = given.kind == Routine::Kind::Attention ? given : flattened(b, given);
   switch (routine.kind) {
+    case Routine::Kind::Attention: generate_attention(b, routine, default_schedule(group, target).body, target); break;
     case Routine::Kind::PackMask: generate_pack_mask(b, routine, target); break;
     case Routine::Kind::Compact: generate_compaction(b, routine, target); break;
     case Routine::Kind::Scan: generate_scan(b, routine, target); break;
@@ -37,6 +40,7 @@ Implementation implement(const StagedKernel& group, const ConstantOf& constant_o
   if (const auto& routine = group.stages[0].routine; routine && routine->kind != Routine::Kind::SparseProduct)
     return {generate_routine(group, target)};
   if (auto sparse = generate_sparse_product(group, constant_of, target)) return std::move(*sparse);
+  if (auto winograd = generate_winograd(group, constant_of, target)) return std::move(*winograd);
   if (const auto contraction = match_contraction(group, constant_of)) {
     return generate_contraction(group, *contraction, choose_tiling(*contraction, target));
   }
@@ -77,6 +81,10 @@ Work work_of(const StagedKernel& group) {
     visit(stage.body, [&](const Stmt& s) { has_own_loops |= s->kind == StmtKind::For; });
     most_steps = max(most_steps, has_own_loops ? kMaxSize : steps);
     if (summed_product(stage)) work.flops = work.flops + steps * 2;
+    if (stage.routine && stage.routine->kind == Routine::Kind::Attention) {
+      const ops::Attention a(*stage.routine);
+      work.flops = work.flops + steps * a.key.extent * (a.depth.extent + a.width.extent) * 2;
+    }
   }
   for (const Buffer& buffer : group.buffers) {
     // A gather touches no more of its table than it has steps.

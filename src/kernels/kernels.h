@@ -39,6 +39,10 @@ Implementation implement(Schedule schedule, const ConstantOf& constant_of, const
 std::optional<Implementation> generate_sparse_product(const StagedKernel& group, const ConstantOf& constant_of,
                                                       const Target& target);
 
+/// A generator for a 3 x 3 convolution with constant weights, where its cost model says that it beats the plain sum.
+std::optional<Implementation> generate_winograd(const StagedKernel& group, const ConstantOf& constant_of,
+                                                const Target& target);
+
 /// A generator for a stage that reads along one loop and writes along another. It transposes tiles in registers.
 std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target& target);
 

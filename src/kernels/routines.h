@@ -14,4 +14,6 @@ void generate_scan(Builder& b, const Routine& routine, const Target& target);
 void generate_rank(Builder& b, const Routine& routine, const Target& target);
 void generate_suppression(Builder& b, const Routine& routine, const Target& target);
 
+void generate_attention(Builder& b, const Routine& routine, const Stmt& query_by_query, const Target& target);
+
 }  // namespace treadle

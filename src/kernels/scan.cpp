@@ -10,6 +10,7 @@
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "kernels/routines.h"
+#include "kernels/tile.h"
 #include "kernels/vectors.h"
 
 namespace treadle {
@@ -191,12 +192,12 @@ class ScanGenerator {
     return values;
   }
 
-  void prefetch(const Expr& k, const Expr& j, int elements) {
+  void prefetch_terms(const Expr& k, const Expr& j, int elements) {
     for (const Expr& read : loads_in(r_.operands[0])) {
       if (read[0]->has_load || read[0]->has_check || !uses(read, step_.var)) continue;
       for (int lane = 0; lane < elements; lane += static_cast<int>(kCacheLine) / size_of(read->dtype)) {
         const Expr offset = Substitution(inner().var, inner_index(k, j) + lane)(but_inner(read[0], k));
-        b_.add(evaluation(call(Service::kPrefetch, DType::I32, {address(read->buffer, {offset})})));
+        prefetch(b_, address(read->buffer, {offset}));
       }
     }
   }
@@ -204,7 +205,7 @@ class ScanGenerator {
   /// The carry waits on one step for several vectors, which are scanned as one without it.
   void scan_row(const Walk& walk, const Exprs& held) {
     in_vectors({}, walk.first + 1, walk.end, kUnrolled, [&](const Expr& k, int lanes, int count) {
-      if (walk.ahead && count > 1) prefetch(k + walk.ahead, 0, lanes * count);
+      if (walk.ahead && count > 1) prefetch_terms(k + walk.ahead, 0, lanes * count);
       const Exprs before = named(ops::operands_for(fold_, held), lanes);
       Exprs own;
       for (int i = 0; i < count; ++i) {

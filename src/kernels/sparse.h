@@ -2,7 +2,7 @@
 // Products of a sparse matrix and a dense factor: matrix products in either order, and convolutions.
 
 #include "ir/builder.h"
-#include "ir/visit.h"
+#include "kernels/contraction.h"
 #include "kernels/kernels.h"
 
 namespace treadle {
@@ -18,9 +18,7 @@ struct SparseProduct {
   Stmt epilogue;
 
   Expr token_count() const { return product(extents_of(tokens)); }
-  Stmt epilogue_with(const Expr& sum) const {
-    return rewrite_exprs(epilogue, [&](const Expr& e) { return e->buffer == sums ? sum : e; });
-  }
+  Stmt epilogue_with(const Expr& sum) const { return with_sum(epilogue, sums, sum); }
 };
 
 /// A matrix as compressed rows of blocks, in memory.

@@ -13,6 +13,7 @@
 #include "ir/visit.h"
 #include "kernels/sparse.h"
 #include "kernels/strides.h"
+#include "kernels/tile.h"
 #include "kernels/vectors.h"
 
 namespace treadle {
@@ -147,15 +148,10 @@ class TileWriter {
     std::vector<Loop> loops = p_.depth;
     const Loop across = loops[axis];
     loops.erase(loops.begin() + axis);
-    loops.push_back({variable("square"), ceil_div(across.extent, t_.lanes), LoopMark::Serial});
-    b_.add(nest(loops, b_.capture([&] {
-      const Expr start = b_.let("start", min(loops.back().var * t_.lanes, across.extent - t_.lanes));
-      Exprs square;
-      for (const Expr& row : rows) square.push_back(lanes_of(b_, t_.lanes, row, across.var, start));
-      square = transposed(b_, square);
-      for (int i = 0; i < t_.lanes; ++i)
-        b_.set(run_at(packed, {Substitution(across.var, start + i)(packed_row()) + token}, t_.lanes), square[i]);
-    })));
+    const auto place = [&](const Expr& k) {
+      return run_at(packed, {Substitution(across.var, k)(packed_row()) + token}, t_.lanes);
+    };
+    b_.add(nest(loops, b_.capture([&] { transpose_rows(b_, rows, across, place); })));
   }
 
   void finish_transposed() {
@@ -209,46 +205,9 @@ class TileWriter {
   Expr width_;
 };
 
-/// A tile of sums in registers, for some rows that share their columns.
-class Sums {
- public:
-  Sums(Builder& b, const TileWriter& tile, const SparseTiling& tiling, int vectors, const Expr& first_row,
-       bool starts_at_zero)
-      : b_(b), packed_(tile.packed), lanes_(tiling.lanes), vectors_(vectors) {
-    for (int i = 0; i < tiling.rows * vectors; ++i) {
-      places_.push_back(run_at(tile.sums, {first_row + i / vectors, i % vectors * lanes_}, lanes_));
-      held_.push_back(b.cell("held", starts_at_zero ? broadcast(number(packed_->dtype, 0), lanes_) : places_.back()));
-    }
-  }
-
-  /// Adds the packed tokens at `offset`, times each row's weight.
-  void add(const Expr& offset, const std::function<Expr(int)>& weight) const {
-    Exprs weights;
-    for (int row = 0; row * vectors_ < std::ssize(held_); ++row)
-      weights.push_back(b_.let("weight", broadcast(weight(row), lanes_)));
-    // A pointer of its own keeps each load's address short.
-    const Buffer tokens = b_.view("tokens", packed_->dtype, {vectors_ * lanes_}, address(packed_, {offset}));
-    for (int vector = 0; vector < vectors_; ++vector) {
-      const Expr values = b_.let("values", run_at(tokens, {vector * lanes_}, lanes_));
-      for (size_t row = 0; row < weights.size(); ++row) {
-        const Expr& sum = held_[(row * vectors_) + vector];
-        b_.set(sum, fma(weights[row], values, sum));
-      }
-    }
-  }
-
-  void write_back() const {
-    for (size_t i = 0; i < held_.size(); ++i) b_.set(places_[i], held_[i]);
-  }
-
- private:
-  Builder& b_;
-  Buffer packed_;
-  int lanes_;
-  int vectors_;
-  Exprs places_;
-  Exprs held_;
-};
+SumTile::Vectors places_from(const Buffer& sums, const Expr& first_row, int lanes) {
+  return [=](int row, int column) { return run_at(sums, {first_row + row, column}, lanes); };
+}
 
 }  // namespace
 
@@ -259,15 +218,15 @@ void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling
       const Expr first = b.index("first", matrix.start(row));
       const Expr end = b.index("end", matrix.start(row + 1));
       b.loop("part", matrix.height / tiling.rows, LoopKind::Plain, [&](const Expr& part) {
-        const Sums sums(b, tile, tiling, vectors, index * matrix.height + part * tiling.rows, true);
+        const SumTile sums(b, tile.sums->dtype, {tiling.rows, vectors, tiling.lanes});
         b.range("entry", first, end, [&](const Expr& entry) {
           const Expr column = b.index("column", matrix.column(entry) * matrix.width);
           b.loop("j", matrix.width, LoopMark::Serial, [&](const Expr& j) {
-            sums.add((column + j) * tiling.tokens(),
-                     [&](int i) { return matrix.weight(entry, part * tiling.rows + i, j); });
+            sums.add([&](int i) { return matrix.weight(entry, part * tiling.rows + i, j); },
+                     address(tile.packed, {(column + j) * tiling.tokens()}));
           });
         });
-        sums.write_back();
+        sums.store(places_from(tile.sums, index * matrix.height + part * tiling.rows, tiling.lanes));
       });
     });
   });
@@ -282,16 +241,20 @@ void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling
     });
     b.range("visit", table(0, tile.chunk), table(0, tile.chunk + 1), [&](const Expr& visit) {
       const auto field = [&](int i) { return table(1, visit * (tiling.groups + 1) + i); };
-      std::vector<Sums> groups;
-      for (int group = 0; group < tiling.groups; ++group)
-        groups.emplace_back(b, tile, tiling, vectors, b.index("row", field(group + 1)), false);
+      std::vector<SumTile::Vectors> places;
+      std::vector<SumTile> groups;
+      for (int group = 0; group < tiling.groups; ++group) {
+        places.push_back(places_from(tile.sums, b.index("row", field(group + 1)), tiling.lanes));
+        groups.emplace_back(b, tile.sums->dtype, TileShape{tiling.rows, vectors, tiling.lanes}, places.back());
+      }
       b.range("step", field(0), field(tiling.groups + 1), [&](const Expr& step) {
         for (int group = 0; group < tiling.groups; ++group) {
           const Expr entry = step * tiling.groups + group;
-          groups[group].add(table(2, entry), [&](int row) { return load(tables[3], {entry * tiling.rows + row}); });
+          groups[group].add([&](int row) { return load(tables[3], {entry * tiling.rows + row}); },
+                            address(tile.packed, {table(2, entry)}));
         }
       });
-      for (const Sums& sums : groups) sums.write_back();
+      for (int group = 0; group < tiling.groups; ++group) groups[group].store(places[group]);
     });
   });
 }

@@ -59,6 +59,18 @@ Exprs transposed(Builder& b, Exprs rows) {
   return rows;
 }
 
+void transpose_rows(Builder& b, const Exprs& rows, const Loop& along, const std::function<Expr(const Expr&)>& place) {
+  const int lanes = static_cast<int>(rows.size());
+  b.loop("square", ceil_div(along.extent, lanes), LoopMark::Serial, [&](const Expr& index) {
+    // The last square steps back to fit.
+    const Expr start = b.let("start", min(index * lanes, along.extent - lanes));
+    Exprs square;
+    for (const Expr& row : rows) square.push_back(lanes_of(b, lanes, row, along.var, start));
+    square = transposed(b, square);
+    for (int i = 0; i < lanes; ++i) b.set(place(start + i), square[i]);
+  });
+}
+
 void for_each_bit(Builder& b, const Expr& bits, const std::function<void(const Expr&)>& body) {
   const Expr rest = b.cell("rest", bits);
   b.repeat_while(ne(rest, 0), [&] {

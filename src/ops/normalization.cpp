@@ -24,7 +24,8 @@ Value inverse_deviation(GraphBuilder& g, const Value& variance, double epsilon) 
 
 Value softmax(GraphBuilder& g, const Value& x, const Ints& axes) {
   const Value powers = primitive(g, "exp", Op::Exp, {minus_maximum(g, x, axes)});
-  return astype(g, multiply(g, powers, reciprocal(g, reduce(g, Op::Add, powers, axes, true))), x.dtype());
+  return astype(g, primitive(g, "softmax", Op::Mul, {powers, reciprocal(g, reduce(g, Op::Add, powers, axes, true))}),
+                x.dtype());
 }
 
 Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes) {

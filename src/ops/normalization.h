@@ -6,6 +6,7 @@
 
 namespace treadle::ops {
 
+/// It ends in a "softmax" node, which reads the "exp" of the "subtract" of a "max", and the reciprocal of their sum.
 Value softmax(GraphBuilder& g, const Value& x, const Ints& axes);
 Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes);
 

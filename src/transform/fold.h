@@ -20,6 +20,9 @@ using Evaluator = std::function<void(const std::vector<Job>&)>;
 /// It leaves alone a tensor that is named in `kept`.
 Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept = {});
 
+/// Replaces the nodes of each float32 attention by one, which never stores all the scores.
+Graph find_attention(Graph graph);
+
 /// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
 Graph fold_constants(Graph graph, const Evaluator& evaluate);
 

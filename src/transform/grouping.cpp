@@ -60,6 +60,20 @@ const Routine* routine_of(const Node& node) {
   return loops && loops->stages.size() == 1 && loops->temporaries.empty() ? loops->stages[0].routine.get() : nullptr;
 }
 
+/// How a routine reads a buffer. Attention evaluates its factors only over the axes that they use.
+Compute reader_in(const Routine& routine, const Buffer& buffer) {
+  Compute reader{.axes = routine.axes, .value = 0, .routine = std::make_shared<const Routine>(routine)};
+  if (routine.kind != Routine::Kind::Attention) return reader;
+  const auto reads = [&](size_t operand) { return reads_buffer(routine.operands[operand], buffer); };
+  const auto own = reader.axes.end() - 4;
+  const bool is_used[] = {reads(0) || reads(3), reads(1) || reads(2) || reads(3), reads(0) || reads(1), reads(2)};
+  for (int i = 0; i < 4; ++i) own[i].extent = is_used[i] ? own[i].extent : 1;
+  return reader;
+}
+
+/// Whether it is a built-in op's own loops, into which views can be written.
+bool takes_views(const Node& node) { return routine_of(node) || (node.op == "scatter" && node.as<Loops>()); }
+
 bool conflict(const Attributes& a, const Attributes& b) {
   return std::ranges::any_of(
       a, [&](const auto& entry) { return b.contains(entry.first) && b.at(entry.first) != entry.second; });
@@ -75,7 +89,7 @@ class Grouper {
       if (node.as<Compute>()) {
         add(node, expand(node));
       } else {
-        add_single(expand_routine(node), sources_of(node));
+        add_single(expand_loops(node), sources_of(node));
       }
     }
     return std::move(groups_);
@@ -111,19 +125,22 @@ class Grouper {
     if (!given) return given;
     Routine routine = with_new_axes(*given);
     for (Loop& axis : routine.axes) axis.extent = graph_.facts.simplify(axis.extent);
-    // A sparse product's axes do not nest, so one that is empty says nothing about the others.
-    const bool is_nest = routine.kind != Routine::Kind::SparseProduct;
+    // The axes of a product do not nest, so one that is empty says nothing about the others.
+    const bool is_nest = routine.kind < Routine::Kind::SparseProduct;
     routine.operands = (is_nest ? graph_.facts.inside(routine.axes) : graph_.facts).simplify(routine.operands);
     return std::make_shared<const Routine>(std::move(routine));
   }
 
-  Node expand_routine(Node node) const {
-    if (!routine_of(node)) return node;
-    Stage& stage = std::get<Loops>(node.definition).stages[0];
-    stage = rewrite_exprs(stage, inliner());
-    stage.routine = simplified(stage.routine);
+  Node expand_loops(Node node) const {
+    if (!takes_views(node)) return node;
+    Stmts code;
+    for (Stage& stage : std::get<Loops>(node.definition).stages) {
+      stage = rewrite_exprs(stage, inliner());
+      stage.routine = simplified(stage.routine);
+      code.insert(code.end(), {code_of(stage), code_of(stage.routine)});
+    }
     node.inputs.clear();
-    for (const Buffer& buffer : free_buffers(block({code_of(stage), code_of(stage.routine)}))) {
+    for (const Buffer& buffer : free_buffers(block(code))) {
       if (std::ranges::count(node.outputs, buffer, &Value::buffer) == 0) node.inputs.push_back({buffer});
     }
     return node;
@@ -146,7 +163,7 @@ class Grouper {
       const auto stage =
           coordinates ? ops::as_compaction(member.compute, member.result, *coordinates, graph_.facts) : std::nullopt;
       if (!stage) continue;
-      add_single(expand_routine({"compact", {}, node.outputs, Loops{{*stage}, {}}, node.origin, node.attributes}),
+      add_single(expand_loops({"compact", {}, node.outputs, Loops{{*stage}, {}}, node.origin, node.attributes}),
                  member.sources);
       return true;
     }
@@ -191,7 +208,7 @@ class Grouper {
 
   bool may_inline(const Node& node, const Member& member) const {
     const auto accepts = [&](const Node* consumer) {
-      return (consumer->as<Compute>() || routine_of(*consumer)) &&
+      return (consumer->as<Compute>() || takes_views(*consumer)) &&
              (node.attributes.empty() || node.attributes == consumer->attributes);
     };
     const Value& result = node.outputs[0];
@@ -208,11 +225,9 @@ class Grouper {
       return false;
     if (is_cheap(member.compute.value)) return true;
     const Node* consumer = uses_.sole_consumer(result);
-    if (!consumer) return false;
+    if (!consumer || (!consumer->as<Compute>() && !routine_of(*consumer))) return false;
     const Routine* routine = routine_of(*consumer);
-    const Compute reader =
-        routine ? Compute{.axes = routine->axes, .value = 0, .routine = std::make_shared<Routine>(*routine)}
-                : *consumer->as<Compute>();
+    const Compute reader = routine ? reader_in(*routine, result.buffer) : *consumer->as<Compute>();
     Exprs reads = loads_in(reader);
     std::erase_if(reads, [&](const Expr& read) { return read->buffer != result.buffer; });
     return std::ranges::all_of(reads, [&](const Expr& read) { return same(read, reads[0]); }) &&

@@ -44,6 +44,17 @@ std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
   return order;
 }
 
+/// A scatter follows its operands, and attention computes row by row.
+std::vector<int> order_of_loops(const Node& node, const Layouts& layouts) {
+  const size_t rank = node.outputs[0].shape().size();
+  for (const Value& input : node.op == "scatter" ? node.inputs : Values()) {
+    const auto found = layouts.find(input.buffer);
+    if (found != layouts.end() && found->second.loops.size() == rank && !std::ranges::is_sorted(found->second.loops))
+      return found->second.loops;
+  }
+  return row_major(rank);
+}
+
 /// A value that is only ever read transposed is stored transposed, as long as its rows stay whole.
 std::vector<int> storage_order(const Value& value, const std::vector<int>& loops, const Uses& uses) {
   // A user's function may be given a pointer into it.
@@ -73,8 +84,8 @@ Layouts choose_layouts(const Graph& graph) {
   const Uses uses(graph);
   Layouts layouts;
   for (const Node& node : graph.nodes) {
-    if (!node.as<Compute>()) continue;
-    const std::vector<int> loops = loop_order(node, layouts);
+    if (!node.as<Compute>() && node.op != "attention" && node.op != "scatter") continue;
+    const std::vector<int> loops = node.as<Compute>() ? loop_order(node, layouts) : order_of_loops(node, layouts);
     layouts[node.outputs[0].buffer] = {loops, storage_order(node.outputs[0], loops, uses)};
   }
   return layouts;
