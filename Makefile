@@ -42,7 +42,10 @@ format: build/build.ninja .venv/lint.done
 	$(BIN)/ruff format
 	@$(LLVM_BIN)/clang-format -i $(CXX_SOURCES)
 
-bench: build .venv/test.done
+# A peer that does not install shows as such in the tables.
+bench: build .venv/test.done .venv/bench.done
+	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
+	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
 	$(BIN)/python bench/run.py
 
 clean:

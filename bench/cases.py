@@ -1,6 +1,5 @@
 """The benchmark's models, with their inputs."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,17 +82,3 @@ def ort_session(source: Path | str | bytes, threads: int, dims: dict[str, int]) 
     for name, size in dims.items():
         options.add_free_dimension_override_by_name(name, size)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-
-
-def openvino_call(path: Path | str, threads: int, feeds: Feeds, precision: str = "f32") -> Callable[[], list[Any]]:
-    """With pinned shapes, and its inputs and outputs shared."""
-    # Without this package it sends no usage statistics.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    core = openvino.Core()
-    model = core.read_model(path)
-    model.reshape({name: list(array.shape) for name, array in feeds.items()})
-    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False}).create_infer_request()
-    return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())

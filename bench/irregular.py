@@ -119,7 +119,7 @@ def nms(_: int) -> Cases:
             {
                 "Treadle": partial(model, boxes, scores),
                 "torchvision": partial(torchvision.ops.nms, torch.from_numpy(boxes), torch.from_numpy(scores), 0.5),
-                "ONNX Runtime": onnxruntime(node, feeds, "int64[n, 3] y", most=[5000], overlap=np.float32([0.5])),
+                "ONNX Runtime": onnxruntime(node, feeds, "int64[n, 3] y", most=[5000], overlap=np.array([0.5], "f4")),
             },
         )
 
@@ -220,7 +220,7 @@ def scaling() -> None:
             memory = [f"{peak_memory(call) / 1e6:.1f}" for call in calls.values()]
             times = race(calls, rounds=3, block_seconds=0.03)
             rows.append([row, name, f"{times['large'].over(times['small']):.1f}x", " to ".join(memory)])
-    print_table("At ten times the size", ["Op", "Case", "Time", "Added memory, MB"], rows)
+    print_table("scaling", ["Op", "Case", "Time", "Added memory, MB"], rows)
 
 
 def check(engines: Engines) -> None:
@@ -230,10 +230,10 @@ def check(engines: Engines) -> None:
         relative_error(np.squeeze(mine), np.squeeze(np.asarray(theirs)), 0 if mine.dtype.kind == "i" else 1e-4)
 
 
-def irregular(names: Any = ROWS) -> None:
+def irregular() -> None:
     torch.set_num_threads(THREADS)
     rows: list[list[object]] = []
-    for row in names:
+    for row in ROWS:
         ratios = []
         for name, engines in ROWS[row](1):
             check(engines)
@@ -250,6 +250,4 @@ def irregular(names: Any = ROWS) -> None:
                 [row if len(ratios) == 1 else "", name, mine, f"{times[peer]}, {peer}", f"{ratios[-1]:.1f}x", ""]
             )
         rows[-len(ratios)][-1] = f"**{statistics.geometric_mean(ratios):.1f}x**"
-    print_table(
-        "The irregular suite, on 2 threads, in ms", ["Op", "Case", "Treadle", "Fastest peer", "Speed-up", "Mean"], rows
-    )
+    print_table("irregular", ["Op", "Case", "Treadle", "Fastest peer", "Speed-up", "Mean"], rows)

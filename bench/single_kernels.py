@@ -1,16 +1,63 @@
-"""Single kernels: the tutorial's hand schedule, and pooling over regions."""
+"""Single kernels: a matrix product, the cost of a call, the tutorial's hand schedule, and pooling over regions."""
 
+import statistics
 from functools import partial
 from typing import Any
 
 import models
 import numpy as np
+import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import ort_session
 from timing import print_table, race, relative_error
+from treadle import _compiler
 
 THREADS = 2
+
+
+def matmul() -> None:
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((128, 768), np.float32), rng.standard_normal((768, 3072), np.float32)
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 20]> g (float[128, 768] x) => (float[128, 3072] y) { y = MatMul(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    rows: list[list[object]] = []
+    for threads in (1, 2):
+        ours = partial(td.compile(model, threads=threads), x)
+        peer = partial(ort_session(model.SerializeToString(), threads, {}).run, None, {"x": x})
+        relative_error(ours(), peer()[0])
+        # The peak moves with the clock and with other tenants, so each round is held to the peak measured just before.
+        rounds = [
+            (_compiler.measure_peak_flops("native", threads), race({"ours": ours, "peer": peer}, 1)) for _ in range(21)
+        ]
+        bandwidth = _compiler.measure_bandwidth("native", threads, 512 << 20)
+        row: list[object] = [
+            threads,
+            f"{statistics.median(peak for peak, _ in rounds) / 1e9:.0f}",
+            f"{bandwidth / 1e9:.0f}",
+        ]
+        row.append(f"{statistics.median(times['ours'].median for _, times in rounds) * 1e3:.2f}")
+        for engine in ("ours", "peer"):
+            shares = [2 * 128 * 768 * 3072 / times[engine].median / peak for peak, times in rounds]
+            row.append(f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})")
+        rows.append(row)
+    header = ["Threads", "FMA peak, GFLOP/s", "DRAM, GB/s", "Treadle, ms", "Share of peak", "ONNX Runtime's share"]
+    print_table("matmul", header, rows)
+
+
+def overhead() -> None:
+    x = np.ones(4, np.float32)
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 20]> g (float[4] x) => (float[4] y) { y = Relu(x) }'
+    )
+    ours, feeds = td.compile(model, threads=THREADS), {"x": x}
+    peer = partial(ort_session(model.SerializeToString(), THREADS, {}).run, None, feeds)
+    times = race(
+        {"`model(x)`": partial(ours, x), "`model.run(feeds)`": partial(ours.run, feeds), "ONNX Runtime": peer}, 7, 0.03
+    )
+    print_table("overhead", list(times), [[f"{timing.median * 1e6:.1f}" for timing in times.values()]])
 
 
 def tutorial() -> None:
@@ -29,9 +76,7 @@ def tutorial() -> None:
     rows: list[list[object]] = [
         [name, timing, f"{times['built-in'].over(timing):.0%}"] for name, timing in times.items()
     ]
-    print_table(
-        "The tutorial's matrix product, on 2 threads", ["After the step", "ms", "Of the built-in's speed"], rows
-    )
+    print_table("tutorial", ["After the step", "ms", "Of the built-in's speed"], rows)
 
 
 def roi_engines(op: str, x: Any, rois: Any, bins: int, ratio: int) -> dict[str, Any]:
@@ -85,6 +130,4 @@ def roi() -> None:
                     f"{times[peer].over(ours):.1f}x",
                 ]
             )
-    print_table(
-        "100 regions, NCHW, on 2 threads, in ms", ["Op", "Input, bins", "Treadle", "Fastest peer", "Speed-up"], rows
-    )
+    print_table("roi", ["Op", "Input, bins", "Treadle", "Fastest peer", "Speed-up"], rows)

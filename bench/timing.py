@@ -4,9 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 @dataclass(frozen=True)
@@ -29,20 +33,30 @@ class Timing:
         return f"{median} ({low} to {high})"
 
 
+def sample(call: Callable[[], Any], seconds: float) -> list[float]:
+    """The times of calls that take at least this long together, after one to warm up."""
+    call()
+    samples: list[float] = []
+    while sum(samples) < seconds:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
 def race(engines: Mapping[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12) -> dict[str, Timing]:
+    return take_turns({name: partial(sample, call) for name, call in engines.items()}, rounds, block_seconds)
+
+
+def take_turns(
+    samplers: Mapping[str, Callable[[float], list[float]]], rounds: int, block_seconds: float
+) -> dict[str, Timing]:
     """The engines take turns in short blocks. A pause before each lets the last one's spinning threads go to sleep."""
-    blocks: dict[str, list[list[float]]] = {name: [] for name in engines}
+    blocks: dict[str, list[list[float]]] = {name: [] for name in samplers}
     for _ in range(rounds):
-        for name, call in engines.items():
+        for name, sampler in samplers.items():
             time.sleep(0.08)
-            call()
-            call()
-            samples: list[float] = []
-            while len(samples) < 3 or sum(samples) < block_seconds:
-                start = time.perf_counter()
-                call()
-                samples.append(time.perf_counter() - start)
-            blocks[name].append(samples)
+            blocks[name].append(sampler(block_seconds))
     timings = {}
     for name, runs in blocks.items():
         medians = [statistics.median(samples) for samples in runs]
@@ -60,8 +74,11 @@ def relative_error(actual: Any, expected: Any, tolerance: float = 1e-4) -> float
     return error
 
 
-def print_table(title: str, header: list[str], rows: list[list[object]]) -> None:
-    print(f"\n## {title}\n")
+def print_table(name: str, header: list[str], rows: list[list[object]]) -> None:
+    """Also puts it in docs/performance.md, between the two comments that hold its name."""
     lines: list[Sequence[object]] = [header, ["---"] * len(header), *rows]
-    for row in lines:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    table = "".join("| " + " | ".join(map(str, row)) + " |\n" for row in lines)
+    print(f"\n## {name}\n\n{table}", flush=True)
+    page, mark = DOCS / "performance.md", f"<!-- {name} -->\n"
+    before, _, after = page.read_text().split(mark)
+    page.write_text(f"{before}{mark}{table}\n{mark}{after}")

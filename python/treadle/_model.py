@@ -65,6 +65,7 @@ class Model:
         self._inputs = tuple(dict.fromkeys(wholes.get(info.name, info) for info in arrays))
         self._names = [info.name for info in self._inputs]
         self._outputs = describe(image.outputs)
+        self._output_names = [info.name for info in self._outputs]
         # Such a model's call with plain NumPy arrays needs nothing from Python.
         self._is_plain = all(info.dtype.name != "bfloat16" for info in arrays + self._outputs)
         self._defaulted = frozenset(image.defaulted_inputs)
@@ -93,6 +94,16 @@ class Model:
         Results are PyTorch tensors if an input is one, else NumPy arrays, and alias nothing. `out` holds the caller's
         own arrays for some outputs; they are filled and returned. `timeout`, in seconds, is checked between kernels.
         """
+        if (
+            self._is_plain
+            and out is None
+            and timeout is None
+            and type(inputs) is dict
+            and inputs.keys() == self._input_places.keys()
+        ):
+            result = self._native.call(tuple(map(inputs.__getitem__, self._input_places)))
+            if result is not None:
+                return dict(zip(self._output_names, result if type(result) is tuple else [result], strict=True))
         results = self._run(inputs, out, timeout)
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
@@ -189,9 +200,8 @@ class Model:
 
     def _destinations(self, out: Mapping[str, Any]) -> list[Any]:
         _require_mapping(out, "out")
-        names = [info.name for info in self._outputs]
-        if unknown := [name for name in out if name not in names]:
-            raise Error(f"the model has no output {quoted(unknown)}; its outputs are {quoted(names)}")
+        if unknown := [name for name in out if name not in self._output_names]:
+            raise Error(f"the model has no output {quoted(unknown)}; its outputs are {quoted(self._output_names)}")
         return [
             _arrays.to_destination(out[info.name], info.dtype, f'output "{info.name}"') if info.name in out else None
             for info in self._outputs

@@ -19,7 +19,7 @@ Dense = _tensor.Tensor
 
 
 class Tensor(_sparse_arrays.SparseValue):
-    """Compressed rows of elements (CSR) or of blocks (BSR). With more than two axes, all but the first are the columns."""
+    """Compressed rows of elements (CSR) or of blocks (BSR). All axes but the first make up the columns."""
 
     __module__ = "treadle.sparse"
     __array_ufunc__ = None

@@ -78,8 +78,9 @@ class HostWriter {
     const auto constant_of = [&](const Buffer& buffer) {
       return fused_.constants.contains(buffer) ? fused_.constants.at(buffer).get() : nullptr;
     };
-    const auto [implemented, preparations, tables] = group.schedule ? implement(*group.schedule, constant_of, target_)
-                                                                    : implement(group.kernel, constant_of, target_);
+    const auto [implemented, preparations, tables, flops] = group.schedule
+                                                                ? implement(*group.schedule, constant_of, target_)
+                                                                : implement(group.kernel, constant_of, target_);
     for (const auto& [buffer, table] : tables)
       places_[buffer] = address(weights_, {module_.weights.add(std::make_shared<const Tensor>(table))});
     const Kernel kernel =
@@ -95,7 +96,8 @@ class HostWriter {
     const std::string& name = kernels_.add(kernel);
     b_.add(invoke(name, args));
     const Work work = work_of(group.kernel);
-    b_.add(evaluation(call(Service::kCheckpoint, DType::I32, {module_.call_sites.size(), work.flops, work.bytes})));
+    b_.add(evaluation(
+        call(Service::kCheckpoint, DType::I32, {module_.call_sites.size(), flops ? flops : work.flops, work.bytes})));
     module_.call_sites.push_back({name, group.sources});
   }
 

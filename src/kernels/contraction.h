@@ -31,6 +31,9 @@ struct Tiling {
   int64_t block_depth = 1;  ///< The most steps of a panel that have to stay in cache meanwhile.
   bool prefetch = false;    ///< Whether to fetch the next block of `b` while working on this one.
 
+  bool finishes_in_registers = false;  ///< Whether a whole tile gets its own unrolled epilogue.
+  /// Whether each thread had better keep its own rows, as it did in the layer before, and read all of `b`.
+  bool splits_rows = false;
   int64_t cached_bytes = 0;  ///< What the epilogue touches of a larger buffer is fetched while its tile is summed.
 
   int64_t tile_columns() const { return tile_vectors * lanes; }
@@ -42,15 +45,20 @@ Expr summed_product(const Stage& stage);
 /// Whether `term` is a product in which one factor is the same for a whole run of `column`.
 bool is_contraction_term(const Expr& term, const Loop& column);
 
-/// A group of a stage that sums products into a temporary, and an elementwise stage that reads each sum in its place.
-struct SumOfProducts {
+/// A group of a stage that reduces into a temporary, and an elementwise stage that reads each result in its place.
+struct Anchored {
   std::vector<Loop> outer;
   std::vector<Loop> depth;
-  Expr term;
+  Expr start;
+  Expr update;  ///< An Add, Mul, Min or Max of the result so far and a term.
   Buffer sums;
   Stmt epilogue;  ///< In terms of `outer`.
+
+  const Expr& term() const { return update[1]; }
 };
-std::optional<SumOfProducts> match_sum_of_products(const StagedKernel& group);
+std::optional<Anchored> match_anchored(const StagedKernel& group);
+/// One that sums products, from zero.
+std::optional<Anchored> match_sum_of_products(const StagedKernel& group);
 /// An epilogue that has `sum` in place of its element of `sums`.
 Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum);
 

@@ -54,6 +54,10 @@ Tiling choose_tiling(const Contraction& contraction, const Target& target) {
   best.block_tiles = (contraction.b_is_constant && b_bytes <= target.l2_bytes / 4 ? 96 : 288) / best.tile_rows;
   best.prefetch = contraction.b_is_constant && b_bytes > target.l2_bytes / 16;
   best.cached_bytes = target.l2_bytes / 2;
+  // Beside a longer sum, the way through memory costs under 2%, and saves code.
+  best.finishes_in_registers = depth <= 256 && estimate(work_in(contraction.epilogue)) <= 24;
+  // Measured: an element from another core's cache costs about four of a prefetched constant.
+  best.splits_rows = contraction.b_is_constant && depth * columns < 4 * rows * (depth + columns);
   return best;
 }
 

@@ -139,7 +139,9 @@ class Generator {
     const Expr is_balanced = eq(columns * least % threads, 0) | (columns * least >= threads * 8);
     const Expr wanted = select(columns < threads, ceil_div(threads * 2, max(columns, 1)), 2);
     const Expr more = select(least < threads, max(least, min(wanted, threads)), ceil_div(least, threads) * threads);
-    return b_.let("row_blocks", min(select(is_balanced, least, more), tiles));
+    const Expr by_rows = (tiles >= threads * 6) & t_.splits_rows;
+    return b_.let("row_blocks",
+                  select(by_rows, ceil_div(least, threads) * threads, min(select(is_balanced, least, more), tiles)));
   }
 
   void multiply() {
@@ -175,8 +177,15 @@ class Generator {
                   b_.view("tile_sums", dtype_, {t_.tile_rows, width_}, address(sums, {has_one_block ? 0 : tile, 0, 0}));
               b_.when(eq(index, blocks_.count() - 1),
                       [&] { prefetch_for_epilogue({tile, first_row, height, tile_sums}, panel); });
-              multiply_by_height(pass, {tile, first_row, height, tile_sums}, tile_heights());
-              b_.when(eq(index, blocks_.count() - 1), [&] { finish({tile, first_row, height, tile_sums}, panel); });
+              const Tile own{tile, first_row, height, tile_sums};
+              const Expr is_whole = eq(height, t_.tile_rows) & ((panel + 1) * width_ <= c_.column.extent);
+              b_.when(
+                  is_whole & (has_one_block && t_.finishes_in_registers),
+                  [&] { finish_whole(own, multiply_tile(pass, own, t_.tile_rows, t_.tile_rows), panel); },
+                  [&] {
+                    multiply_by_height(pass, own, tile_heights());
+                    b_.when(eq(index, blocks_.count() - 1), [&] { finish(own, panel); });
+                  });
             });
           });
         },
@@ -204,13 +213,15 @@ class Generator {
   void multiply_by_height(const Pass& pass, const Tile& tile, std::span<const int64_t> heights) {
     const int64_t next = heights.size() > 1 ? heights[1] : 0;
     const int64_t sure_rows = as_int(row_.extent) ? heights[0] : next + 1;
+    const auto multiply_and_keep = [&] {
+      const Buffer held = multiply_tile(pass, tile, heights[0], sure_rows);
+      for_each_sum(heights[0], [&](int64_t i, const Expr& j) { b_.store(tile.sums, {i, j}, load(held, {i, j})); });
+    };
     if (next == 0) {
-      multiply_tile(pass, tile, heights[0], sure_rows);
+      multiply_and_keep();
       return;
     }
-    b_.when(
-        tile.height > next, [&] { multiply_tile(pass, tile, heights[0], sure_rows); },
-        [&] { multiply_by_height(pass, tile, heights.subspan(1)); });
+    b_.when(tile.height > next, multiply_and_keep, [&] { multiply_by_height(pass, tile, heights.subspan(1)); });
   }
 
   /// `a` for one row, with the part of each address that the depth does not change worked out here.
@@ -243,12 +254,12 @@ class Generator {
   }
 
   /// Rows from `sure_rows` on may lie past the end. They repeat the last row, and are never used.
-  void multiply_tile(const Pass& pass, const Tile& tile, int64_t height, int64_t sure_rows) {
+  Buffer multiply_tile(const Pass& pass, const Tile& tile, int64_t height, int64_t sure_rows) {
     Exprs rows;
     for (int64_t i = 0; i < height; ++i) {
       rows.push_back(row_of_a(pass, i < sure_rows ? tile.first_row + i : min(tile.first_row + i, row_.extent - 1)));
     }
-    const Buffer held = b_.alloc("held", dtype_, {height, width_});
+    Buffer held = b_.alloc("held", dtype_, {height, width_});
     b_.when(
         eq(pass.block_index, 0),
         [&] { for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, 0); }); },
@@ -269,7 +280,17 @@ class Generator {
         b_.store(held, {i, j}, fma(rows[i], load(pass.panel, {step, j}), load(held, {i, j})));
       });
     })));
-    for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(tile.sums, {i, j}, load(held, {i, j})); });
+    return held;
+  }
+
+  Stmt epilogue_at(const Expr& sum, const Expr& column) const {
+    return Substitution(c_.column.var, column)(row_axes_(with_sum(c_.epilogue, c_.sums, sum)));
+  }
+
+  void finish_whole(const Tile& tile, const Buffer& held, const Expr& panel) {
+    for_each_sum(t_.tile_rows, [&](int64_t i, const Expr& j) {
+      b_.add(Substitution(row_.var, tile.first_row + i)(epilogue_at(load(held, {i, j}), panel * width_ + j)));
+    });
   }
 
   /// A tile touches a line or two in each of several rows, a pattern that the hardware does not foresee.
@@ -295,11 +316,8 @@ class Generator {
     const Expr width = is_int(columns % width_, 0) ? width_ : min(columns - panel * width_, width_);
     b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
       b_.add(let(row_.var, tile.first_row + i));
-      b_.loop("j", width, LoopKind::Vectorized, [&](const Expr& j) {
-        const Stmt body = rewrite_accesses(
-            c_.epilogue, [&](const Access& a) { return a.buffer == c_.sums ? Access{tile.sums, {i, j}} : a; });
-        b_.add(Substitution(c_.column.var, panel * width_ + j)(row_axes_(body)));
-      });
+      b_.loop("j", width, LoopKind::Vectorized,
+              [&](const Expr& j) { b_.add(epilogue_at(load(tile.sums, {i, j}), panel * width_ + j)); });
     });
   }
 

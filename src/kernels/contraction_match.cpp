@@ -88,25 +88,33 @@ Expr summed_product(const Stage& stage) {
 
 bool is_contraction_term(const Expr& term, const Loop& column) { return find_factors(term, column).has_value(); }
 
-std::optional<SumOfProducts> match_sum_of_products(const StagedKernel& group) {
+std::optional<Anchored> match_anchored(const StagedKernel& group) {
   if (group.stages.size() != 2 || group.temporaries.size() != 1) return std::nullopt;
-  const Stage& summing = group.stages[0];
+  const Stage& folding = group.stages[0];
   const Stage& finishing = group.stages[1];
-  SumOfProducts sum{loops_marked(summing, LoopMark::Independent), loops_marked(summing, LoopMark::Reduction),
-                    summed_product(summing), group.temporaries[0]};
-  if (!sum.term || sum.outer.empty() || finishing.init || !same(extents_of(sum.outer), extents_of(finishing.loops)))
+  if (!folding.init || folding.body->kind != StmtKind::Store || folding.body->buffer != group.temporaries[0] ||
+      finishing.init)
     return std::nullopt;
-  const Expr start = summing.init->args[0];
-  sum.epilogue = Substitution(vars_of(finishing.loops), vars_of(sum.outer))(finishing.body);
+  Anchored fold{loops_marked(folding, LoopMark::Independent), loops_marked(folding, LoopMark::Reduction),
+                folding.init->args[0], folding.body->args[0], group.temporaries[0]};
+  const Op op = fold.update->op;
+  if ((op != Op::Add && op != Op::Mul && op != Op::Min && op != Op::Max) || fold.update[0]->buffer != fold.sums ||
+      reads_buffer(fold.term(), fold.sums) || fold.outer.empty() || fold.depth.empty() ||
+      !same(extents_of(fold.outer), extents_of(finishing.loops)))
+    return std::nullopt;
+  fold.epilogue = Substitution(vars_of(finishing.loops), vars_of(fold.outer))(finishing.body);
   const auto reads_own_sum = [&](const Access& read) {
-    return read.buffer != sum.sums || same(read.indices, indices_of(summing.body));
+    return read.buffer != fold.sums || same(read.indices, indices_of(folding.body));
   };
   const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
-  if (reads_buffer(sum.term, sum.sums) || summing.body->buffer != sum.sums || !same(start, number(start->dtype, 0)) ||
-      sum.depth.empty() || !std::ranges::all_of(reads_of(sum.epilogue), reads_own_sum) ||
-      std::ranges::any_of(summing.loops, is_empty))
+  if (!std::ranges::all_of(reads_of(fold.epilogue), reads_own_sum) || std::ranges::any_of(folding.loops, is_empty))
     return std::nullopt;
-  return sum;
+  return fold;
+}
+
+std::optional<Anchored> match_sum_of_products(const StagedKernel& group) {
+  auto sum = match_anchored(group);
+  return sum && summed_product(group.stages[0]) && same(sum->start, number(sum->start->dtype, 0)) ? sum : std::nullopt;
 }
 
 Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum) {
@@ -115,7 +123,7 @@ Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum) {
 
 std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of) {
   const auto sum = match_sum_of_products(group);
-  const auto factors = sum ? find_factors(sum->term, sum->outer.back()) : std::nullopt;
+  const auto factors = sum ? find_factors(sum->term(), sum->outer.back()) : std::nullopt;
   const Stage& summing = group.stages[0];
   const auto is_plain = [&](const Loop& loop) {
     return !loop.extent->has_load && !uses_any(loop.extent, vars_of(summing.loops));

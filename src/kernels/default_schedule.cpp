@@ -169,12 +169,24 @@ class DefaultScheduler {
     run_in_parallel(shared);
   }
 
+  /// The float operations in a reduction's step that are the same for every value of `column`.
+  static int shared_operations(const Stage& stage, const Expr& column) {
+    int count = 0;
+    visit_exprs(stage.init ? stage.body : Stmt(),
+                [&](const Expr& e) { count += is_float(e->dtype) && !e->args.empty() && !uses(e, column); });
+    return count;
+  }
+
   /// Vectors run across neighbouring results, whose accumulators stay in registers through the reduction.
   void schedule_columns(size_t depth) {
     Exprs shared = vars_of(std::span(stages()[0].loops).first(depth));
     const auto count = as_int(s_.loop(shared.back()).extent);
     // Wider strips share the work on addresses among more vectors, as long as the sums fit in registers.
-    int64_t width = int64_t{registers_ / 4} * lanes_;
+    // If a step costs far more than its vectors, sharing it is worth keeping the sums in L1.
+    int64_t width =
+        std::ranges::any_of(stages(), [&](const Stage& stage) { return shared_operations(stage, shared.back()) > 40; })
+            ? 512
+            : int64_t{registers_ / 4} * lanes_;
     if (count && *count % lanes_ == 0) {
       while (*count % width != 0) width -= lanes_;
     }

@@ -44,6 +44,7 @@ Implementation implement(const StagedKernel& group, const ConstantOf& constant_o
   if (const auto contraction = match_contraction(group, constant_of)) {
     return generate_contraction(group, *contraction, choose_tiling(*contraction, target));
   }
+  if (auto window = generate_window(group, target)) return {std::move(*window), {}};
   if (auto transpose = generate_transpose(group, target)) return {std::move(*transpose), {}};
   return {default_schedule(group, target), {}};
 }

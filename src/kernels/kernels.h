@@ -20,6 +20,7 @@ struct Implementation {
   Kernel kernel;
   std::vector<Preparation> preparations;
   std::vector<std::pair<Buffer, Tensor>> tables;
+  Expr flops;  ///< If set, what it does in place of the group's own, by a cheaper algorithm.
 };
 
 /// A buffer's contents, or null if it is not a constant.
@@ -43,13 +44,16 @@ std::optional<Implementation> generate_sparse_product(const StagedKernel& group,
 std::optional<Implementation> generate_winograd(const StagedKernel& group, const ConstantOf& constant_of,
                                                 const Target& target);
 
+/// A generator for a reduction over a small window, whose results have their channels innermost.
+std::optional<Kernel> generate_window(const StagedKernel& group, const Target& target);
+
 /// A generator for a stage that reads along one loop and writes along another. It transposes tiles in registers.
 std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target& target);
 
 /// Runs the stages row by row where they allow it, with the outer loops threaded and the inner ones vectorized.
 Kernel default_schedule(const StagedKernel& group, const Target& target);
 
-/// What a group has to do, whatever its implementation: the yardstick in a profile.
+/// What a group has to do: the yardstick in a profile.
 struct Work {
   Expr flops;  ///< Only the multiplications and additions of sums of products count.
   Expr bytes;

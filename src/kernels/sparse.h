@@ -36,6 +36,7 @@ struct Entry {
   double weight = 0;
 };
 using KnownRows = std::vector<std::vector<Entry>>;
+int64_t count_entries(const KnownRows& rows);
 
 /// The sums that stay in registers are `groups` times `rows` features by `vectors` of tokens.
 struct SparseTiling {

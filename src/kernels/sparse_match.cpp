@@ -18,7 +18,7 @@ constexpr int64_t kMostVectorTokens = 2;
 constexpr double kWorthSkippingZeros = 0.8;
 constexpr int64_t kLargestTable = int64_t{1} << 30;
 
-SparseProduct product_by(const SumOfProducts& sum, const Expr& feature, std::vector<Loop> depth, const Expr& dense) {
+SparseProduct product_by(const Anchored& sum, const Expr& feature, std::vector<Loop> depth, const Expr& dense) {
   SparseProduct product{sum.outer, {},          std::move(depth), dense, sum.outer.back().var.is(feature),
                         sum.sums,  sum.epilogue};
   const auto found = std::ranges::find(product.tokens, feature.get(), [](const Loop& loop) { return loop.var.get(); });
@@ -135,7 +135,8 @@ class Writer {
     } else {
       b_.when(has_few, by_vectors, by_tiles);
     }
-    return {kernel_for(group, b_.finish()), {}, tables_};
+
+    return {kernel_for(group, b_.finish()), {}, tables_, rows ? p_.token_count() * (count_entries(*rows) * 2) : Expr()};
   }
 
  private:
@@ -145,10 +146,11 @@ class Writer {
   }
 
   BlockRows compressed(const KnownRows& rows) {
-    int64_t count = 0;
+    const int64_t count = count_entries(rows);
     const Tensor starts = Tensor::allocate(DType::I32, {std::ssize(rows) + 1});
-    for (int64_t row = 0; row <= std::ssize(rows); count += row < std::ssize(rows) ? std::ssize(rows[row]) : 0, ++row)
-      starts.set(row, {.i = count});
+    starts.set(0, {});
+    for (int64_t row = 0; row < std::ssize(rows); ++row)
+      starts.set(row + 1, {.i = starts.get(row).i + std::ssize(rows[row])});
     const Tensor columns = Tensor::allocate(DType::I32, {count});
     const Tensor weights = Tensor::allocate(p_.sums->dtype, {count});
     for (int64_t next = 0; const auto& row : rows) {
@@ -172,7 +174,7 @@ class Writer {
   std::vector<std::pair<Buffer, Tensor>> tables_;
 };
 
-std::optional<Implementation> by_sparse_tensor(const StagedKernel& group, const SumOfProducts& sum,
+std::optional<Implementation> by_sparse_tensor(const StagedKernel& group, const Anchored& sum,
                                                const ConstantOf& constant_of, const Target& target) {
   const Routine& r = *group.stages[0].routine;
   const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
@@ -190,10 +192,11 @@ std::optional<Implementation> by_sparse_tensor(const StagedKernel& group, const 
   return Writer(product, target).run(group, &matrix, rows ? &*rows : nullptr, height);
 }
 
-std::optional<Implementation> by_pruned_constant(const StagedKernel& group, const SumOfProducts& sum,
+std::optional<Implementation> by_pruned_constant(const StagedKernel& group, const Anchored& sum,
                                                  const ConstantOf& constant_of, const Target& target) {
-  if (sum.term->has_check || sum.term->has_call || !as_ints(extents_of(sum.depth))) return std::nullopt;
-  for (const auto& [factor, dense] : {std::pair(sum.term[0], sum.term[1]), std::pair(sum.term[1], sum.term[0])}) {
+  if (sum.term()->has_check || sum.term()->has_call || !as_ints(extents_of(sum.depth))) return std::nullopt;
+  for (const auto& [factor, dense] :
+       {std::pair(sum.term()[0], sum.term()[1]), std::pair(sum.term()[1], sum.term()[0])}) {
     const Expr read = factor->op == Op::Cast && is_half(factor[0]->dtype) ? factor[0] : factor;
     Exprs own = vars_of(sum.outer);
     std::erase_if(own, [&](const Expr& var) { return !uses(read, var); });

@@ -101,6 +101,12 @@ class VisitWriter {
 
 }  // namespace
 
+int64_t count_entries(const KnownRows& rows) {
+  int64_t count = 0;
+  for (const auto& row : rows) count += std::ssize(row);
+  return count;
+}
+
 SparseTiling choose_sparse_tiling(const SparseProduct& p, int64_t block_height, bool is_known, const Target& target) {
   SparseTiling t{.lanes = target.lanes(size_of(p.sums->dtype)), .rows = most_rows(target)};
   while (block_height % t.rows != 0) --t.rows;
@@ -120,8 +126,7 @@ SparseTiling choose_sparse_tiling(const SparseProduct& p, int64_t block_height, 
 
 std::pair<int64_t, double> choose_block_height(const SparseProduct& p, const KnownRows& rows, bool may_fill,
                                                const Target& target) {
-  int64_t stored = 0;
-  for (const auto& row : rows) stored += std::ssize(row);
+  const int64_t stored = count_entries(rows);
   const auto height = static_cast<double>(rows.size());
   const auto width = static_cast<double>(columns_of(p));
   // With one or two tokens, a dense product waits on memory for each weight, and a sparse one gathers.
@@ -144,8 +149,7 @@ std::pair<int64_t, double> choose_block_height(const SparseProduct& p, const Kno
 }
 
 Visits plan_visits(const SparseProduct& p, const KnownRows& rows, const SparseTiling& tiling, const Target& target) {
-  int64_t stored = 0;
-  for (const auto& row : rows) stored += std::ssize(row);
+  const int64_t stored = count_entries(rows);
   const int64_t columns = columns_of(p);
   // A block of columns keeps its tokens in L1, unless that leaves a visit too few steps to repay moving its sums.
   const int64_t fitting = target.l1_bytes * 3 / 4 / (tiling.tokens() * size_of(p.sums->dtype));

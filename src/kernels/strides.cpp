@@ -17,7 +17,7 @@ Exprs offsets_in(const Stmt& code, std::span<const Loop> loops) {
 }
 
 int64_t estimate_stride(const Expr& offset, const Loop& loop) {
-  return std::abs(estimate(Substitution(loop.var, 1)(offset) - Substitution(loop.var, 0)(offset)));
+  return std::abs(estimate(Polynomial(Substitution(loop.var, 1)(offset) - Substitution(loop.var, 0)(offset)).expr()));
 }
 
 std::vector<Loop> sorted_by_stride(std::vector<Loop> loops, const Expr& offset) {

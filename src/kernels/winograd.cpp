@@ -61,18 +61,18 @@ struct Convolution {
   Exprs taps;
   Expr input;
   Expr weight;
-  SumOfProducts sum;
+  Anchored sum;
 };
 
 std::optional<Convolution> match_convolution(const StagedKernel& group, const ConstantOf& constant_of) {
   const auto sum = match_sum_of_products(group);
   if (!sum || sum->outer.size() < 3 || sum->depth.size() != 3 || sum->sums->dtype != DType::F32 ||
-      sum->term->has_check || sum->term->has_call || !as_ints(extents_of(sum->depth)) ||
+      sum->term()->has_check || sum->term()->has_call || !as_ints(extents_of(sum->depth)) ||
       !as_int(sum->outer.back().extent))
     return std::nullopt;
   const auto last = sum->outer.end() - 1;
-  const Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,        sum->depth[0],
-                      {sum->depth[1].var, sum->depth[2].var}, sum->term[0],         sum->term[1], *sum};
+  const Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,          sum->depth[0],
+                      {sum->depth[1].var, sum->depth[2].var}, sum->term()[0],       sum->term()[1], *sum};
   const auto is_constant = [&](const Expr& read) { return constant_of(read->buffer) != nullptr; };
   std::vector<Loop> of_weight = sum->depth;
   of_weight.push_back(c.output);
@@ -126,7 +126,10 @@ class WinogradWriter {
     const Stmt preparing = simplify(b_.capture([&] { prepare_weights(); }));
     Kernel kernel = kernel_for(group, b_.capture([&] { convolve(); }));
     kernel.name = "winograd_" + kernel.name;
-    return {kernel, {{make_kernel(group.name + ".transform", free_buffers(preparing), preparing), weights_}}};
+    return {kernel,
+            {{make_kernel(group.name + ".transform", free_buffers(preparing), preparing), weights_}},
+            {},
+            product(grid_) * c_.output.extent * (span_ * span_ * channels_ * 2)};
   }
 
  private:

@@ -178,8 +178,11 @@ def test_a_broken_matrix_is_an_error(options):
             model(normal(20, 5), raw(*arguments))
         with pytest.raises(td.Error, match=message):
             td.sparse.constant(raw(*arguments))
-    for wrong, message in [(scipy_of(normal(6, 4)), r"expected shape \(6, 5\), but got \(6, 4\)"), (None, "expected a sparse matrix"),
-                           (scipy_of(normal(6, 5, dtype="f8")), "expected dtype float32, but got float64")]:  # fmt: skip
+    for wrong, message in [
+        (scipy_of(normal(6, 4)), r"expected shape \(6, 5\), but got \(6, 4\)"),
+        (None, "expected a sparse matrix"),
+        (scipy_of(normal(6, 5, dtype="f8")), "expected dtype float32, but got float64"),
+    ]:
         with pytest.raises(td.Error, match=message):
             model(normal(20, 5), wrong)
 

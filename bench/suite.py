@@ -1,0 +1,216 @@
+"""Nine whole models, beside ONNX Runtime, OpenVINO, torch.compile and TVM."""
+
+import statistics
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import engines
+import models
+import numpy as np
+import treadle as td
+from cases import CASES
+from engines import Job, Worker
+from timing import DOCS, Timing, print_table, relative_error, take_turns
+from treadle import _compiler
+
+PEERS = {
+    "ONNX Runtime": engines.onnxruntime,
+    "OpenVINO": engines.openvino,
+    "torch.compile": engines.torch_compile,
+    "TVM": engines.tvm,
+}
+TUNED_MODEL, TUNED_TRIALS = "minilm", 128
+# A peer that is further behind the fastest at 2 threads and batch 1 is not built again for the other settings.
+CONTENDING = 1.15
+LIMITS = {"torch.compile": 400.0, "TVM": 45.0}  # Seconds to compile, and to give a first result.
+
+
+@dataclass
+class Contest:
+    """One model at one setting. An engine's time is that of the faster of its pinned and symbolic shapes."""
+
+    times: dict[str, Timing] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    workers: dict[str, Worker] = field(default_factory=dict)
+    error: float = 0
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((name for name in self.times if name != "Treadle"), key=lambda name: self.times[name].median)
+
+    @property
+    def speed_up(self) -> float:
+        return self.times[self.fastest_peer].over(self.times["Treadle"])
+
+    def cell(self, name: str) -> str:
+        return str(self.times[name]) if name in self.times else self.failures[name]
+
+
+def hold(job: Job, peers: list[str], rounds: int, *, with_symbols: bool = False) -> Contest:
+    contest = Contest()
+    workers = contest.workers
+    try:
+        workers["Treadle"] = Worker(engines.treadle, job)
+        for name in peers:
+            workers[name] = Worker(PEERS[name], job, LIMITS.get(name, 600))
+        if with_symbols:
+            for name, engine in [("Treadle", engines.treadle), ("ONNX Runtime", engines.onnxruntime)]:
+                workers[f"{name}, symbolic"] = Worker(engine, replace(job, dims={}))
+        expected, tolerance = workers[peers[0]].result, CASES[job.name].tolerance
+        for name, worker in workers.items():
+            if name.startswith("Treadle"):
+                contest.error = max(contest.error, relative_error(worker.result, expected, tolerance))
+            elif not worker.failure and not agrees(worker.result, expected):
+                worker.failure = "wrong result"
+            contest.failures[name] = f"failed: {worker.failure}"
+        running = {name: worker for name, worker in workers.items() if not worker.failure}
+        for name, worker in list(running.items()):
+            # One call is enough for an engine that is ten times behind.
+            if worker.first_seconds > max(10 * workers["Treadle"].first_seconds, 0.5):
+                contest.failures[name] = f"{running.pop(name).first_seconds * 1e3:.0f}"
+        times = take_turns({name: worker.sample for name, worker in running.items()}, rounds, 0.15)
+    finally:
+        for worker in workers.values():
+            worker.close()
+    for name, timing in sorted(times.items(), key=lambda item: -item[1].median):
+        contest.times[name.removesuffix(", symbolic")] = timing
+    print(job.name, job.threads, job.dims, {name: str(timing) for name, timing in times.items()}, flush=True)
+    return contest
+
+
+def agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
+    return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= 1e-2 * np.abs(expected).max())
+
+
+def job_for(name: str, threads: int, batch: int = 1) -> Job:
+    return Job(name, getattr(models, name)(), CASES[name].feeds(batch), CASES[name].dims(batch), threads)
+
+
+def saved_and_cached(job: Job) -> tuple[Worker, float, float]:
+    """A worker that has run the saved model; the seconds of a cached compile; and the operations of a call."""
+    model = td.compile(job.path, dims=job.dims)
+    flops = sum(kernel.flops for kernel in model.profile(job.feeds, runs=1))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.tdl")
+        saved = Worker(engines.treadle, replace(job, path=Path(folder, "model.tdl")))
+        saved.sample(0.3)
+        workers = [Worker(engines.treadle, job, TREADLE_CACHE_DIR=folder, TREADLE_CACHE_MB="4096") for _ in range(2)]
+        for worker in [saved, *workers]:
+            worker.close()
+    return saved, workers[1].compile_seconds, flops
+
+
+def draw(contests: dict[str, Contest]) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "treadle", "font.size": 9}
+    figure, axes = pyplot.subplots(figsize=(7.5, 4.6), layout="constrained")
+    for i, name in enumerate(["Treadle", *list(PEERS)[:3]]):
+        speeds = [c.times[c.fastest_peer].over(c.times[name]) if name in c.times else 0 for c in contests.values()]
+        bars = axes.barh(
+            np.arange(len(speeds)) + (i - 1.5) * 0.21,
+            speeds,
+            0.21,
+            label=name,
+            color=["#c2410c", "#475569", "#94a3b8", "#cbd5e1"][i],
+        )
+        axes.bar_label(
+            bars,
+            [f"{s:.2f}x" if name == "Treadle" else "" if s else "no result" for s in speeds],
+            padding=2,
+            fontsize=8,
+        )
+    axes.set_yticks(range(len(contests)), [CASES[name].title for name in contests])
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed over the fastest peer's (float32, batch 1, 2 threads)")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(DOCS / "speed.svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+
+def mean(contests: dict[str, Contest]) -> str:
+    return f"**{statistics.geometric_mean(contest.speed_up for contest in contests.values()):.2f}x**"
+
+
+def latency() -> dict[str, Contest]:
+    contests: dict[str, Contest] = {}
+    times: list[list[object]] = []
+    costs: list[list[object]] = []
+    for name, case in CASES.items():
+        job = job_for(name, 2)
+        contest = contests[name] = hold(job, list(PEERS), 7, with_symbols=True)
+        saved, cached, flops = saved_and_cached(job)
+        share = flops / contest.times["Treadle"].median / _compiler.measure_peak_flops("native", 2)
+        cells = [contest.cell(engine) for engine in ["Treadle", *PEERS]]
+        times.append([case.title, *cells, f"{contest.speed_up:.2f}x", f"{share:.0%}", f"{contest.error:.0e}"])
+        cold, torch, peer = (contest.workers[engine] for engine in ("Treadle", "torch.compile", "ONNX Runtime"))
+        ratio = (
+            "no result"
+            if torch.failure
+            else f"{torch.compile_seconds:.0f}, {torch.compile_seconds / cold.compile_seconds:.0f}x"
+        )
+        seconds = [
+            f"{cold.compile_seconds:.1f}",
+            ratio,
+            *(f"{s:.3f}" for s in (cached, saved.compile_seconds, peer.compile_seconds)),
+        ]
+        costs.append([case.title, *seconds, *(f"{worker.peak_bytes / 1e6:.0f}" for worker in (saved, peer))])
+    times.append(["Geometric mean", *[""] * 5, mean(contests), "", ""])
+    print_table("latency", ["Model", "Treadle", *PEERS, "Speed-up", "Of FMA peak", "Error"], times)
+    header = ["Cold compile", "torch.compile", "Cached", "Load", "ONNX Runtime session", "Memory, MB", "ONNX Runtime's"]
+    print_table("startup", ["Model", *header], costs)
+    draw(contests)
+    return contests
+
+
+def suite() -> None:
+    contests = latency()
+    single: dict[str, Contest] = {}
+    batched: dict[str, Contest] = {}
+    rows: list[list[object]] = []
+    for name, first in contests.items():
+        best = first.times[first.fastest_peer].median
+        peers = [
+            p for p in PEERS if p in first.times and (p in list(PEERS)[:2] or first.times[p].median < CONTENDING * best)
+        ]
+        single[name] = hold(job_for(name, 1), peers, 5)
+        if CASES[name].batch_name:
+            batched[name] = hold(job_for(name, 2, 8), peers, 3)
+        row: list[object] = [CASES[name].title]
+        for contest, is_rate in [(single[name], False), (batched.get(name), True)]:
+            if contest is None:
+                row += ["takes one image", "", ""]
+                continue
+            ours, theirs = (contest.times[engine] for engine in ("Treadle", contest.fastest_peer))
+            cells = [f"{8 / timing.median:.1f}" if is_rate else str(timing) for timing in (ours, theirs)]
+            row += [cells[0], f"{cells[1]}, {contest.fastest_peer}", f"{contest.speed_up:.2f}x"]
+        rows.append(row)
+    rows.append(["Geometric mean", "", "", mean(single), "", "", mean(batched)])
+    print_table(
+        "settings",
+        ["Model", "1 thread, ms", "Fastest peer", "Speed-up", "Batch 8, per second", "Fastest peer", "Speed-up"],
+        rows,
+    )
+
+
+def tuned() -> None:
+    job = job_for(TUNED_MODEL, 2)
+    ours, theirs = (
+        Worker(engines.treadle, job),
+        Worker(engines.tvm, replace(job, options={"trials": TUNED_TRIALS}), 1800),
+    )
+    try:
+        cells: list[object] = ["", "", f"failed: {theirs.failure or 'wrong result'}"]
+        if not theirs.failure and agrees(theirs.result, ours.result):
+            times = take_turns({"ours": ours.sample, "theirs": theirs.sample}, 5, 0.15)
+            cells = [f"{theirs.compile_seconds:.0f}", times["ours"], times["theirs"]]
+    finally:
+        ours.close()
+        theirs.close()
+    print_table(
+        "tuned",
+        ["Model", "Trials", "Tuning, s", "Treadle, untuned, ms", "TVM, tuned, ms"],
+        [[CASES[TUNED_MODEL].title, TUNED_TRIALS, *cells]],
+    )
