@@ -106,8 +106,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `carry, y = step(carry, x)` for each slice of `xs` along its first axis, or with no `xs`, `length` times.
 
-    Returns the last carry, and the `y`s stacked. Each of the three may be a tuple, or `None`. The carry keeps its dtypes
-    and shapes. `step` is called once, to build the loop's body, and may use tensors from around it.
+    Returns the last carry, and the `y`s stacked. Each of the three may be a tuple, or `None`. The carry keeps its
+    dtypes and shapes. `step` is called once, to build the loop's body, and may use tensors from around it.
     """
     initial, sequences = ([to_tensor(member) for member in _members(value)] for value in (first, xs))
     if any(s.ndim == 0 for s in sequences) or (length is None and not sequences):

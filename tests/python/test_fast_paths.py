@@ -15,7 +15,7 @@ def is_used(name, model, *arrays):
 
 @pytest.mark.parametrize(
     ("shape", "outputs", "padding"),
-    [((1, 64, 30, 29), 64, 1), ((3, 37, 14, 15), 50, 0), ((1, 256, 7, 7), 200, 1), (("n", 48, "h", "w"), 72, 1)],
+    [((1, 64, 30, 29), 64, 1), ((3, 37, 14, 15), 50, 0), ((2, 256, 7, 7), 200, 1), (("n", 48, "h", "w"), 72, 1)],
     ids=str,
 )
 def test_winograd(shape, outputs, padding, target):
