@@ -43,6 +43,11 @@ class Contest:
     def speed_up(self) -> float:
         return self.times[self.fastest_peer].over(self.times["Treadle"])
 
+    @property
+    def contenders(self) -> list[str]:
+        limit = CONTENDING * self.times[self.fastest_peer].median
+        return [p for p in PEERS if p in self.times and (p in list(PEERS)[:2] or self.times[p].median < limit)]
+
     def cell(self, name: str) -> str:
         return str(self.times[name]) if name in self.times else self.failures[name]
 
@@ -165,16 +170,11 @@ def latency() -> dict[str, Contest]:
     return contests
 
 
-def suite() -> None:
-    contests = latency()
+def settings(contenders: dict[str, list[str]]) -> None:
     single: dict[str, Contest] = {}
     batched: dict[str, Contest] = {}
     rows: list[list[object]] = []
-    for name, first in contests.items():
-        best = first.times[first.fastest_peer].median
-        peers = [
-            p for p in PEERS if p in first.times and (p in list(PEERS)[:2] or first.times[p].median < CONTENDING * best)
-        ]
+    for name, peers in contenders.items():
         single[name] = hold(job_for(name, 1), peers, 5)
         if CASES[name].batch_name:
             batched[name] = hold(job_for(name, 2, 8), peers, 3)
@@ -193,6 +193,10 @@ def suite() -> None:
         ["Model", "1 thread, ms", "Fastest peer", "Speed-up", "Batch 8, per second", "Fastest peer", "Speed-up"],
         rows,
     )
+
+
+def suite() -> None:
+    settings({name: contest.contenders for name, contest in latency().items()})
 
 
 def tuned() -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import treadle as td
 
 M, K, N = 128, 768, 3072
 WEIGHT = np.random.default_rng(0).standard_normal((K, N), np.float32)
+# The tile's sums take three quarters of the vector registers.
+ROWS, COLUMNS = (8, 48) if "avx512f" in Path("/proc/cpuinfo").read_text() else (4, 24)
 
 
 def make_graph() -> td.Graph:
@@ -21,7 +24,7 @@ def naive(s: td.Schedule) -> None:
     s.reorder(*s.loops("c"))
 
 
-def tile(s: td.Schedule, rows: int = 8, columns: int = 48) -> None:
+def tile(s: td.Schedule, rows: int = ROWS, columns: int = COLUMNS) -> None:
     i, j, k = s.loops("c")
     io, ii = s.split(i, rows)
     jo, ji = s.split(j, columns)

@@ -120,7 +120,12 @@ def scan(
         raise Error(f"scan: the step must return a carry of {len(initial)} value(s) and a result, not {returned!r}")
     outputs = [to_tensor(member) for value in returned for member in _members(value)]
     for before, after in zip(initial, outputs, strict=False):
-        if (before.dtype, str(before.shape)) != (after.dtype, str(after.shape)):
+        # Sizes that only the run can compare are checked then.
+        differs = any(
+            isinstance(a, int) and isinstance(b, int) and a != b
+            for a, b in zip(before.shape, after.shape, strict=False)
+        )
+        if differs or (before.dtype, before.ndim) != (after.dtype, after.ndim):
             raise Error(
                 f"scan: the carry must keep its dtype and shape, but goes from {before.dtype}{list(before.shape)} "
                 f"to {after.dtype}{list(after.shape)}"

@@ -77,7 +77,9 @@ class Operations {
 
   LlvmValue extremum(Op op, LlvmValue x, LlvmValue y) const {
     LlvmValue result = b_.select(op == Op::Min ? compare(Op::Lt, y, x) : compare(Op::Lt, x, y), y, x);
-    return is_float(dtype_) ? b_.select(compare(Op::Ne, y, y), y, result) : result;
+    if (!is_float(dtype_)) return result;
+    // With `y` itself as the NaN, LLVM merges the selects, and updates memory by a masked store: slow on AMD's AVX2.
+    return b_.select(compare(Op::Ne, y, y), binary(LLVMFAdd, y, y), result);
   }
 
   LlvmValue on_floats(Op op, const LlvmValues& x) const {

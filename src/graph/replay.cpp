@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "ir/printer.h"
 #include "support/error.h"
@@ -157,7 +158,13 @@ Values Replay::build(const Node& node) {
 void Replay::run(std::span<const Node> nodes) {
   const Origin outer_origin = g_->origin;
   const Attributes outer_attributes = g_->attributes;
+  // An op may trust integers that it made itself as indices, so those pass through `after` only once it is done.
+  Values waiting;
+  uint64_t current_op = 0;
+  const auto pass_on = [&](const Value& old) { values_[old.buffer] = after(*g_, values_.at(old.buffer)); };
   for (const Node& node : nodes) {
+    if (!node.as<Require>() && std::exchange(current_op, node.origin.serial) != node.origin.serial)
+      std::ranges::for_each(std::exchange(waiting, {}), pass_on);
     for (const Value& input : node.inputs) value(input);
     g_->origin = node.origin;
     g_->attributes = node.attributes;
@@ -171,9 +178,12 @@ void Replay::run(std::span<const Node> nodes) {
         results[i] = g_->named(results[i], name);
       }
     }
-    for (size_t i = 0; i < results.size(); ++i)
-      values_[node.outputs[i].buffer] = after ? after(*g_, results[i]) : results[i];
+    for (size_t i = 0; i < results.size(); ++i) {
+      values_[node.outputs[i].buffer] = results[i];
+      if (after) is_integer(results[i].dtype()) ? waiting.push_back(node.outputs[i]) : pass_on(node.outputs[i]);
+    }
   }
+  std::ranges::for_each(waiting, pass_on);
   g_->origin = outer_origin;
   g_->attributes = outer_attributes;
 }

@@ -8,6 +8,8 @@
 
 namespace treadle {
 
+constexpr int64_t kUnknownStride = 64;
+
 Exprs offsets_in(const Stmt& code, std::span<const Loop> loops) {
   Exprs offsets;
   for (const auto& accesses : {reads_of(code), writes_of(code)}) {
@@ -17,7 +19,9 @@ Exprs offsets_in(const Stmt& code, std::span<const Loop> loops) {
 }
 
 int64_t estimate_stride(const Expr& offset, const Loop& loop) {
-  return std::abs(estimate(Polynomial(Substitution(loop.var, 1)(offset) - Substitution(loop.var, 0)(offset)).expr()));
+  const Expr step = Polynomial(Substitution(loop.var, 1)(offset) - Substitution(loop.var, 0)(offset)).expr();
+  // Guesses at two loaded values would cancel, though the step between them can be anything.
+  return step->has_load ? kUnknownStride : std::abs(estimate(step));
 }
 
 std::vector<Loop> sorted_by_stride(std::vector<Loop> loops, const Expr& offset) {

@@ -274,3 +274,13 @@ def test_a_pass_that_changes_generated_kernels_keeps_their_results():
     x = normal(300, 200)
     for actual, expected in zip(td.jit(ops, passes=[rebuild])(x), td.jit(ops)(x), strict=True):
         assert_equal(actual, expected)
+
+
+def test_a_hook_on_positions_cannot_lead_their_own_op_astray():
+    nodes = [node("TopK", "x k", "values positions"), node("Gather", "x positions", "again")]
+    source = model_of(nodes, {"x": (9,)}, "values again", {"k": i64([2])})
+    x = np.arange(9, dtype="f4")
+    values, again = td.compile(source, hooks={"positions": lambda t: t.fill(3)})(x)
+    assert (values.tolist(), again.tolist()) == ([8, 7], [3, 3])
+    with pytest.raises(td.Error, match="out of range"):
+        td.compile(source, hooks={"positions": lambda t: t.fill(2**40)})(x)

@@ -196,6 +196,16 @@ def test_a_step_may_select_by_data():
         model(f32([[1, -1, 2], [-3, -4, 5]]))
 
 
+def test_a_carry_and_slices_whose_sizes_have_different_names():
+    def total(first, xs):
+        return td.scan(lambda so_far, x: (so_far + x, None), first, xs)[0]
+
+    model = compiled(total, ("float32", [None]), ("float32", [None, None]))
+    assert_equal(model([1, 2], [[1, 1], [3, 3]]), f32([5, 6]))
+    with pytest.raises(td.Error, match="must have the shape"):
+        model([1], [[1, 1], [3, 3]])
+
+
 def test_a_carry_that_changes_is_refused():
     x = td.input("x", (4, 3))
     with pytest.raises(td.Error, match=r"goes from float32\[\] to float32\[3\]"):

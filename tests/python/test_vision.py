@@ -63,3 +63,12 @@ def test_transposes_of_every_size(dtype, target):
     model = td.compile(td.Graph([x], [x.transpose(0, 2, 1)]), target=target)
     for shape in [(2, 0, 20), (2, 3, 50), (2, 16, 16), (2, 17, 49), (2, 100, 8), (2, 300, 301)]:
         assert_equal(model(normal(*shape, dtype=dtype)), normal(*shape, dtype=dtype).transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize("ratio", [2, -1])
+def test_vectors_run_along_the_channels_and_not_the_samples(ratio):
+    x, rois = td.input("x", (1, 64, 20, 20)), td.input("rois", (10, 5))
+    loops = str(td.lower(td.Graph([x, rois], [td.vision.roi_align(x, rois, 7, 1.0, ratio)]))).splitlines()
+    vectorized = [line.split()[1] for line in loops if line.endswith("vectorized {")]
+    assert vectorized
+    assert all(name.startswith("c.") for name in vectorized)
