@@ -71,8 +71,8 @@ std::optional<Convolution> match_convolution(const StagedKernel& group, const Co
       !as_int(sum->outer.back().extent))
     return std::nullopt;
   const auto last = sum->outer.end() - 1;
-  const Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,          sum->depth[0],
-                      {sum->depth[1].var, sum->depth[2].var}, sum->term()[0],       sum->term()[1], *sum};
+  Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,          sum->depth[0],
+                {sum->depth[1].var, sum->depth[2].var}, sum->term()[0],       sum->term()[1], *sum};
   const auto is_constant = [&](const Expr& read) { return constant_of(read->buffer) != nullptr; };
   std::vector<Loop> of_weight = sum->depth;
   of_weight.push_back(c.output);

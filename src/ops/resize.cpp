@@ -24,7 +24,7 @@ Expr source_of(const Expr& index, const ResizedAxis& to, const Expr& length, con
     return how.filter == Filter::Nearest ? real(cast(to.scale->dtype, x) / to.scale) : x / real(to.scale);
   };
   const Expr x = real(index);
-  const Expr centred = unscaled(x + 0.5) - 0.5;
+  Expr centred = unscaled(x + 0.5) - 0.5;
   const Expr last = real(length - 1);
   const Expr spread = x * last / real(to.size - 1);
   switch (how.grid) {
