@@ -14,13 +14,16 @@ using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 void create_options(CompileOptions* self, const std::string& target, const std::function<Schedule(Schedule)>& schedule,
                     const std::vector<std::string>& scheduled,
                     const std::vector<std::pair<std::string, std::function<Stmt(Kernel)>>>& passes,
-                    const std::map<std::string, CalleePointer>& hooks) {
+                    const std::map<std::string, CalleePointer>& hooks, const std::string& precision,
+                    const std::string& weights) {
   // Lets Ctrl-C stop a compile between its steps.
   const auto check_signals = [](std::string_view, size_t, size_t) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-  new (self) CompileOptions{target, check_signals, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
+  CompileOptions options{target, check_signals, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
+  set_precision(options, precision, weights);
+  new (self) CompileOptions(std::move(options));
   if (schedule) self->schedule = [schedule](Schedule& s) { s = schedule(s); };
   for (const auto& [name, run] : passes) self->passes.push_back({name, run});
 }
@@ -59,7 +62,8 @@ NB_MODULE(_compiler, m) {
   nb::class_<Pins>(m, "Pins").def(
       nb::init<std::map<std::string, int64_t>, std::map<std::string, std::vector<int64_t>>>());
   nb::class_<CompileOptions>(m, "Options")
-      .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a);
+      .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
+           "precision"_a, "weights"_a);
 
   using Names = std::vector<std::string>;
   nb::class_<OnnxSource>(m, "OnnxSource")

@@ -87,6 +87,8 @@ def compile(
     target: str = "native",
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    weights: str | None = None,
     threads: int | None = None,
     schedule: Schedules = None,
     passes: Passes = (),
@@ -96,16 +98,18 @@ def compile(
 
     Args:
         source: An ONNX file's path, its bytes, an `onnx.ModelProto`, or a `Graph`.
-        target: "native", "x86-64-v3", "x86-64-v4" or "aarch64-linux".
+        target: "native", "x86-64-v3", "x86-64-v4" or "aarch64-linux"; extensions follow a "+".
         dims: Pins symbolic dimensions by name. The others stay symbolic, and one compile serves every size.
         shapes: Pins whole inputs by name.
+        precision: With "bfloat16", matrix products and convolutions may round their factors to that.
+        weights: With "int8", the constant weights of matrix products are stored in 8 bits.
         threads: How many threads a call uses. By default, one for each core that the process may use.
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.
         passes: Functions from `td.ir.Kernel` to `td.ir.Kernel`, run on each kernel after it is scheduled.
         hooks: By a tensor's name, a function that gets it as a writable array once it is computed.
     """
     pins = _pins(dims, shapes)
-    options, has_user_code = make_options(target, schedule, passes, hooks)
+    options, has_user_code = make_options(target, precision, weights, schedule, passes, hooks)
     if isinstance(source, Graph):
         image, functions = _graph_of(source, pins).compile(options)
         return Model(image, functions, threads)
@@ -129,11 +133,13 @@ def lower(
     target: str = "native",
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    weights: str | None = None,
     threads: int | None = None,
     schedule: Schedules = None,
     passes: Passes = (),
     hooks: Hooks = None,
 ) -> Lowered:
     """The loops that `compile` would turn into code, for printing. They are the same for any number of threads."""
-    options, _ = make_options(target, schedule, passes, hooks)
+    options, _ = make_options(target, precision, weights, schedule, passes, hooks)
     return Lowered(_graph_of(source, _pins(dims, shapes)).show(options, "loops"))

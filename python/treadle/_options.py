@@ -53,7 +53,9 @@ def _pass(function: Any) -> tuple[str, Callable[[Any], Any]]:
     return name, run
 
 
-def make_options(target: str, schedule: Schedules, passes: Passes, hooks: Hooks) -> tuple[Any, bool]:
+def make_options(
+    target: str, precision: str, weights: str | None, schedule: Schedules, passes: Passes, hooks: Hooks
+) -> tuple[Any, bool]:
     """The native options, and whether they hold any of the user's code."""
     for_all = schedule if callable(schedule) else None
     by_name = {} if schedule is None or for_all else _by_name(schedule, "schedule, unless it is a function,")
@@ -62,6 +64,6 @@ def make_options(target: str, schedule: Schedules, passes: Passes, hooks: Hooks)
     wrapped = [_pass(function) for function in passes]
     callees = {name: callee_of(f, False) for name, f in _by_name({} if hooks is None else hooks, "hooks", str).items()}
     scheduler = _scheduler(for_all, by_name) if for_all or by_name else None
-    return native.Options(str(target), scheduler, list(by_name), wrapped, callees), bool(
-        scheduler or wrapped or callees
-    )
+    words = str(precision), "" if weights is None else str(weights) or '""'
+    options = native.Options(str(target), scheduler, list(by_name), wrapped, callees, *words)
+    return options, bool(scheduler or wrapped or callees)

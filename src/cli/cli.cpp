@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "driver/compile.h"
+#include "support/error.h"
 
 namespace treadle::cli {
 namespace {
@@ -27,14 +28,30 @@ CLI::Validator matching(const std::string& form, const std::string& characters) 
           ""};
 }
 
+std::string target_fault(const std::string& name) {
+  try {
+    find_target(name);
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {
   CLI::App& command = *app.add_subcommand(name, help);
   command.add_option("model", arguments.model, runs ? "An ONNX model, or a compiled one (.tdl)" : "An ONNX model")
       ->type_name("FILE")
       ->required();
-  command.add_option("--target", arguments.target, "The CPU to generate code for")
-      ->check(CLI::IsMember({"native", "x86-64-v3", "x86-64-v4", "aarch64-linux"}))
+  command
+      .add_option("--target", arguments.target,
+                  "The CPU to generate code for: native, x86-64-v3, x86-64-v4 or aarch64-linux")
+      ->check(target_fault)
       ->capture_default_str();
+  command.add_option("--precision", arguments.precision, "What products may round their factors to")
+      ->check(CLI::IsMember({"float32", "bfloat16"}))
+      ->capture_default_str();
+  command.add_option("--weights", arguments.weights, "Store the weights of matrix products in 8 bits")
+      ->check(CLI::IsMember({"int8"}));
   add_repeated(command, "--dim", arguments.dims, "NAME=SIZE", "Pin a symbolic dimension, as in batch=1")
       ->check(matching("NAME=SIZE", "0123456789"));
   add_repeated(command, "--shape", arguments.shapes, "INPUT=SHAPE", "Pin an input's shape, as in x=1,3,224,224")

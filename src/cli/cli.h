@@ -15,6 +15,8 @@ int main(int argc, char** argv);
 struct Arguments {
   std::string model;
   std::string target = "native";
+  std::string precision = "float32";
+  std::string weights;
   std::vector<std::string> dims;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;

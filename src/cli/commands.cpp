@@ -85,8 +85,7 @@ void run_command(const Arguments& arguments) {
 
 void show_command(const Arguments& arguments) {
   const Graph graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), {}});
-  fmt::print("{}",
-             at_place(arguments.model, [&] { return show(graph, {.target = arguments.target}, arguments.stage); }));
+  fmt::print("{}", at_place(arguments.model, [&] { return show(graph, parse_options(arguments), arguments.stage); }));
 }
 
 }  // namespace treadle::cli

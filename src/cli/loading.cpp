@@ -82,10 +82,17 @@ Pins parse_pins(const Arguments& arguments) {
   return pins;
 }
 
+CompileOptions parse_options(const Arguments& arguments) {
+  CompileOptions options{arguments.target};
+  set_precision(options, arguments.precision, arguments.weights);
+  return options;
+}
+
 Image compile_model(const Arguments& arguments, std::vector<std::string> fed_defaults) {
   ProgressLine line;
-  return compile({.path = arguments.model}, {parse_pins(arguments), std::move(fed_defaults)},
-                 {arguments.target, std::bind_front(&ProgressLine::update, &line)});
+  CompileOptions options = parse_options(arguments);
+  options.progress = std::bind_front(&ProgressLine::update, &line);
+  return compile({.path = arguments.model}, {parse_pins(arguments), std::move(fed_defaults)}, options);
 }
 
 Image open_model(const Arguments& arguments) {
@@ -94,7 +101,9 @@ Image open_model(const Arguments& arguments) {
     std::ifstream(arguments.model).read(start.data(), std::ssize(start));
   if (is_image(start) || arguments.model.ends_with(".tdl")) {
     Image image = load_image(arguments.model);
-    if (arguments.target != "native" && arguments.target != image.signature.target) {
+    if (arguments.precision != "float32" || !arguments.weights.empty())
+      fail("{}: it is already compiled, so its precision cannot change", arguments.model);
+    if (arguments.target != "native" && find_target(arguments.target).name != image.signature.target) {
       fail("{}: it is already compiled, for {}", arguments.model, image.signature.target);
     }
     return image;

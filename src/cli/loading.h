@@ -9,6 +9,7 @@
 namespace treadle::cli {
 
 Pins parse_pins(const Arguments& arguments);
+CompileOptions parse_options(const Arguments& arguments);
 
 /// Compiles an ONNX model, with progress on a terminal if that takes a while.
 Image compile_model(const Arguments& arguments, std::vector<std::string> fed_defaults = {});

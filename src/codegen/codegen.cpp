@@ -120,14 +120,13 @@ void try_in_child(const std::function<void()>& work, const std::string& intrinsi
 
 std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat format) {
   std::set<std::string> intrinsics;
-  std::set<std::string> features;
   visit_exprs(kernel.body, [&](const Expr& e) {
     if (!e->callee || e->callee->kind != Callee::Kind::Intrinsic) return;
     if (LLVMLookupIntrinsicID(e->text.data(), e->text.size()) == 0) fail("LLVM has no intrinsic {}", quote(e->text));
     intrinsics.insert(e->text);
-    features.insert(e->callee->features.begin(), e->callee->features.end());
   });
-  const std::string enabled = join(features, [](const std::string& feature) { return "+" + feature; }, ",");
+  const std::string enabled =
+      join(features_needed(kernel, target), [](const std::string& feature) { return "+" + feature; }, ",");
   // A child must not be born while another thread is inside LLVM.
   static std::shared_mutex in_llvm;
   if (!intrinsics.empty()) {

@@ -2,6 +2,7 @@
 
 // From lowered kernels to machine code. Nothing outside this folder sees LLVM.
 
+#include <set>
 #include <span>
 
 #include "ir/stmt.h"
@@ -16,6 +17,9 @@ enum class CodeFormat : uint8_t { Object, Assembly, Llvm };
 /// The kernel becomes a function of its name that takes the runtime's context, its scalars and a pointer per buffer,
 /// and returns a status. Only a kernel named `abi::kEntryName` is visible outside the library that it is linked into.
 std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat format = CodeFormat::Object);
+
+/// What a kernel needs of the CPU beyond the target's own instruction set, by LLVM's names.
+std::set<std::string> features_needed(const Kernel& kernel, const Target& target);
 
 /// Links objects into the bytes of a shared object.
 std::string link(std::span<const std::string> objects, const Target& target);

@@ -80,6 +80,9 @@ LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& 
 /// `Op::Compress`, with the best instruction that the target has for it.
 LlvmValue emit_compress(const LlvmBuilder& b, const Expr& e, LlvmValue vector, LlvmValue bits);
 
+/// `Op::DotBytes` and its kin.
+LlvmValue emit_dot(const LlvmBuilder& b, const Expr& e, const LlvmValues& args);
+
 /// Adds a lowered kernel, and a function for each of its parallel loops, to the builder's module.
 struct Kernel;
 void emit_kernel(const LlvmBuilder& b, const Kernel& kernel);

@@ -198,6 +198,9 @@ LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& 
     case Op::Shuffle: return b.shuffle(args[0], args[1], *as_ints({e->args.begin() + 2, e->args.end()}));
     case Op::PackBits: return emit_pack_bits(b, e, args[0]);
     case Op::Compress: return emit_compress(b, e, args[0], args[1]);
+    case Op::DotBytes:
+    case Op::DotBytesSaturating:
+    case Op::DotBFloat16: return emit_dot(b, e, args);
     case Op::Broadcast: return b.splat(args[0], e->lanes);
     case Op::Div:
     case Op::Mod:

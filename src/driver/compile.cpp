@@ -93,9 +93,10 @@ onnx::ModelProto read(const OnnxSource& source) {
 }
 
 /// Everything that the compiled model depends on.
-std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const Target& target) {
-  std::string key = fmt::format("{} {} {} {} {} {}", source_digest(), llvm_version(), target.name, target.l1_bytes,
-                                target.l2_bytes, digest(model.bytes.view()));
+std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const CompileOptions& options) {
+  std::string key =
+      fmt::format("{} {} {} {} {} {}", source_digest(), llvm_version(), str(find_target(options.target)),
+                  static_cast<int>(options.precision), options.quantizes_weights, digest(model.bytes.view()));
   release_file_pages(model.bytes);
   for (const auto& [location, bytes] : model.external_files) {
     key += fmt::format(" file {} {}", quote(location), digest(bytes.view()));
@@ -126,10 +127,18 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
 
 }  // namespace
 
+void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights) {
+  if (precision != "float32" && precision != "bfloat16")
+    fail(R"(precision must be "float32" or "bfloat16", not {})", quote(precision));
+  if (!weights.empty() && weights != "int8") fail(R"(weights must be "int8" if it is given, not {})", quote(weights));
+  options.precision = precision == "float32" ? Precision::Float32 : Precision::BFloat16;
+  options.quantizes_weights = !weights.empty();
+}
+
 Compiled compile(const Graph& source, const CompileOptions& options) {
   const Target target = find_target(options.target);
   const Graph graph = with_hooks(source, options.hooks);
-  const Module module = assemble(graph, optimize(graph, options), target, options.passes);
+  const Module module = assemble(graph, optimize(graph, options), target, options);
   const std::string code = build_library(module.kernels, target, options.progress);
   report(options, "packing weights");
   Image image = create_image(signature_of(graph, target, module), code, module.weights.size());
@@ -139,14 +148,13 @@ Compiled compile(const Graph& source, const CompileOptions& options) {
 }
 
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options) {
-  const Target target = find_target(options.target);
+  find_target(options.target);
   report(options, "reading");
   const onnx::ModelProto model = read(source);
   const Cache cache = Cache::from_environment();
-  const std::string key = cache.is_enabled() ? cache_key(model, import, target) : "";
+  const std::string key = cache.is_enabled() ? cache_key(model, import, options) : "";
   if (std::optional<Image> cached = cache.find(key)) return std::move(*cached);
-  Image image = at_source(
-      source, [&] { return compile(onnx::import_model(model, import), {options.target, options.progress}).image; });
+  Image image = at_source(source, [&] { return compile(onnx::import_model(model, import), options).image; });
   cache.store(key, image);
   return image;
 }
@@ -167,7 +175,7 @@ std::string show(const Graph& source, const CompileOptions& options, std::string
   const FusedGraph fused = optimize(graph, options);
   if (stage == "fused") return str(fused.program);
   return join(
-      assemble(graph, fused, target, options.passes).kernels,
+      assemble(graph, fused, target, options).kernels,
       [&](const Kernel& kernel) {
         if (stage == "loops") return str(kernel);
         return generate_code(lower(kernel, target), target, stage == "llvm" ? CodeFormat::Llvm : CodeFormat::Assembly);

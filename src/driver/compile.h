@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "graph/graph.h"
+#include "kernels/kernels.h"
 #include "onnx/import.h"
 #include "runtime/image.h"
 #include "schedule/schedule.h"
@@ -29,7 +30,12 @@ struct CompileOptions {
   std::vector<UserPass> passes;
   /// By tensor: a callback that gets it, writable, once it is computed.
   std::map<std::string, std::shared_ptr<const Callee>> hooks;
+  Precision precision = Precision::Float32;
+  bool quantizes_weights = false;  ///< Stores the constant factor of each large float32 matrix product as int8.
 };
+
+/// Sets the last two from the words that users give for them. An empty `weights` leaves them as they are.
+void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights);
 
 /// An ONNX model in a file, or in memory.
 struct OnnxSource {
@@ -44,7 +50,7 @@ struct Compiled {
 
 Compiled compile(const Graph& graph, const CompileOptions& options);
 
-/// Goes through the disk cache, so a second compile of the same file is a load. Uses no schedules, passes or hooks.
+/// Goes through the disk cache, so a second compile of the same file is a load. `options` has no user's code.
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options);
 
 /// The graph owns copies of its constants, so the files may change afterwards.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/codegen.h"
 #include "driver/library.h"
 #include "driver/user_passes.h"
 #include "ir/builder.h"
@@ -12,8 +13,8 @@ namespace {
 
 class HostWriter {
  public:
-  HostWriter(const FusedGraph& fused, const Target& target, const std::vector<UserPass>& passes)
-      : fused_(fused), target_(target), passes_(passes) {}
+  HostWriter(const FusedGraph& fused, const Target& target, const CompileOptions& options)
+      : fused_(fused), target_(target), options_(options) {}
 
   Module run(const Values& inputs) {
     Exprs sizes;
@@ -62,9 +63,8 @@ class HostWriter {
   /// Gives each call of a callback or C function its number among the model's externals, as a first argument.
   Kernel number_callees(const Kernel& kernel) {
     return with_body(kernel, rewrite_exprs(kernel.body, [&](const Expr& e) {
-                       if (!e->callee) return e;
-                       module_.cpu_features.insert(e->callee->features.begin(), e->callee->features.end());
-                       if (e->callee->kind == Callee::Kind::Intrinsic) return e;
+                       if (!e->callee || e->callee->kind == Callee::Kind::Intrinsic) return e;
+
                        Callees& callees = module_.callees;
                        const auto known = std::ranges::find(callees, e->callee);
                        Exprs args = {known - callees.begin()};
@@ -78,18 +78,22 @@ class HostWriter {
     const auto constant_of = [&](const Buffer& buffer) {
       return fused_.constants.contains(buffer) ? fused_.constants.at(buffer).get() : nullptr;
     };
-    const auto [implemented, preparations, tables, flops] = group.schedule
-                                                                ? implement(*group.schedule, constant_of, target_)
-                                                                : implement(group.kernel, constant_of, target_);
+    const auto [implemented, preparations, tables, flops] =
+        group.schedule ? implement(*group.schedule, constant_of, target_)
+                       : implement(group.kernel, constant_of, target_, options_.precision);
     for (const auto& [buffer, table] : tables)
       places_[buffer] = address(weights_, {module_.weights.add(std::make_shared<const Tensor>(table))});
     const Kernel kernel =
-        number_callees(group.is_hook ? implemented : run_user_passes(implemented, passes_, group.results));
+        number_callees(group.is_hook ? implemented : run_user_passes(implemented, options_.passes, group.results));
+    module_.cpu_features.merge(features_needed(kernel, target_));
+    Weights::Operands known;
     for (const Preparation& preparation : preparations) {
-      std::vector<Weights::Constant> operands;
-      for (const Buffer& buffer : preparation.kernel.buffers)
-        operands.push_back(buffer == preparation.result ? nullptr : fused_.constants.at(buffer));
-      places_[preparation.result] = address(weights_, {module_.weights.add(preparation, operands)});
+      for (const Buffer& buffer : preparation.kernel.buffers) {
+        if (constant_of(buffer)) known[buffer] = fused_.constants.at(buffer);
+      }
+      const int64_t offset = module_.weights.add(preparation, known);
+      known[preparation.result] = offset;
+      places_[preparation.result] = address(weights_, {offset});
     }
     Exprs args = kernel.scalars;
     for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(buffer));
@@ -225,7 +229,7 @@ class HostWriter {
 
   const FusedGraph& fused_;
   const Target& target_;
-  const std::vector<UserPass>& passes_;
+  const CompileOptions& options_;
   Buffer weights_ = make_buffer("weights", DType::U8, {0});  ///< Stands in until the size is known.
   std::unordered_map<Buffer, Expr> places_;
   int64_t segments_ = 0;
@@ -236,9 +240,8 @@ class HostWriter {
 
 }  // namespace
 
-Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target,
-                const std::vector<UserPass>& passes) {
-  return HostWriter(fused, target, passes).run(graph.inputs);
+Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target, const CompileOptions& options) {
+  return HostWriter(fused, target, options).run(graph.inputs);
 }
 
 }  // namespace treadle

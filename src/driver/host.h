@@ -18,6 +18,6 @@ struct Module {
 
 /// Implements each group, and writes the host program: it binds symbols, checks them, lays out the arena, and invokes
 /// the kernels. `fused` comes from `graph`, whose inputs say which dimension binds which symbol.
-Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target, const std::vector<UserPass>& passes);
+Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target, const CompileOptions& options);
 
 }  // namespace treadle

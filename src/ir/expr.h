@@ -31,6 +31,10 @@ enum class Op : uint8_t {
   And, Or, Xor, Shl, Shr,              // Shift counts are taken modulo the width.
   Eq, Ne, Lt, Le,
   Fma,
+  // (sum, a, b), all 32 bits wide: adds the products of the parts of a and b.
+  DotBytes,            // Four unsigned bytes by four signed ones.
+  DotBytesSaturating,  // The same, but the sum of each pair of products is clamped to int16.
+  DotBFloat16,         // Two by two. Subnormal numbers may count as zero.
   Select,      // (condition, a, b): may evaluate both.
   If,          // (condition, a, b): evaluates only the chosen one.
   // Vectors, which only lowering and the generators make.

@@ -26,6 +26,8 @@ constexpr Operator kOperators[] = {
     {Op::Erf, "erf", 1}, {Op::Sin, "sin", 1}, {Op::Cos, "cos", 1},
     {Op::TruncDiv, "trunc_div", 2}, {Op::TruncMod, "trunc_mod", 2}, {Op::Pow, "pow", 2},
     {Op::Min, "min", 2}, {Op::Max, "max", 2}, {Op::Fma, "fma", 3}, {Op::Select, "select", 3}, {Op::If, "if_else", 3},
+    {Op::DotBytes, "dot_bytes", 3}, {Op::DotBytesSaturating, "dot_bytes_saturating", 3},
+    {Op::DotBFloat16, "dot_bfloat16", 3},
     {Op::PopCount, "popcount", 1}, {Op::TrailingZeros, "trailing_zeros", 1},
     {Op::Shuffle, "shuffle", 0}, {Op::PackBits, "pack_bits", 1}, {Op::Compress, "compress", 2},
     {Op::ReduceAdd, "reduce_add", 1}, {Op::ReduceMul, "reduce_mul", 1},

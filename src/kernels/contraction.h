@@ -64,9 +64,4 @@ Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum);
 
 std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of);
 
-/// The cost model.
-Tiling choose_tiling(const Contraction& contraction, const Target& target);
-
-Implementation generate_contraction(const StagedKernel& group, const Contraction& contraction, const Tiling& tiling);
-
 }  // namespace treadle

@@ -1,43 +1,107 @@
+// The cost model of the contraction generator: which method, and which tiles.
+
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "arith/estimate.h"
-#include "kernels/contraction.h"
+#include "kernels/arithmetic.h"
 
 namespace treadle {
 namespace {
 
-/// Cycles for one step of a tile, on a core that starts two FMAs and two loads a cycle, finishes an FMA in four, and
-/// streams 32 bytes a cycle from L2.
-double step_cycles(int64_t rows, int64_t vectors, const Target& target) {
+/// An unknown number of rows is taken to be large, and a multiple of every tile.
+int64_t likely_rows(const Contraction& c) { return as_int(product(extents_of(c.rows))).value_or(840); }
+
+/// What a method asks of a tile.
+struct Demand {
+  int64_t group = 1;         ///< Elements of the depth in a step.
+  int64_t planes = 1;        ///< Vectors of the panel that a step reads for each of the tile's.
+  int64_t weight_bytes = 4;  ///< Of a lane of each.
+  int64_t spare = 1;         ///< Registers beside those and the sums.
+};
+
+Demand demand_of(const Contraction& c, Method method) {
+  switch (method) {
+    case Method::Plain: return {.weight_bytes = size_of((c.b_is_constant ? narrow_source(c.b) : c.b)->dtype)};
+    case Method::RoundedWeights: return {.weight_bytes = 2};
+    case Method::Paired: return {.group = 2, .planes = 2, .spare = 2};
+    case Method::BFloat16: return {.group = 2};
+    case Method::Bytes: return {.group = 4};
+    default: return {.group = 4, .planes = method == Method::SplitBytes ? 2 : 1, .spare = 3};
+  }
+}
+
+/// Cycles for one step of a tile, on a core that starts two multiplications and two loads a cycle, finishes an FMA in
+/// four, and streams 32 bytes a cycle from L2.
+double step_cycles(int64_t rows, int64_t vectors, Method method, const Demand& demand, const Target& target) {
   if (rows == 0) return 0;
-  const auto fmas = static_cast<double>(rows * vectors);
-  const auto loads = static_cast<double>(rows + vectors + 1);
-  const auto bytes = static_cast<double>(vectors * target.vector_bytes);
+  const bool is_paired = method == Method::Paired;
+  const int64_t per_row = is_paired ? std::max(vectors + plain_vectors(vectors), 2 * (vectors - plain_vectors(vectors)))
+                                    : vectors * demand.planes * (method >= Method::SaturatingBytes ? 2 : 1);
+  const auto loads = static_cast<double>((rows * (is_paired ? 2 : 1)) + (vectors * demand.planes) + 1);
+  const auto bytes = static_cast<double>(vectors * demand.planes * target.vector_bytes);
   // The last term breaks ties toward fewer loads.
-  return std::max({fmas / 2, loads / 2, 4.0, bytes / 32}) + (loads / 16);
+  return std::max({static_cast<double>(rows * per_row) / 2, loads / 2, is_paired ? 8.0 : 4.0, bytes / 32}) +
+         (loads / 16);
+}
+
+/// Whether hardly any weight is zero, or as good as zero. A structure of such weights can keep a large input from a
+/// small result, which only the plain sum respects.
+bool is_dense(const Contraction& c, const ConstantOf& constant_of) {
+  std::vector<Loop> features = c.batch;
+  features.push_back(c.column);
+  const auto matrix = as_constant_matrix(c.b, features, c.depth, constant_of);
+  if (!matrix || matrix->features.empty()) return false;
+  std::vector<double> sizes = matrix->sample();
+  if (!std::ranges::all_of(sizes, [](double w) { return std::isfinite(w); })) return false;
+  for (double& size : sizes) size = std::abs(size);
+  std::ranges::sort(sizes);
+  return sizes[sizes.size() / 32] * 4096 > sizes[sizes.size() * 31 / 32];
 }
 
 }  // namespace
 
-Tiling choose_tiling(const Contraction& contraction, const Target& target) {
-  const int64_t element = size_of(contraction.sums->dtype);
+Method choose_method(const Contraction& c, const ConstantOf& constant_of, const Target& target, Precision precision) {
+  if (as_byte_factor(c.a, c) && as_byte_factor(c.b, c)) {
+    if (target.has_byte_dots) return Method::Bytes;
+    if (!target.triple.starts_with("x86")) return Method::Plain;
+    return c.b_is_constant && constant_bytes(c, constant_of) ? Method::SaturatingBytes : Method::SplitBytes;
+  }
+  if (c.sums->dtype != DType::F32) return Method::Plain;
+  const bool may_round = precision == Precision::BFloat16;
+  const bool is_narrow = size_of(narrow_source(c.b)->dtype) < 4;
+  const auto is_rounded = [](const Expr& e) { return narrow_source(e)->dtype == DType::BF16; };
+  // With few rows, the time goes into reading the weights.
+  if (target.has_bfloat16_dots && likely_rows(c) >= 4 &&
+      ((may_round && size_of(narrow_source(c.b)->dtype) > 1) || (is_rounded(c.a) && is_rounded(c.b))))
+    return Method::BFloat16;
+  if (!c.b_is_constant || is_narrow) return Method::Plain;
+  if (may_round) return Method::RoundedWeights;
+  // Measured: below these sizes, recoding the rows and mending the sums cost what the tiles gain.
+  const bool is_large =
+      likely_rows(c) >= 20 && estimate(c.column.extent) >= 192 && estimate(product(extents_of(c.depth))) >= 128;
+  return target.has_separate_adders && is_large && is_dense(c, constant_of) ? Method::Paired : Method::Plain;
+}
+
+Tiling choose_tiling(const Contraction& contraction, Method method, const Target& target) {
+  const Demand demand = demand_of(contraction, method);
   const int64_t columns = estimate(contraction.column.extent);
   const int64_t depth = estimate(product(extents_of(contraction.depth)));
-  // An unknown number of rows is taken to be large, and a multiple of every tile.
-  const int64_t rows = as_int(product(extents_of(contraction.rows))).value_or(840);
+  const int64_t rows = likely_rows(contraction);
   // Each row needs a general register for its address, and x86 has few. Beyond 8 they spill.
   constexpr int64_t kMostRows = 8;
 
   Tiling best{.lanes = target.lanes(size_of(contraction.sums->dtype))};
   double least_cycles = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 4; ++vectors) {
-    // Beside the sums, registers hold a row of the panel and one broadcast element.
-    const int64_t fitting = (target.vector_registers - vectors - 1) / vectors;
+    const int64_t spare = demand.spare + (method == Method::Paired && vectors > 2 ? 2 : 0);
+    const int64_t fitting = (target.vector_registers - (vectors * demand.planes) - spare) / vectors;
     for (int64_t height = 1; height <= std::min({fitting, kMostRows, rows}); ++height) {
       const int64_t full_tiles = rows / height;
-      const double per_panel = (static_cast<double>(full_tiles) * step_cycles(height, vectors, target)) +
-                               step_cycles(rows % height, vectors, target);
+      const double per_panel =
+          (static_cast<double>(full_tiles) * step_cycles(height, vectors, method, demand, target)) +
+          step_cycles(rows % height, vectors, method, demand, target);
       const double cycles = per_panel * static_cast<double>(ceil_divide(columns, vectors * best.lanes));
       if (cycles >= least_cycles) continue;
       least_cycles = cycles;
@@ -47,10 +111,11 @@ Tiling choose_tiling(const Contraction& contraction, const Target& target) {
   }
 
   // This block of `b` and the next stay in L2 with room to spare: 768 steps of 64 floats, in 1 MiB.
-  best.block_depth = target.l2_bytes * 3 / 16 / (best.tile_columns() * element);
+  const int64_t step_bytes = demand.planes * demand.weight_bytes;
+  best.block_depth = target.l2_bytes * 3 / 16 / (best.tile_columns() * step_bytes);
   // If all of `b` stays in cache, short blocks of rows keep `a` and the result there too. If not, each pass over it
   // has to serve many rows.
-  const int64_t b_bytes = depth * columns * element;
+  const int64_t b_bytes = ceil_divide(depth, demand.group) * columns * step_bytes;
   best.block_tiles = (contraction.b_is_constant && b_bytes <= target.l2_bytes / 4 ? 96 : 288) / best.tile_rows;
   best.prefetch = contraction.b_is_constant && b_bytes > target.l2_bytes / 16;
   best.cached_bytes = target.l2_bytes / 2;

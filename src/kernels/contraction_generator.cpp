@@ -1,4 +1,5 @@
-// `b` is packed into panels as wide as a tile, in the order in which they are read; `a` is read where it lies.
+// `b` is packed into panels as wide as a tile, in the order in which they are read. `a` is read where it lies, unless
+// the arithmetic recodes it; it does that for a span of rows at a time.
 //
 //   parallel for each batch, block of rows and panel:
 //     for each block of the depth:
@@ -12,88 +13,57 @@
 #include "arith/facts.h"
 #include "ir/builder.h"
 #include "ir/visit.h"
-#include "kernels/contraction.h"
+#include "kernels/arithmetic.h"
+#include "kernels/depth_blocks.h"
 #include "kernels/tile.h"
 #include "kernels/vectors.h"
 
 namespace treadle {
 namespace {
 
-/// The depth loops, cut into blocks. One loop is cut into chunks; those outside it step from block to block, and those
-/// inside it run whole in each.
-class DepthBlocks {
- public:
-  DepthBlocks(const std::vector<Loop>& depth, int64_t block_depth) {
-    size_t cut = depth.size() - 1;
-    int64_t inner_steps = 1;
-    // A little over the limit is better than a second block.
-    const auto fits = [&](const Loop& loop) {
-      return as_int(loop.extent) && *as_int(loop.extent) * inner_steps <= block_depth * 5 / 4;
-    };
-    for (; cut > 0 && fits(depth[cut]); --cut) inner_steps *= depth[cut].extent->value.i;
-    outer_.assign(depth.begin(), depth.begin() + static_cast<ptrdiff_t>(cut));
-    inner_.assign(depth.begin() + static_cast<ptrdiff_t>(cut), depth.end());
-    const Expr& extent = inner_[0].extent;
-    const int64_t longest = std::max<int64_t>(block_depth / inner_steps, 1);
-    // An empty sum still takes one block, which makes it zero.
-    chunks_ = fits(inner_[0]) ? 1 : max(ceil_div(extent, longest), 1);
-    chunk_ = as_int(extent) ? ceil_div(extent, chunks_) : longest;
-    steps_ = chunk_->value.i * inner_steps;
-  }
-
-  Expr count() const { return product(extents_of(outer_)) * chunks_; }
-  /// The most steps in a block.
-  int64_t steps() const { return steps_; }
-
-  struct Block {
-    std::vector<Loop> loops;
-    Expr step;  ///< Counts the iterations of `loops`.
-    Substitution depth;
-  };
-
-  Block block(const Expr& index) const {
-    Exprs extents = extents_of(outer_);
-    extents.push_back(chunks_);
-    const Exprs at = delinearize(index, extents);
-    Block block{inner_, {}, Substitution(vars_of(outer_), at)};
-    const Expr first = is_int(chunks_, 1) ? 0 : at.back() * chunk_;
-    const Expr& whole = inner_[0].extent;
-    block.loops[0] = {variable("k"), is_int(whole % chunk_, 0) ? chunk_ : min(chunk_, whole - first),
-                      LoopMark::Reduction};
-    block.depth.set(inner_[0].var, first + block.loops[0].var);
-    block.step = linearize(vars_of(block.loops), extents_of(block.loops));
-    return block;
-  }
-
- private:
-  std::vector<Loop> outer_;
-  std::vector<Loop> inner_;
-  Expr chunk_;
-  Expr chunks_;
-  int64_t steps_ = 0;
-};
-
 class Generator {
  public:
-  Generator(const Contraction& contraction, const Tiling& tiling)
+  Generator(const Contraction& contraction, const Arithmetic& arithmetic, const Tiling& tiling)
       : c_(contraction),
+        m_(arithmetic),
         t_(tiling),
-        blocks_(c_.depth, tiling.block_depth),
+        blocks_(m_.depth, tiling.block_depth),
         dtype_(c_.sums->dtype),
         width_(tiling.tile_columns()),
+        step_size_(width_ * std::ssize(m_.b)),
         row_{variable("row"), Facts().simplify(product(extents_of(c_.rows)))},
         row_axes_(vars_of(c_.rows), delinearize(row_.var, extents_of(c_.rows))),
         batches_(product(extents_of(c_.batch))),
         panels_(ceil_div(c_.column.extent, width_)) {}
 
   Implementation run(const StagedKernel& group) {
-    Implementation result;
-    if (c_.b_is_constant) {
-      packed_ = make_buffer("packed", dtype_, {batches_, panels_, blocks_.count(), blocks_.steps() * width_});
-      const Stmt packing = simplify(b_.capture([&] { pack_all(); }));
-      result.preparations.push_back({make_kernel(group.name + ".pack", free_buffers(packing), packing), packed_});
+    Implementation result{.tables = m_.extra_steps};
+    const auto prepare = [&](const Buffer& buffer, const Stmt& code) {
+      const Stmt simple = simplify(code);
+      result.preparations.push_back(
+          {make_kernel(group.name + "." + buffer->name, free_buffers(simple), simple), buffer});
+    };
+    for (const auto& [buffer, code] : m_.of_columns) {
+      if (c_.b_is_constant) {
+        prepare(buffer, code);
+      } else {
+        b_.add(alloc(buffer));
+        b_.add(block({code}));
+      }
     }
-    result.kernel = kernel_for(group, b_.capture([&] { multiply(); }));
+    if (c_.b_is_constant) {
+      packed_ =
+          make_buffer("packed", m_.b[0]->dtype, {batches_, panels_, blocks_.count(), blocks_.steps() * step_size_});
+      prepare(packed_, b_.capture([&] { pack_all(); }));
+    }
+    const Expr tiles = b_.let("tiles", ceil_div(row_.extent, t_.tile_rows));
+    if (m_.recode_row) {
+      multiply_by_spans(tiles);
+    } else {
+      multiply(0, tiles);
+    }
+    result.kernel = kernel_for(group, b_.finish());
+    result.kernel.name = m_.name + result.kernel.name;
     return result;
   }
 
@@ -103,11 +73,12 @@ class Generator {
     Expr block_index;
     DepthBlocks::Block block;
     Buffer panel;
+    Expr panel_number;  ///< Among those of all batches.
     Expr tiles;
   };
 
   Buffer packed_block(const Expr& batch, const Expr& panel, const Expr& block) {
-    return b_.view("panel", dtype_, {blocks_.steps(), width_}, address(packed_, {batch, panel, block, 0}));
+    return b_.view("panel", packed_->dtype, {blocks_.steps(), step_size_}, address(packed_, {batch, panel, block, 0}));
   }
 
   /// Columns past the end are zero.
@@ -115,9 +86,11 @@ class Generator {
     b_.add(nest(block.loops, b_.capture([&] {
       b_.loop("j", width_, LoopKind::Vectorized, [&](const Expr& j) {
         const Expr column = panel * width_ + j;
-        const Expr value = Substitution(c_.column.var, column)(block.depth(c_.b));
         const Expr exists = is_int(c_.column.extent % width_, 0) ? true : column < c_.column.extent;
-        b_.store(destination, {block.step, j}, if_else(exists, value, number(dtype_, 0)));
+        for (int64_t plane = 0; plane < std::ssize(m_.b); ++plane) {
+          const Expr value = Substitution(c_.column.var, column)(block.depth(m_.b[plane]));
+          b_.store(destination, {block.step, j + plane * width_}, if_else(exists, value, number(value->dtype, 0)));
+        }
       });
     })));
   }
@@ -144,19 +117,42 @@ class Generator {
                   select(by_rows, ceil_div(least, threads) * threads, min(select(is_balanced, least, more), tiles)));
   }
 
-  void multiply() {
-    const Expr tiles = b_.let("tiles", ceil_div(row_.extent, t_.tile_rows));
+  /// A span gives each thread a block of rows, or as many more as stay in its cache once they are recoded.
+  void multiply_by_spans(const Expr& tiles) {
+    const Expr tile_bytes = max(batches_, 1) * m_.of_rows[0]->shape[1] * (4 * t_.tile_rows);
+    const Expr most = b_.let("most", max(t_.cached_bytes / 2 / tile_bytes, t_.block_tiles) * thread_count(b_));
+    const Expr spans = b_.let("spans", ceil_div(tiles, most));
+    const Expr height = b_.let("span_height", ceil_div(tiles, max(spans, 1)) * t_.tile_rows);
+    b_.add(let(m_.slots, batches_ * height));
+    for (const Buffer& buffer : m_.of_rows) b_.add(alloc(buffer));
+    b_.loop("span", spans, LoopMark::Serial, [&](const Expr& span) {
+      const Expr first = b_.let("first_tile", span * tiles / spans);
+      const Expr count = b_.let("span_tiles", (span + 1) * tiles / spans - first);
+      const Expr first_row = b_.let("span_start", first * t_.tile_rows);
+      const Expr rows = b_.let("span_rows", min(count * t_.tile_rows, row_.extent - first_row));
+      row_axes_.set(m_.slot, batch_number(c_) * height + row_.var - first_row);
+      b_.parallel("slot", batches_ * rows, grain_for(m_.of_rows[0]->shape[1] * 4), [&](const Expr& index) {
+        enter(b_, c_.batch, index / rows);
+        b_.add(let(row_.var, first_row + (is_int(batches_, 1) ? index : index % rows)));
+        b_.add(simplify(row_axes_(m_.recode_row), Facts().inside({&row_, 1})));
+      });
+      multiply(first, count);
+    });
+  }
+
+  void multiply(const Expr& first, const Expr& tiles) {
     const Expr row_blocks = count_row_blocks(tiles);
     const Loop task{variable("task"), batches_ * row_blocks * panels_, LoopMark::Independent, LoopKind::Parallel};
     // A multiply-add in a tile costs about a quarter of an operation in other vector code.
-    const Expr work = row_.extent / max(row_blocks, 1) * (width_ / 4 + 1) * product(extents_of(c_.depth));
+    const Expr work = min(row_.extent, tiles * t_.tile_rows) / max(row_blocks, 1) * (step_size_ / 4 + 1) *
+                      product(extents_of(m_.depth));
     b_.loop(
         task,
         [&] {
           // Between blocks of the depth, the sums of all the task's tiles wait in memory.
           const bool has_one_block = is_int(blocks_.count(), 1);
           const Buffer sums = b_.alloc("sums", dtype_, {has_one_block ? 1 : t_.block_tiles, t_.tile_rows, width_});
-          const Buffer own_panel = packed_ ? nullptr : b_.alloc("panel", dtype_, {blocks_.steps(), width_});
+          const Buffer own_panel = packed_ ? nullptr : b_.alloc("panel", m_.b[0]->dtype, {blocks_.steps(), step_size_});
           const Exprs at = delinearize(task.var, {batches_, row_blocks, panels_});
           const Expr batch = b_.let("batch", is_int(batches_, 1) ? 0 : at[0]);
           const Expr row_block = b_.let("row_block", at[1]);
@@ -166,10 +162,10 @@ class Generator {
           enter(b_, c_.batch, batch);
           b_.loop("block", blocks_.count(), LoopMark::Serial, [&](const Expr& index) {
             const Pass pass{index, blocks_.block(index), packed_ ? packed_block(batch, panel, index) : own_panel,
-                            own_tiles};
+                            batch * panels_ + panel, own_tiles};
             if (own_panel) pack(own_panel, panel, pass.block);
             b_.loop("tile", own_tiles, LoopKind::Plain, [&](const Expr& tile) {
-              const Expr first_row = b_.let("first_row", (first_tile + tile) * t_.tile_rows);
+              const Expr first_row = b_.let("first_row", (first + first_tile + tile) * t_.tile_rows);
               const Expr height =
                   b_.let("height", is_int(row_.extent % t_.tile_rows, 0) ? t_.tile_rows
                                                                          : min(row_.extent - first_row, t_.tile_rows));
@@ -224,13 +220,13 @@ class Generator {
     b_.when(tile.height > next, multiply_and_keep, [&] { multiply_by_height(pass, tile, heights.subspan(1)); });
   }
 
-  /// `a` for one row, with the part of each address that the depth does not change worked out here.
-  Expr row_of_a(const Pass& pass, const Expr& row) {
+  /// What a step reads of one row, with the part of each address that the depth does not change worked out here.
+  Exprs row_of_a(const Pass& pass, const Expr& row) {
     Facts facts = Facts().inside(c_.batch).inside(c_.rows).inside(pass.block.loops);
     facts.enter(row_);
     facts.enter({pass.block_index, blocks_.count()});
     const Substitution at_row(row_.var, b_.let("row", row));
-    return at_row(rewrite(pass.block.depth(row_axes_(c_.a)), [&](const Expr& e) {
+    const auto hoist = [&](const Expr& e) {
       if (e->op != Op::Load) return e;
       const Polynomial offset(facts.simplify(offset_in(e->buffer, e->args)));
       Polynomial fixed;
@@ -241,23 +237,54 @@ class Generator {
       const Buffer flat =
           b_.view("a", e->dtype, {product(e->buffer->shape)}, address(e->buffer, Exprs(e->args.size(), 0)));
       return load(flat, {b_.let("start", at_row(fixed.expr())) + (offset - fixed).expr()});
-    }));
+    };
+    Exprs reads;
+    for (const Expr& a : m_.a) {
+      const Expr read = pass.block.depth(row_axes_(a));
+      // Recoded rows lie a fixed distance apart, so one register addresses them all.
+      reads.push_back(m_.recode_row ? Substitution(row_.var, row)(read) : at_row(rewrite(read, hoist)));
+    }
+    return reads;
   }
 
   /// Calls `body` with the position of each sum of a tile, unrolled into vectors.
   void for_each_sum(int64_t height, const std::function<void(int64_t, const Expr&)>& body) {
     for (int64_t i = 0; i < height; ++i) {
-      b_.loop("vector", t_.tile_vectors, LoopKind::Unrolled, [&](const Expr& vector) {
-        b_.loop("lane", t_.lanes, LoopKind::Vectorized, [&](const Expr& lane) { body(i, vector * t_.lanes + lane); });
-      });
+      for (int64_t vector = 0; vector < t_.tile_vectors; ++vector)
+        b_.loop("lane", t_.lanes, LoopKind::Vectorized, [&](const Expr& lane) { body(i, lane + vector * t_.lanes); });
     }
+  }
+
+  /// `weight` reads the step's row of the panel.
+  void take_step(const Buffer& held, const std::vector<Exprs>& rows, const std::function<Expr(const Expr&)>& weight) {
+    int64_t count = 0;
+    for_each_sum(std::ssize(rows), [&](int64_t i, const Expr& j) {
+      Exprs weights;
+      for (int64_t plane = 0; plane < std::ssize(m_.b); ++plane) weights.push_back(weight(j + plane * width_));
+      b_.store(held, {i, j}, m_.step(load(held, {i, j}), rows[i], weights, count++ % t_.tile_vectors));
+    });
+  }
+
+  void take_extra_steps(const Pass& pass, const Buffer& held, const Exprs& rows) {
+    const auto table = [&](size_t number, const Expr& index) { return load(m_.extra_steps[number].first, {index}); };
+    const auto start = [&](const Expr& panel) { return b_.index("start", cast(DType::I64, table(0, panel))); };
+    const Expr first = start(pass.panel_number);
+    b_.range("extra", first, start(pass.panel_number + 1), [&](const Expr& entry) {
+      const Expr step = b_.index("step", cast(DType::I64, table(1, entry)));
+      std::vector<Exprs> reads;
+      for (const Expr& row : rows)
+        reads.push_back({Substitution({row_.var, m_.depth[0].var}, {row, step})(row_axes_(m_.a[0]))});
+      take_step(held, reads, [&](const Expr& j) { return table(2, entry * width_ + j); });
+    });
   }
 
   /// Rows from `sure_rows` on may lie past the end. They repeat the last row, and are never used.
   Buffer multiply_tile(const Pass& pass, const Tile& tile, int64_t height, int64_t sure_rows) {
     Exprs rows;
+    std::vector<Exprs> reads;
     for (int64_t i = 0; i < height; ++i) {
-      rows.push_back(row_of_a(pass, i < sure_rows ? tile.first_row + i : min(tile.first_row + i, row_.extent - 1)));
+      rows.push_back(i < sure_rows ? tile.first_row + i : b_.let("last", min(tile.first_row + i, row_.extent - 1)));
+      reads.push_back(row_of_a(pass, rows.back()));
     }
     Buffer held = b_.alloc("held", dtype_, {height, width_});
     b_.when(
@@ -266,25 +293,25 @@ class Generator {
         [&] {
           for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, load(tile.sums, {i, j})); });
         });
+    if (!m_.extra_steps.empty()) b_.when(eq(pass.block_index, 0), [&] { take_extra_steps(pass, held, rows); });
 
     // The next block follows this one in memory. Spreading its prefetch evenly over all the tiles hides its latency;
     // a burst would stall on the few misses that a core can have in flight.
-    const int64_t line = kCacheLine / size_of(dtype_);
-    const Expr pace = b_.let("pace", min(ceil_div(width_, pass.tiles), line));
-    const Buffer ahead = b_.view("ahead", dtype_, {blocks_.steps() * line},
+    const int64_t line = kCacheLine / size_of(pass.panel->dtype);
+    const Expr pace = b_.let("pace", min(ceil_div(step_size_, pass.tiles), line));
+    const Buffer ahead = b_.view("ahead", pass.panel->dtype, {blocks_.steps() * line},
                                  address(pass.panel, {blocks_.steps(), tile.index * blocks_.steps() * pace}));
+    const Expr fetched = b_.cell("fetched", 0);
     b_.add(nest(pass.block.loops, b_.capture([&] {
-      const Expr& step = pass.block.step;
-      if (t_.prefetch) prefetch(b_, address(ahead, {step * pace}));
-      for_each_sum(height, [&](int64_t i, const Expr& j) {
-        b_.store(held, {i, j}, fma(rows[i], load(pass.panel, {step, j}), load(held, {i, j})));
-      });
+      if (t_.prefetch) prefetch(b_, address(ahead, {fetched}));
+      b_.set(fetched, fetched + pace);
+      take_step(held, reads, [&](const Expr& j) { return load(pass.panel, {pass.block.step, j}); });
     })));
     return held;
   }
 
   Stmt epilogue_at(const Expr& sum, const Expr& column) const {
-    return Substitution(c_.column.var, column)(row_axes_(with_sum(c_.epilogue, c_.sums, sum)));
+    return Substitution(c_.column.var, column)(row_axes_(with_sum(m_.epilogue, c_.sums, sum)));
   }
 
   void finish_whole(const Tile& tile, const Buffer& held, const Expr& panel) {
@@ -322,11 +349,13 @@ class Generator {
   }
 
   const Contraction& c_;
+  const Arithmetic& m_;
   const Tiling& t_;
   DepthBlocks blocks_;
   DType dtype_;
   int64_t width_;
-  Loop row_;  ///< All the row loops as one.
+  int64_t step_size_;  ///< The elements of a panel that a step reads.
+  Loop row_;           ///< All the row loops as one.
   Substitution row_axes_;
   Expr batches_;
   Expr panels_;
@@ -336,8 +365,9 @@ class Generator {
 
 }  // namespace
 
-Implementation generate_contraction(const StagedKernel& group, const Contraction& contraction, const Tiling& tiling) {
-  return Generator(contraction, tiling).run(group);
+Implementation generate_contraction(const StagedKernel& group, const Contraction& c, const Arithmetic& arithmetic,
+                                    const Tiling& tiling) {
+  return Generator(c, arithmetic, tiling).run(group);
 }
 
 }  // namespace treadle

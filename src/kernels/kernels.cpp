@@ -4,7 +4,7 @@
 
 #include "arith/facts.h"
 #include "ir/visit.h"
-#include "kernels/contraction.h"
+#include "kernels/arithmetic.h"
 #include "kernels/routines.h"
 #include "kernels/vectors.h"
 #include "ops/attention.h"
@@ -36,13 +36,16 @@ Kernel kernel_for(const StagedKernel& group, const Stmt& body) {
   return make_kernel(group.name, free_buffers(simple), simple, group.attributes);
 }
 
-Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target) {
+Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target,
+                         Precision precision) {
   if (const auto& routine = group.stages[0].routine; routine && routine->kind != Routine::Kind::SparseProduct)
     return {generate_routine(group, target)};
   if (auto sparse = generate_sparse_product(group, constant_of, target)) return std::move(*sparse);
   if (auto winograd = generate_winograd(group, constant_of, target)) return std::move(*winograd);
   if (const auto contraction = match_contraction(group, constant_of)) {
-    return generate_contraction(group, *contraction, choose_tiling(*contraction, target));
+    const Method method = choose_method(*contraction, constant_of, target, precision);
+    const Tiling tiling = choose_tiling(*contraction, method, target);
+    return generate_contraction(group, *contraction, arithmetic_of(*contraction, method, tiling, constant_of), tiling);
   }
   if (auto window = generate_window(group, target)) return {std::move(*window), {}};
   if (auto transpose = generate_transpose(group, target)) return {std::move(*transpose), {}};

@@ -8,7 +8,7 @@
 
 namespace treadle {
 
-/// A kernel that runs once, at compile time, and fills `result` from constants.
+/// A kernel that runs once, at compile time, and fills `result` from constants and earlier preparations.
 struct Preparation {
   Kernel kernel;
   Buffer result;
@@ -29,8 +29,12 @@ using ConstantOf = std::function<const Tensor*(const Buffer&)>;
 /// A kernel for the group, over the buffers that `body` uses.
 Kernel kernel_for(const StagedKernel& group, const Stmt& body);
 
+/// What the factors of a float32 contraction may be rounded to. Its sums stay float32.
+enum class Precision : uint8_t { Float32, BFloat16 };
+
 /// Uses a generator if one matches the group, else the default schedule.
-Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target);
+Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target,
+                         Precision precision);
 
 /// Completes a user's schedule. A stage that it left alone gets the default one, or if that reads only constants,
 /// becomes a preparation.

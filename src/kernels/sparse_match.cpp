@@ -7,6 +7,7 @@
 #include "arith/facts.h"
 #include "ir/interpreter.h"
 #include "ir/visit.h"
+#include "kernels/constant_matrix.h"
 #include "kernels/contraction.h"
 #include "kernels/sparse.h"
 
@@ -71,38 +72,20 @@ std::optional<KnownRows> read_rows(const SparseProduct& p, const BlockRows& matr
 }
 
 /// The elements of a constant factor that are not zero, unless a sample shows that most are.
-std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read, const Tensor& tensor) {
-  const Expr offset = offset_in(read->buffer, read->args);
-  const auto stride = [&](const Loop& loop) { return as_int(linear_coefficient(offset, loop.var).value_or(Expr())); };
-  std::vector<Loop> loops = p.depth;
-  loops.push_back(p.feature);
-  const auto origin = as_int(Facts().simplify(Substitution(vars_of(loops), Exprs(loops.size(), 0))(offset)));
-  if (!origin || !std::ranges::all_of(loops, [&](const Loop& loop) { return stride(loop).has_value(); }))
-    return std::nullopt;
-  std::vector<int64_t> columns = {*origin};
-  for (const Loop& loop : p.depth) {
-    std::vector<int64_t> next;
-    for (int64_t step = *stride(loop); int64_t start : columns) {
-      for (int64_t i = 0; i < loop.extent->value.i; ++i) next.push_back(start + (i * step));
-    }
-    columns = std::move(next);
-  }
-  const int64_t height = *as_int(p.feature.extent);
-  const int64_t width = std::ssize(columns);
-  const int64_t row_step = *stride(p.feature);
-  const auto weight = [&](int64_t row, int64_t column) { return tensor.get((row * row_step) + columns[column]).f; };
-
-  constexpr int64_t kSamples = 512;
-  int64_t zeros = 0;
-  for (int64_t i = 0; i < kSamples; ++i) zeros += weight(i * height / kSamples, i * 7919 % width) == 0;
-  if (zeros * 3 < kSamples || height * width >= kLargestTable) return std::nullopt;
+std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read, const ConstantOf& constant_of) {
+  const auto matrix = as_constant_matrix(read, {p.feature}, p.depth, constant_of);
+  if (!matrix) return std::nullopt;
+  const int64_t height = std::ssize(matrix->features);
+  const int64_t width = std::ssize(matrix->depths);
+  const std::vector<double> sample = matrix->sample();
+  if (std::ranges::count(sample, 0) * 3 < std::ssize(sample) || height * width >= kLargestTable) return std::nullopt;
 
   KnownRows rows(height);
   constexpr int64_t kBand = 16;  // Whichever way the matrix lies, a band of rows reads whole cache lines.
   for (int64_t band = 0; band < height; band += kBand) {
     for (int64_t column = 0; column < width; ++column) {
       for (int64_t row = band; row < std::min(band + kBand, height); ++row) {
-        if (const double value = weight(row, column); value != 0) rows[row].push_back({column, value});
+        if (const double value = matrix->at(row, column).f; value != 0) rows[row].push_back({column, value});
       }
     }
   }
@@ -202,7 +185,7 @@ std::optional<Implementation> by_pruned_constant(const StagedKernel& group, cons
     std::erase_if(own, [&](const Expr& var) { return !uses(read, var); });
     if (read->op != Op::Load || !constant_of(read->buffer) || own.size() != 1 || uses(dense, own[0])) continue;
     const SparseProduct product = product_by(sum, own[0], sum.depth, dense);
-    const auto rows = can_specialize(product) ? find_nonzeros(product, read, *constant_of(read->buffer)) : std::nullopt;
+    const auto rows = can_specialize(product) ? find_nonzeros(product, read, constant_of) : std::nullopt;
     if (!rows) continue;
     const auto [height, share] = choose_block_height(product, *rows, true, target);
     if (share < kWorthSkippingZeros) return Writer(product, target).run(group, nullptr, &*rows, height);

@@ -46,7 +46,7 @@ struct Signature {
   /// Inputs of the source model that have a default value, which was compiled in as a constant.
   std::vector<std::string> defaulted_inputs;
   std::vector<External> externals;
-  std::vector<std::string> cpu_features;  ///< What a user's intrinsics need beyond the target, by LLVM's names.
+  std::vector<std::string> cpu_features;  ///< What the code needs beyond the target, by LLVM's names.
 };
 
 /// As "(batch, 3, 224, 224)".

@@ -20,11 +20,54 @@ std::vector<Target> named_targets() {
           {"aarch64-linux", "aarch64-unknown-linux-gnu", "generic", 16, 32, 512 << 10}};
 }
 
-Target native_target() {
+struct Extension {
+  std::string_view name;
+  std::string_view target;
+  bool Target::* gives;
+};
+
+constexpr Extension kExtensions[] = {{"avx512vnni", "x86-64-v4", &Target::has_byte_dots},
+                                     {"avx512bf16", "x86-64-v4", &Target::has_bfloat16_dots},
+                                     {"avxvnni", "x86-64-v3", &Target::has_byte_dots}};
+
+void extend(Target& target, std::string_view name) {
+  if (name == "_wide") {
+    target.vector_bytes = 64;
+    target.vector_registers = 32;
+  } else if (name == "_dots") {
+    target.has_byte_dots = target.has_bfloat16_dots = true;
+  } else if (name == "_adders") {
+    target.has_separate_adders = true;
+  } else {
+    const Extension* found = std::ranges::find(kExtensions, name, &Extension::name);
+    if (found == std::end(kExtensions) || found->target != target.name) {
+      fail("{} has no extension {}; the extensions are {}", target.name, quote(name),
+           join(kExtensions, [](const Extension& e) { return fmt::format("{}+{}", e.target, e.name); }));
+    }
+    target.extensions.emplace(name);
+    target.*found->gives = true;
+  }
+}
+
+/// AMD's cores have them from Zen 3 on. Its predecessors, which lack VAES, share a port between the two.
+bool host_has_separate_adders() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && host_has_feature("vaes");
+#else
+  return false;
+#endif
+}
+
+Target detect_target() {
   for (Target& target : named_targets()) {
     if (!host_can_run(target.name)) continue;
     if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = std::max<int64_t>(l2, 256 << 10);
     target.l1_bytes = std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), target.l1_bytes);
+    target.has_separate_adders = host_has_separate_adders();
+    for (const Extension& extension : kExtensions) {
+      if (extension.target == target.name && host_has_feature(std::string(extension.name)))
+        extend(target, extension.name);
+    }
     return target;
   }
   fail("this CPU is not supported: Treadle needs x86-64 with AVX2 and FMA, or AArch64");
@@ -62,12 +105,25 @@ bool host_has_feature(std::string feature) {
 }
 
 Target find_target(std::string_view name) {
-  if (name == "native") return native_target();
+  if (const size_t plus = name.rfind('+'); plus != std::string_view::npos) {
+    Target target = find_target(name.substr(0, plus));
+    extend(target, name.substr(plus + 1));
+    return target;
+  }
+  if (name == "native") {
+    static const Target native = detect_target();
+    return native;
+  }
   const std::vector<Target> targets = named_targets();
   const auto found = std::ranges::find(targets, name, &Target::name);
   if (found != targets.end()) return *found;
   fail("unknown target {}; the targets are native, {}", quote(name),
        join(targets, [](const Target& target) { return target.name; }));
+}
+
+std::string str(const Target& t) {
+  return fmt::format("{} ({}) {} {} {} {} {} {} {}", t.name, join(t.extensions), t.vector_bytes, t.vector_registers,
+                     t.l1_bytes, t.l2_bytes, t.has_byte_dots, t.has_bfloat16_dots, t.has_separate_adders);
 }
 
 }  // namespace treadle

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,11 @@ struct Target {
   int vector_registers = 0;
   int64_t l2_bytes = 0;  ///< Per core.
   int64_t l1_bytes = 32 << 10;
+  /// Instructions beyond `cpu`, by LLVM's names. A compiled model needs only those that it uses.
+  std::set<std::string> extensions;
+  bool has_byte_dots = false;
+  bool has_bfloat16_dots = false;
+  bool has_separate_adders = false;  ///< Additions of floats run beside FMAs, in units of their own.
 
   /// Lanes of a vector of 32-bit elements.
   int lanes() const { return vector_bytes / 4; }
@@ -22,8 +28,13 @@ struct Target {
   int lanes(int element_bytes) const { return vector_bytes / (element_bytes > 4 ? element_bytes : 4); }
 };
 
-/// An unknown name is an `Error` that lists the known ones.
+/// A name, and any extensions, each after a "+". An unknown one is an `Error` that lists the known ones.
+///
+/// Three private extensions let tests run other CPUs' kernels in this one's instructions: `_wide` has AVX-512's
+/// registers, `_dots` both dot products, and `_adders` separate adders.
 Target find_target(std::string_view name);
+/// Everything in it that generated code depends on.
+std::string str(const Target& target);
 
 /// Whether this machine can run code compiled for the named target.
 bool host_can_run(std::string_view name);
