@@ -75,7 +75,7 @@ def openvino(job: Job) -> Callable[[], Call]:
             "INFERENCE_PRECISION_HINT": "f32",
             "PERFORMANCE_HINT": "LATENCY",
         }
-        request = core.compile_model(model, "CPU", options).create_infer_request()
+        request = core.compile_model(model, "CPU", options | job.options).create_infer_request()
         return lambda: list(request.infer(job.feeds, share_inputs=True, share_outputs=True).values())
 
     return prepare

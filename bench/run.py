@@ -14,6 +14,7 @@ from pathlib import Path
 SECTIONS = {
     "suite": "suite",
     "tuned": "suite",
+    "precision": "precision",
     "irregular": "irregular",
     "scaling": "irregular",
     "matmul": "single_kernels",

@@ -63,7 +63,7 @@ NB_MODULE(_compiler, m) {
       nb::init<std::map<std::string, int64_t>, std::map<std::string, std::vector<int64_t>>>());
   nb::class_<CompileOptions>(m, "Options")
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
-           "precision"_a, "weights"_a);
+           "precision"_a = "float32", "weights"_a = "");
 
   using Names = std::vector<std::string>;
   nb::class_<OnnxSource>(m, "OnnxSource")

@@ -34,13 +34,21 @@ void require_all_scheduled(std::set<std::string> wanted, const std::vector<std::
 
 FusedGraph optimize(Graph graph, const CompileOptions& options) {
   report(options, "folding constants");
+  // A schedule sees the ops as they were written.
+  const bool finds_patterns = !options.schedule;
+  if (finds_patterns) graph = find_quantized_products(std::move(graph));
   graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   graph = fold_constants(std::move(graph), evaluate_jobs);
+  if (finds_patterns) graph = merge_projections(find_attention(std::move(graph)));
+  if (options.quantizes_weights) graph = find_quantized_products(quantize_weights(std::move(graph)));
+  graph = fold_constants(std::move(graph), evaluate_jobs);
   report(options, "fusing");
-  // A schedule sees the ops as they were written.
-  if (!options.schedule) graph = find_attention(std::move(graph));
   FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
-  if (!options.schedule) return fused;
+  if (!options.schedule) {
+    // A user's pass is promised the results of each kernel.
+    if (options.passes.empty()) fused.program = block_layers(std::move(fused.program), find_target(options.target));
+    return fused;
+  }
   std::vector<std::string> stages;
   fused.program = apply_schedules(std::move(fused.program), [&](Schedule& schedule) {
     for (const Stage& stage : schedule.kernel().stages) stages.push_back(stage.name);

@@ -80,20 +80,18 @@ class HostWriter {
     };
     const auto [implemented, preparations, tables, flops] =
         group.schedule ? implement(*group.schedule, constant_of, target_)
+        : group.bands  ? implement(*group.bands, constant_of, target_, options_.precision)
                        : implement(group.kernel, constant_of, target_, options_.precision);
     for (const auto& [buffer, table] : tables)
       places_[buffer] = address(weights_, {module_.weights.add(std::make_shared<const Tensor>(table))});
     const Kernel kernel =
         number_callees(group.is_hook ? implemented : run_user_passes(implemented, options_.passes, group.results));
     module_.cpu_features.merge(features_needed(kernel, target_));
-    Weights::Operands known;
     for (const Preparation& preparation : preparations) {
-      for (const Buffer& buffer : preparation.kernel.buffers) {
-        if (constant_of(buffer)) known[buffer] = fused_.constants.at(buffer);
-      }
-      const int64_t offset = module_.weights.add(preparation, known);
-      known[preparation.result] = offset;
-      places_[preparation.result] = address(weights_, {offset});
+      std::vector<Weights::Constant> operands;
+      for (const Buffer& buffer : preparation.kernel.buffers)
+        operands.push_back(buffer == preparation.result ? nullptr : fused_.constants.at(buffer));
+      places_[preparation.result] = address(weights_, {module_.weights.add(preparation, operands)});
     }
     Exprs args = kernel.scalars;
     for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(buffer));
@@ -219,9 +217,14 @@ class HostWriter {
     for (size_t i = 0; i < program.steps.size(); ++i) {
       if (segment != segments.end() && segment->first_step == i) allocate(*segment++, turn);
       const auto* group = std::get_if<Group>(&program.steps[i]);
-      for (size_t number = 0; is_main && group && number < program.outputs.size(); ++number) {
-        if (std::ranges::count(group->results, program.outputs[number]) > 0)
-          allocate_output(number, program.outputs[number]);
+      for (const Buffer& result : group ? group->results : std::vector<Buffer>()) {
+        const Buffer& owner = program.owner_of(result);
+        const auto output = std::ranges::find(program.outputs, owner);
+        if (is_main && output != program.outputs.end() && !places_.contains(owner))
+          allocate_output(output - program.outputs.begin(), owner);
+        if (owner == result) continue;
+        const Buffer whole = b_.view(owner->name, owner->dtype, {product(owner->shape)}, places_.at(owner));
+        places_[result] = b_.let(result->name, address(whole, {program.placements.at(result).offset}));
       }
       std::visit([&](const auto& step) { write(step); }, program.steps[i]);
     }

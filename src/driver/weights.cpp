@@ -19,28 +19,22 @@ int64_t Weights::add(Entry entry, int64_t bytes) {
 
 int64_t Weights::add(const Constant& constant) { return add({.operands = {constant}}, constant->bytes.size()); }
 
-int64_t Weights::add(const Preparation& preparation, const Operands& operands) {
+int64_t Weights::add(const Preparation& preparation, const std::vector<Constant>& operands) {
   const Buffer& result = preparation.result;
-  Entry entry{.kernel = preparation.kernel};
-  for (const Buffer& buffer : preparation.kernel.buffers)
-    entry.operands.push_back(buffer == result ? Operand() : operands.at(buffer));
-  return add(std::move(entry), product(result->shape)->value.i * size_of(result->dtype));
+  return add({.kernel = preparation.kernel, .operands = operands},
+             product(result->shape)->value.i * size_of(result->dtype));
 }
 
 void Weights::fill(char* destination, const Evaluator& evaluate) const {
   std::vector<Job> jobs;
   for (const Entry& entry : entries_) {
     if (!entry.kernel) {
-      std::ranges::copy(std::get<Constant>(entry.operands[0])->bytes.view(), destination + entry.offset);
+      std::ranges::copy(entry.operands[0]->bytes.view(), destination + entry.offset);
       continue;
     }
     Job& job = jobs.emplace_back(Job{*entry.kernel, {}});
-    for (const Operand& operand : entry.operands) {
-      const auto* constant = std::get_if<Constant>(&operand);
-      job.memory.push_back(!constant   ? destination + std::get<int64_t>(operand)
-                           : *constant ? (*constant)->bytes.data()
-                                       : destination + entry.offset);
-    }
+    for (const Constant& operand : entry.operands)
+      job.memory.push_back(operand ? operand->bytes.data() : destination + entry.offset);
   }
   evaluate(jobs);
 }

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <map>
-#include <unordered_map>
-#include <variant>
 
 #include "kernels/kernels.h"
 #include "transform/fold.h"
@@ -13,13 +11,11 @@ namespace treadle {
 class Weights {
  public:
   using Constant = std::shared_ptr<const Tensor>;
-  /// A constant, or the offset of what an earlier preparation made.
-  using Operand = std::variant<Constant, int64_t>;
-  using Operands = std::unordered_map<Buffer, Operand>;
 
   /// Each returns an offset in bytes. Equal requests share one.
   int64_t add(const Constant& constant);
-  int64_t add(const Preparation& preparation, const Operands& operands);
+  /// `operands` has an entry for each of the kernel's buffers: null for the result.
+  int64_t add(const Preparation& preparation, const std::vector<Constant>& operands);
 
   int64_t size() const { return size_; }
   void fill(char* destination, const Evaluator& evaluate) const;
@@ -27,14 +23,14 @@ class Weights {
  private:
   struct Entry {
     int64_t offset = 0;
-    std::optional<Kernel> kernel;   ///< Without one, the entry is its only operand.
-    std::vector<Operand> operands;  ///< A null constant stands for the result.
+    std::optional<Kernel> kernel;  ///< Without one, the entry is its only operand.
+    std::vector<Constant> operands;
   };
 
   int64_t add(Entry entry, int64_t bytes);
 
   std::vector<Entry> entries_;
-  std::map<std::pair<std::string, std::vector<Operand>>, int64_t> offsets_;
+  std::map<std::pair<std::string, std::vector<Constant>>, int64_t> offsets_;
   int64_t size_ = 0;
 };
 

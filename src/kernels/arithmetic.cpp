@@ -14,30 +14,30 @@ namespace {
 Expr depth_of(const Contraction& c) { return Facts().simplify(product(extents_of(c.depth))); }
 
 Expr padded_bytes(const Contraction& c, DType dtype) {
-  return max(ceil_div(depth_of(c) * size_of(dtype), kRowUnit), 1) * kRowUnit;
+  return max(ceil_div(depth_of(c) * size_of(dtype), kCacheLine), 1) * kCacheLine;
 }
 
 Arithmetic plain_arithmetic(const Contraction& c, const Expr& factor) {
   const Expr stored = c.b_is_constant ? narrow_source(factor) : factor;
   return {.depth = c.depth,
-          .a = {c.a},
+          .a = c.a,
           .b = {stored},
           .step =
-              [=](const Expr& sum, const Exprs& a, const Exprs& b, int64_t) {
-                return fma(a[0], rewrite(factor, [&](const Expr& e) { return e.is(stored) ? b[0] : e; }), sum);
+              [=](const Expr& sum, const Expr& a, const Exprs& b) {
+                return fma(a, rewrite(factor, [&](const Expr& e) { return e.is(stored) ? b[0] : e; }), sum);
               },
           .epilogue = c.epilogue};
 }
 
 Arithmetic bfloat16_arithmetic(const Contraction& c, const Tiling& tiling) {
   Arithmetic m{.name = "bfloat16_", .epilogue = c.epilogue};
-  const auto word = add_rows(m, c, DType::BF16, 2);
+  add_rows(m, c, DType::BF16);
   const Expr& k = m.depth[0].var;
   const Expr rounded = cast(DType::BF16, c.b);
-  m.a = {word(k)};
+
   m.b = {word_of({at_depth(c, rounded, k * 2), at_depth(c, rounded, k * 2 + 1)})};
-  m.step = [](const Expr& sum, const Exprs& a, const Exprs& b, int64_t) {
-    return apply(Op::DotBFloat16, {sum, bitcast(DType::F32, a[0]), bitcast(DType::F32, b[0])});
+  m.step = [](const Expr& sum, const Expr& a, const Exprs& b) {
+    return apply(Op::DotBFloat16, {sum, bitcast(DType::F32, a), bitcast(DType::F32, b[0])});
   };
   Builder b;
   fill_row(b, view_row(b, m, c, DType::BF16), c, cast(DType::BF16, c.a), tiling);
@@ -51,7 +51,7 @@ Arithmetic arithmetic_of(const Contraction& c, Method method, const Tiling& tili
   switch (method) {
     case Method::Plain: return plain_arithmetic(c, c.b);
     case Method::RoundedWeights: return plain_arithmetic(c, cast(DType::F32, cast(DType::BF16, c.b)));
-    case Method::Paired: return paired_arithmetic(c, tiling);
+
     case Method::BFloat16: return bfloat16_arithmetic(c, tiling);
     default: return byte_arithmetic(c, method, tiling, constant_of);
   }
@@ -71,12 +71,12 @@ Expr at_depth(const Contraction& c, const Expr& e, const Expr& position) {
   return if_else(position < depth_of(c), at(e), number(e->dtype, 0));
 }
 
-std::function<Expr(const Expr&)> add_rows(Arithmetic& arithmetic, const Contraction& c, DType dtype, int64_t group) {
-  arithmetic.depth = {{variable("step"), ceil_div(depth_of(c), group), LoopMark::Reduction}};
+void add_rows(Arithmetic& arithmetic, const Contraction& c, DType dtype) {
+  arithmetic.depth = {{variable("step"), ceil_div(depth_of(c) * size_of(dtype), 4), LoopMark::Reduction}};
   // The rows lie an odd number of lines apart, so they share no cache sets.
-  const Buffer rows = arithmetic.of_rows.emplace_back(
-      make_buffer("rows", DType::I32, {arithmetic.slots, (padded_bytes(c, dtype) + kCacheLine) / 4}));
-  return [rows, slot = arithmetic.slot](const Expr& index) { return load(rows, {slot, index}); };
+  const Expr lines = padded_bytes(c, dtype) / (2 * kCacheLine) * 2 + 1;
+  arithmetic.of_rows = {make_buffer("rows", DType::I32, {arithmetic.slots, lines * (kCacheLine / 4)})};
+  arithmetic.a = load(arithmetic.of_rows[0], {arithmetic.slot, arithmetic.depth[0].var});
 }
 
 Buffer view_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, DType dtype) {
@@ -85,7 +85,7 @@ Buffer view_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, 
 }
 
 void fill_row(Builder& b, const Buffer& row, const Contraction& c, const Expr& value, const Tiling& tiling) {
-  const int64_t unit = kRowUnit / size_of(row->dtype);
+  const int64_t unit = kCacheLine / size_of(row->dtype);
   const int most = static_cast<int>(tiling.lanes * 4 / size_of(row->dtype));
   b.when(ne(row->shape[0], depth_of(c)), [&] {
     for (int64_t i = 0; i < unit; i += most)
@@ -116,22 +116,6 @@ Expr word_of(const Exprs& parts) {
   for (int i = 0; i < std::ssize(parts); ++i)
     word = word | (cast(DType::I32, bitcast(bits == 8 ? DType::U8 : DType::U16, parts[i])) << (i * bits));
   return word;
-}
-
-Stmt for_column_runs(const Contraction& c, const std::function<void(Builder&, const ForColumns&)>& body) {
-  Builder b;
-  const Expr runs = ceil_div(c.column.extent, kColumnRun);
-  b.parallel("run", product(extents_of(c.batch)) * runs, 4, [&](const Expr& run) {
-    enter(b, c.batch, run / runs);
-    const Expr first = b.let("first", run % runs * kColumnRun);
-    const Expr width = is_int(c.column.extent % kColumnRun, 0) ? kColumnRun : min(c.column.extent - first, kColumnRun);
-    body(b, [&](const std::function<void(const Expr&)>& each) {
-      b.loop("lane", width, LoopKind::Vectorized, [&](const Expr& lane) {
-        b.add(Substitution(c.column.var, first + lane)(b.capture([&] { each(lane); })));
-      });
-    });
-  });
-  return b.finish();
 }
 
 Expr batch_number(const Contraction& c) { return linearize(vars_of(c.batch), extents_of(c.batch)); }

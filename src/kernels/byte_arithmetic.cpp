@@ -6,9 +6,12 @@
 // more than 128, which few do. Those are halved, and their other halves take extra steps. So the result is always
 // exact.
 
+#include "arith/estimate.h"
 #include "ir/visit.h"
 #include "kernels/arithmetic.h"
 #include "kernels/constant_matrix.h"
+#include "kernels/vectors.h"
+#include "support/bytes.h"
 
 namespace treadle {
 namespace {
@@ -32,13 +35,15 @@ Exprs halved_where_unsafe(Exprs weights) {
 }
 
 /// The tables of `Arithmetic::extra_steps`, for what `halved_where_unsafe` leaves out.
-std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix, int64_t columns, int64_t width) {
+std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix, int64_t columns,
+                                                    const Tiling& tiling) {
+  const int64_t width = tiling.lanes;
   const int flip = matrix.tensor->dtype == DType::U8 ? 0x80 : 0;
   const int64_t length = std::ssize(matrix.depths);
   std::vector<int32_t> starts = {0};
   std::vector<int32_t> steps;
   std::vector<int32_t> words;
-  const auto add_panel = [&](int64_t first, int64_t count) {
+  const auto add_vector = [&](int64_t first, int64_t count) {
     // A last weight with no partner is safe.
     for (int64_t k = 0; k + 1 < length; k += 2) {
       const char* const runs[] = {matrix.tensor->bytes.data() + matrix.depths[k],
@@ -57,7 +62,8 @@ std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix
     starts.push_back(static_cast<int32_t>(steps.size()));
   };
   for (int64_t batch = 0; batch < std::ssize(matrix.features); batch += columns) {
-    for (int64_t first = 0; first < columns; first += width) add_panel(batch + first, std::min(width, columns - first));
+    for (int64_t first = 0; first < round_up(columns, tiling.tile_columns()); first += width)
+      add_vector(batch + first, std::min(width, columns - first));
   }
   const auto table = [](const char* name, std::vector<int32_t>& values) {
     values.push_back(0);
@@ -68,17 +74,26 @@ std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix
   return {table("starts", starts), table("steps", steps), table("halves", words)};
 }
 
-/// A table of `factor` times the sum of each column.
-std::pair<Buffer, Stmt> sum_columns(const Contraction& c, const Expr& factor) {
-  const Buffer table = make_buffer("column_sums", DType::I32, {product(extents_of(c.batch)), c.column.extent});
-  return {
-      table, for_column_runs(c, [&](Builder& b, const ForColumns& for_columns) {
-        const Buffer sums = b.alloc("sums", DType::I32, {kColumnRun});
-        for_columns([&](const Expr& j) { b.store(sums, {j}, 0); });
-        b.add(nest(c.depth,
-                   b.capture([&] { for_columns([&](const Expr& j) { b.store(sums, {j}, load(sums, {j}) + c.b); }); })));
-        for_columns([&](const Expr& j) { b.store(table, {batch_number(c), c.column.var}, load(sums, {j}) * factor); });
-      })};
+/// Fills `table` with `factor` times the sum of each column.
+Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) {
+  constexpr int64_t kRun = 64;
+  Builder b;
+  const Expr runs = ceil_div(c.column.extent, kRun);
+  b.parallel("run", table->shape[0] * runs, grain_for(product(extents_of(c.depth)) * kRun), [&](const Expr& run) {
+    const Buffer sums = b.alloc("sums", DType::I32, {kRun});
+    enter(b, c.batch, run / runs);
+    const Expr first = b.let("first", run % runs * kRun);
+    const Loop lane{variable("lane"), is_int(c.column.extent % kRun, 0) ? kRun : min(c.column.extent - first, kRun),
+                    LoopMark::Independent, LoopKind::Vectorized};
+    const Expr sum = load(sums, {lane.var});
+    const auto for_columns = [&](const Expr& place, const Expr& value) {
+      return Substitution(c.column.var, first + lane.var)(for_loop(lane, store(place->buffer, place->args, value)));
+    };
+    b.add(for_columns(sum, number(DType::I32, 0)));
+    b.add(nest(c.depth, for_columns(sum, sum + c.b)));
+    b.add(for_columns(load(table, {batch_number(c), c.column.var}), sum * factor));
+  });
+  return b.finish();
 }
 
 }  // namespace
@@ -102,8 +117,7 @@ Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& ti
   const ByteFactor input = recentred(*as_byte_factor(c.a, c), DType::U8);
   const ByteFactor weight = recentred(*as_byte_factor(c.b, c), DType::I8);
   Arithmetic m{.name = "int8_"};
-  const auto word = add_rows(m, c, DType::U8, 4);
-  m.a = {word(m.depth[0].var)};
+  add_rows(m, c, DType::U8);
   Exprs weights;
   for (int i = 0; i < 4; ++i) weights.push_back(at_depth(c, weight.bytes, m.depth[0].var * 4 + i));
   if (method == Method::SplitBytes) {
@@ -112,12 +126,12 @@ Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& ti
     m.b = {word_of(halves)};
   } else if (method == Method::SaturatingBytes) {
     weights = halved_where_unsafe(weights);
-    m.extra_steps = other_halves(*constant_bytes(c, constant_of), *as_int(c.column.extent), tiling.tile_columns());
+    m.extra_steps = other_halves(*constant_bytes(c, constant_of), *as_int(c.column.extent), tiling);
   }
   m.b.push_back(word_of(weights));
-  m.step = [op = method == Method::Bytes ? Op::DotBytes : Op::DotBytesSaturating](Expr sum, const Exprs& a,
-                                                                                  const Exprs& b, int64_t) {
-    for (const Expr& part : b) sum = apply(op, {sum, a[0], part});
+  m.step = [op = method == Method::Bytes ? Op::DotBytes : Op::DotBytesSaturating](Expr sum, const Expr& a,
+                                                                                  const Exprs& b) {
+    for (const Expr& part : b) sum = apply(op, {sum, a, part});
     return sum;
   };
 
@@ -137,8 +151,9 @@ Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& ti
   if (!is_int(input.zero, 0)) {
     const Expr one = number(DType::I32, 1);
     const bool is_fixed = input.zero->op == Op::Const;
-    const Buffer sums = m.of_columns.emplace_back(sum_columns(c, is_fixed ? input.zero : one)).first;
-    excess = excess + load(sums, {batch_number(c), c.column.var}) * (is_fixed ? one : input.zero);
+    m.of_columns = make_buffer("column_sums", DType::I32, {product(extents_of(c.batch)), c.column.extent});
+    m.fill_columns = sum_columns(c, m.of_columns, is_fixed ? input.zero : one);
+    excess = excess + load(m.of_columns, {batch_number(c), c.column.var}) * (is_fixed ? one : input.zero);
   }
   m.epilogue = rewrite_exprs(c.epilogue, [&](const Expr& e) { return e->buffer == c.sums ? e - excess : e; });
   return m;

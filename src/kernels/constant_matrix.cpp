@@ -19,15 +19,6 @@ std::vector<int64_t> tabulate(const Expr& e, const std::vector<Loop>& loops) {
 
 }  // namespace
 
-std::vector<double> ConstantMatrix::sample() const {
-  constexpr int64_t kSamples = 1024;
-  constexpr int64_t kPrime = 7919;
-  std::vector<double> samples;
-  for (int64_t i = 0; i < kSamples; ++i)
-    samples.push_back(at(i * std::ssize(features) / kSamples, i * kPrime % std::ssize(depths)).f);
-  return samples;
-}
-
 std::optional<ConstantMatrix> as_constant_matrix(const Expr& read, const std::vector<Loop>& features,
                                                  const std::vector<Loop>& depth, const ConstantOf& constant_of) {
   if (read->op != Op::Load || !constant_of(read->buffer) || !as_ints(extents_of(features)) ||

@@ -13,9 +13,6 @@ struct ConstantMatrix {
   std::vector<int64_t> depths;
 
   Scalar at(int64_t feature, int64_t depth) const { return tensor->get(features[feature] + depths[depth]); }
-
-  /// Elements from all over it.
-  std::vector<double> sample() const;
 };
 
 /// Empty unless `read` is a load from a constant, which the two sets of loops move apart from each other.

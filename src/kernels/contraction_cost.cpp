@@ -1,7 +1,6 @@
 // The cost model of the contraction generator: which method, and which tiles.
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "arith/estimate.h"
@@ -25,7 +24,7 @@ Demand demand_of(const Contraction& c, Method method) {
   switch (method) {
     case Method::Plain: return {.weight_bytes = size_of((c.b_is_constant ? narrow_source(c.b) : c.b)->dtype)};
     case Method::RoundedWeights: return {.weight_bytes = 2};
-    case Method::Paired: return {.group = 2, .planes = 2, .spare = 2};
+
     case Method::BFloat16: return {.group = 2};
     case Method::Bytes: return {.group = 4};
     default: return {.group = 4, .planes = method == Method::SplitBytes ? 2 : 1, .spare = 3};
@@ -36,28 +35,11 @@ Demand demand_of(const Contraction& c, Method method) {
 /// four, and streams 32 bytes a cycle from L2.
 double step_cycles(int64_t rows, int64_t vectors, Method method, const Demand& demand, const Target& target) {
   if (rows == 0) return 0;
-  const bool is_paired = method == Method::Paired;
-  const int64_t per_row = is_paired ? std::max(vectors + plain_vectors(vectors), 2 * (vectors - plain_vectors(vectors)))
-                                    : vectors * demand.planes * (method >= Method::SaturatingBytes ? 2 : 1);
-  const auto loads = static_cast<double>((rows * (is_paired ? 2 : 1)) + (vectors * demand.planes) + 1);
+  const int64_t per_row = vectors * demand.planes * (method >= Method::SaturatingBytes ? 2 : 1);
+  const auto loads = static_cast<double>(rows + (vectors * demand.planes) + 1);
   const auto bytes = static_cast<double>(vectors * demand.planes * target.vector_bytes);
   // The last term breaks ties toward fewer loads.
-  return std::max({static_cast<double>(rows * per_row) / 2, loads / 2, is_paired ? 8.0 : 4.0, bytes / 32}) +
-         (loads / 16);
-}
-
-/// Whether hardly any weight is zero, or as good as zero. A structure of such weights can keep a large input from a
-/// small result, which only the plain sum respects.
-bool is_dense(const Contraction& c, const ConstantOf& constant_of) {
-  std::vector<Loop> features = c.batch;
-  features.push_back(c.column);
-  const auto matrix = as_constant_matrix(c.b, features, c.depth, constant_of);
-  if (!matrix || matrix->features.empty()) return false;
-  std::vector<double> sizes = matrix->sample();
-  if (!std::ranges::all_of(sizes, [](double w) { return std::isfinite(w); })) return false;
-  for (double& size : sizes) size = std::abs(size);
-  std::ranges::sort(sizes);
-  return sizes[sizes.size() / 32] * 4096 > sizes[sizes.size() * 31 / 32];
+  return std::max({static_cast<double>(rows * per_row) / 2, loads / 2, 4.0, bytes / 32}) + (loads / 16);
 }
 
 }  // namespace
@@ -70,18 +52,13 @@ Method choose_method(const Contraction& c, const ConstantOf& constant_of, const 
   }
   if (c.sums->dtype != DType::F32) return Method::Plain;
   const bool may_round = precision == Precision::BFloat16;
-  const bool is_narrow = size_of(narrow_source(c.b)->dtype) < 4;
+  const int weight_bytes = size_of(narrow_source(c.b)->dtype);
   const auto is_rounded = [](const Expr& e) { return narrow_source(e)->dtype == DType::BF16; };
   // With few rows, the time goes into reading the weights.
   if (target.has_bfloat16_dots && likely_rows(c) >= 4 &&
-      ((may_round && size_of(narrow_source(c.b)->dtype) > 1) || (is_rounded(c.a) && is_rounded(c.b))))
+      ((may_round && weight_bytes > 1) || (is_rounded(c.a) && is_rounded(c.b))))
     return Method::BFloat16;
-  if (!c.b_is_constant || is_narrow) return Method::Plain;
-  if (may_round) return Method::RoundedWeights;
-  // Measured: below these sizes, recoding the rows and mending the sums cost what the tiles gain.
-  const bool is_large =
-      likely_rows(c) >= 20 && estimate(c.column.extent) >= 192 && estimate(product(extents_of(c.depth))) >= 128;
-  return target.has_separate_adders && is_large && is_dense(c, constant_of) ? Method::Paired : Method::Plain;
+  return may_round && c.b_is_constant && weight_bytes == 4 ? Method::RoundedWeights : Method::Plain;
 }
 
 Tiling choose_tiling(const Contraction& contraction, Method method, const Target& target) {
@@ -95,8 +72,7 @@ Tiling choose_tiling(const Contraction& contraction, Method method, const Target
   Tiling best{.lanes = target.lanes(size_of(contraction.sums->dtype))};
   double least_cycles = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 4; ++vectors) {
-    const int64_t spare = demand.spare + (method == Method::Paired && vectors > 2 ? 2 : 0);
-    const int64_t fitting = (target.vector_registers - (vectors * demand.planes) - spare) / vectors;
+    const int64_t fitting = (target.vector_registers - (vectors * demand.planes) - demand.spare) / vectors;
     for (int64_t height = 1; height <= std::min({fitting, kMostRows, rows}); ++height) {
       const int64_t full_tiles = rows / height;
       const double per_panel =

@@ -43,15 +43,12 @@ class Generator {
       result.preparations.push_back(
           {make_kernel(group.name + "." + buffer->name, free_buffers(simple), simple), buffer});
     };
-    for (const auto& [buffer, code] : m_.of_columns) {
-      if (c_.b_is_constant) {
-        prepare(buffer, code);
-      } else {
-        b_.add(alloc(buffer));
-        b_.add(block({code}));
-      }
+    if (m_.of_columns && !c_.b_is_constant) {
+      b_.add(alloc(m_.of_columns));
+      b_.add(m_.fill_columns);
     }
     if (c_.b_is_constant) {
+      if (m_.of_columns) prepare(m_.of_columns, m_.fill_columns);
       packed_ =
           make_buffer("packed", m_.b[0]->dtype, {batches_, panels_, blocks_.count(), blocks_.steps() * step_size_});
       prepare(packed_, b_.capture([&] { pack_all(); }));
@@ -221,12 +218,15 @@ class Generator {
   }
 
   /// What a step reads of one row, with the part of each address that the depth does not change worked out here.
-  Exprs row_of_a(const Pass& pass, const Expr& row) {
+  Expr row_of_a(const Pass& pass, const Expr& row) {
+    const Expr read = pass.block.depth(row_axes_(m_.a));
+    // Recoded rows lie a fixed distance apart, so one register addresses them all.
+    if (m_.recode_row) return Substitution(row_.var, row)(read);
     Facts facts = Facts().inside(c_.batch).inside(c_.rows).inside(pass.block.loops);
     facts.enter(row_);
     facts.enter({pass.block_index, blocks_.count()});
     const Substitution at_row(row_.var, b_.let("row", row));
-    const auto hoist = [&](const Expr& e) {
+    return at_row(rewrite(read, [&](const Expr& e) {
       if (e->op != Op::Load) return e;
       const Polynomial offset(facts.simplify(offset_in(e->buffer, e->args)));
       Polynomial fixed;
@@ -237,14 +237,7 @@ class Generator {
       const Buffer flat =
           b_.view("a", e->dtype, {product(e->buffer->shape)}, address(e->buffer, Exprs(e->args.size(), 0)));
       return load(flat, {b_.let("start", at_row(fixed.expr())) + (offset - fixed).expr()});
-    };
-    Exprs reads;
-    for (const Expr& a : m_.a) {
-      const Expr read = pass.block.depth(row_axes_(a));
-      // Recoded rows lie a fixed distance apart, so one register addresses them all.
-      reads.push_back(m_.recode_row ? Substitution(row_.var, row)(read) : at_row(rewrite(read, hoist)));
-    }
-    return reads;
+    }));
   }
 
   /// Calls `body` with the position of each sum of a tile, unrolled into vectors.
@@ -255,33 +248,31 @@ class Generator {
     }
   }
 
-  /// `weight` reads the step's row of the panel.
-  void take_step(const Buffer& held, const std::vector<Exprs>& rows, const std::function<Expr(const Expr&)>& weight) {
-    int64_t count = 0;
-    for_each_sum(std::ssize(rows), [&](int64_t i, const Expr& j) {
-      Exprs weights;
-      for (int64_t plane = 0; plane < std::ssize(m_.b); ++plane) weights.push_back(weight(j + plane * width_));
-      b_.store(held, {i, j}, m_.step(load(held, {i, j}), rows[i], weights, count++ % t_.tile_vectors));
-    });
-  }
-
+  /// Each vector of columns has its own.
   void take_extra_steps(const Pass& pass, const Buffer& held, const Exprs& rows) {
     const auto table = [&](size_t number, const Expr& index) { return load(m_.extra_steps[number].first, {index}); };
-    const auto start = [&](const Expr& panel) { return b_.index("start", cast(DType::I64, table(0, panel))); };
-    const Expr first = start(pass.panel_number);
-    b_.range("extra", first, start(pass.panel_number + 1), [&](const Expr& entry) {
-      const Expr step = b_.index("step", cast(DType::I64, table(1, entry)));
-      std::vector<Exprs> reads;
-      for (const Expr& row : rows)
-        reads.push_back({Substitution({row_.var, m_.depth[0].var}, {row, step})(row_axes_(m_.a[0]))});
-      take_step(held, reads, [&](const Expr& j) { return table(2, entry * width_ + j); });
-    });
+    for (int64_t vector = 0; vector < t_.tile_vectors; ++vector) {
+      const auto start = [&](int64_t next) {
+        return b_.index("start", cast(DType::I64, table(0, pass.panel_number * t_.tile_vectors + vector + next)));
+      };
+      const Expr first = start(0);
+      b_.range("extra", first, start(1), [&](const Expr& entry) {
+        const Expr step = b_.index("step", cast(DType::I64, table(1, entry)));
+        for (int64_t i = 0; i < std::ssize(rows); ++i) {
+          const Expr a = Substitution({row_.var, m_.depth[0].var}, {rows[i], step})(row_axes_(m_.a));
+          b_.loop("lane", t_.lanes, LoopKind::Vectorized, [&](const Expr& lane) {
+            const Expr sum = load(held, {i, lane + vector * t_.lanes});
+            b_.set(sum, m_.step(sum, a, {table(2, entry * t_.lanes + lane)}));
+          });
+        }
+      });
+    }
   }
 
   /// Rows from `sure_rows` on may lie past the end. They repeat the last row, and are never used.
   Buffer multiply_tile(const Pass& pass, const Tile& tile, int64_t height, int64_t sure_rows) {
     Exprs rows;
-    std::vector<Exprs> reads;
+    Exprs reads;
     for (int64_t i = 0; i < height; ++i) {
       rows.push_back(i < sure_rows ? tile.first_row + i : b_.let("last", min(tile.first_row + i, row_.extent - 1)));
       reads.push_back(row_of_a(pass, rows.back()));
@@ -305,7 +296,12 @@ class Generator {
     b_.add(nest(pass.block.loops, b_.capture([&] {
       if (t_.prefetch) prefetch(b_, address(ahead, {fetched}));
       b_.set(fetched, fetched + pace);
-      take_step(held, reads, [&](const Expr& j) { return load(pass.panel, {pass.block.step, j}); });
+      for_each_sum(height, [&](int64_t i, const Expr& j) {
+        Exprs weights;
+        for (int64_t plane = 0; plane < std::ssize(m_.b); ++plane)
+          weights.push_back(load(pass.panel, {pass.block.step, j + plane * width_}));
+        b_.store(held, {i, j}, m_.step(load(held, {i, j}), reads[i], weights));
+      });
     })));
     return held;
   }

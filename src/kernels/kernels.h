@@ -8,7 +8,7 @@
 
 namespace treadle {
 
-/// A kernel that runs once, at compile time, and fills `result` from constants and earlier preparations.
+/// A kernel that runs once, at compile time, and fills `result` from constants.
 struct Preparation {
   Kernel kernel;
   Buffer result;

@@ -77,8 +77,10 @@ std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read,
   if (!matrix) return std::nullopt;
   const int64_t height = std::ssize(matrix->features);
   const int64_t width = std::ssize(matrix->depths);
-  const std::vector<double> sample = matrix->sample();
-  if (std::ranges::count(sample, 0) * 3 < std::ssize(sample) || height * width >= kLargestTable) return std::nullopt;
+  constexpr int64_t kSamples = 512;
+  int64_t zeros = 0;
+  for (int64_t i = 0; i < kSamples; ++i) zeros += matrix->at(i * height / kSamples, i * 7919 % width).f == 0;
+  if (zeros * 3 < kSamples || height * width >= kLargestTable) return std::nullopt;
 
   KnownRows rows(height);
   constexpr int64_t kBand = 16;  // Whichever way the matrix lies, a band of rows reads whole cache lines.

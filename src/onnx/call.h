@@ -45,6 +45,9 @@ struct Call {
   Ints integers(const std::string& name) const { return has(name) ? attribute(name).integers : Ints(); }
   /// The position of a string attribute among `choices`. The first is the default.
   size_t choice(const std::string& name, const std::vector<std::string>& choices) const;
+
+  /// The results of another op of the default domain, with this node's attributes.
+  Values as(const std::string& op, Values operands, std::optional<int64_t> version = {}) const;
 };
 
 /// What an importer returns: one value, or one for each output.
@@ -64,5 +67,6 @@ std::span<const Importer> tensor_importers();
 std::span<const Importer> nn_importers();
 std::span<const Importer> selection_importers();
 std::span<const Importer> control_flow_importers();
+std::span<const Importer> quantized_importers();
 
 }  // namespace treadle::onnx

@@ -21,7 +21,7 @@ const std::map<std::string_view, const Importer*>& importers() {
   static const auto table = [] {
     std::map<std::string_view, const Importer*> all;
     for (const auto family : {elementwise_importers(), tensor_importers(), nn_importers(), selection_importers(),
-                              control_flow_importers()}) {
+                              control_flow_importers(), quantized_importers()}) {
       for (const Importer& importer : family) all[importer.op] = &importer;
     }
     return all;
@@ -33,9 +33,11 @@ std::string label_of(const NodeProto& node) {
   return node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name;
 }
 
+std::string full_name(const NodeProto& node) { return node.domain.empty() ? node.op : node.domain + "." + node.op; }
+
 void find_unsupported(const GraphProto& graph, std::map<std::string, std::vector<std::string>>& nodes_by_op) {
   for (const NodeProto& node : graph.nodes) {
-    const std::string op = node.domain.empty() ? node.op : node.domain + "." + node.op;
+    const std::string op = full_name(node);
     if (!importers().contains(op)) nodes_by_op[op].push_back(label_of(node));
     for (const auto& [name, attribute] : node.attributes) {
       if (attribute.graph) find_unsupported(*attribute.graph, nodes_by_op);
@@ -118,7 +120,7 @@ class Scope {
     if (opset_ < 7 && std::ranges::count(kChangedInOpset7, node.op) > 0) {
       fail("its form in opset {} is not supported; upgrade the model with onnx.version_converter", opset_);
     }
-    Values results = importers().at(node.op)->run(call).values;
+    Values results = importers().at(full_name(node))->run(call).values;
     // An attribute from an older or a newer opset could change the result.
     for (const auto& [name, attribute] : node.attributes) {
       if (call.attributes_read.contains(name) || name.starts_with('_') ||
@@ -163,6 +165,15 @@ Value describe_input(const ValueProto& input, const ImportOptions& options, std:
 }
 
 }  // namespace
+
+Values Call::as(const std::string& op, Values operands, std::optional<int64_t> version) const {
+  NodeProto other = node;
+  other.op = op;
+  const Call call{g, other, version.value_or(opset), std::move(operands), import_subgraph};
+  Values results = importers().at(op)->run(call).values;
+  attributes_read.merge(call.attributes_read);
+  return results;
+}
 
 Graph import_model(const ModelProto& model, const ImportOptions& options) {
   require_supported(model);

@@ -36,8 +36,6 @@ void extend(Target& target, std::string_view name) {
     target.vector_registers = 32;
   } else if (name == "_dots") {
     target.has_byte_dots = target.has_bfloat16_dots = true;
-  } else if (name == "_adders") {
-    target.has_separate_adders = true;
   } else {
     const Extension* found = std::ranges::find(kExtensions, name, &Extension::name);
     if (found == std::end(kExtensions) || found->target != target.name) {
@@ -49,21 +47,12 @@ void extend(Target& target, std::string_view name) {
   }
 }
 
-/// AMD's cores have them from Zen 3 on. Its predecessors, which lack VAES, share a port between the two.
-bool host_has_separate_adders() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") && host_has_feature("vaes");
-#else
-  return false;
-#endif
-}
-
 Target detect_target() {
   for (Target& target : named_targets()) {
     if (!host_can_run(target.name)) continue;
     if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = std::max<int64_t>(l2, 256 << 10);
     target.l1_bytes = std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), target.l1_bytes);
-    target.has_separate_adders = host_has_separate_adders();
+
     for (const Extension& extension : kExtensions) {
       if (extension.target == target.name && host_has_feature(std::string(extension.name)))
         extend(target, extension.name);
@@ -122,8 +111,8 @@ Target find_target(std::string_view name) {
 }
 
 std::string str(const Target& t) {
-  return fmt::format("{} ({}) {} {} {} {} {} {} {}", t.name, join(t.extensions), t.vector_bytes, t.vector_registers,
-                     t.l1_bytes, t.l2_bytes, t.has_byte_dots, t.has_bfloat16_dots, t.has_separate_adders);
+  return fmt::format("{} ({}) {} {} {} {} {} {}", t.name, join(t.extensions), t.vector_bytes, t.vector_registers,
+                     t.l1_bytes, t.l2_bytes, t.has_byte_dots, t.has_bfloat16_dots);
 }
 
 }  // namespace treadle

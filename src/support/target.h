@@ -20,7 +20,6 @@ struct Target {
   std::set<std::string> extensions;
   bool has_byte_dots = false;
   bool has_bfloat16_dots = false;
-  bool has_separate_adders = false;  ///< Additions of floats run beside FMAs, in units of their own.
 
   /// Lanes of a vector of 32-bit elements.
   int lanes() const { return vector_bytes / 4; }
@@ -30,8 +29,8 @@ struct Target {
 
 /// A name, and any extensions, each after a "+". An unknown one is an `Error` that lists the known ones.
 ///
-/// Three private extensions let tests run other CPUs' kernels in this one's instructions: `_wide` has AVX-512's
-/// registers, `_dots` both dot products, and `_adders` separate adders.
+/// Two private extensions let tests run other CPUs' kernels in this one's instructions: `_wide` has AVX-512's
+/// registers, and `_dots` both dot products.
 Target find_target(std::string_view name);
 /// Everything in it that generated code depends on.
 std::string str(const Target& target);

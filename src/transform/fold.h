@@ -23,6 +23,16 @@ Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept = {});
 /// Replaces the nodes of each float32 attention by one, which never stores all the scores.
 Graph find_attention(Graph graph);
 
+/// Makes each matrix product and convolution of dequantized bytes a sum of integers, which is scaled afterwards. If
+/// only its constant weights are quantized, they stay narrow in a sum of floats.
+Graph find_quantized_products(Graph graph);
+
+/// Passes the constant float32 matrix of each large matrix product through int8.
+Graph quantize_weights(Graph graph);
+
+/// Replaces matrix products of one tensor by constants, which all go to attention, by one product and views of it.
+Graph merge_projections(Graph graph);
+
 /// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
 Graph fold_constants(Graph graph, const Evaluator& evaluate);
 

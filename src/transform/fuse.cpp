@@ -76,6 +76,9 @@ class ProgramWriter {
     }
     std::vector<Grouping> groups = group_nodes(graph_, layouts_, options_);
     find_readers(groups);
+    for (Grouping& group : groups) {
+      if (group.node && group.node->as<Compute>()) place_parts(*std::exchange(group.node, {}), program);
+    }
     for (const Grouping& group : groups) {
       if (group.node) {
         program.steps.push_back(write_single(*group.node, group.sources));
@@ -102,8 +105,20 @@ class ProgramWriter {
     return buffer;
   }
 
+  void place_parts(const Node& concatenation, Program& program) {
+    const Buffer whole = stored(concatenation.outputs[0].buffer);
+    const int axis = joined_axis(concatenation);
+    Expr start = 0;
+    for (const Value& part : concatenation.inputs) {
+      const Buffer& placed = storage_[part.buffer] =
+          make_strided_buffer(part.name(), part.dtype(), graph_.facts.simplify(part.shape()), whole->strides);
+      program.placements[placed] = {whole, start * whole->strides[axis]};
+      start = start + placed->shape[axis];
+    }
+  }
+
   bool is_unread(const Node& node) const {
-    return node.as<Loops>() && !has_effects(node) &&
+    return (node.as<Loops>() || node.as<Compute>()) && !has_effects(node) &&
            std::ranges::none_of(node.outputs, [&](const Value& output) { return reach_.contains(output.buffer); });
   }
 

@@ -4,6 +4,7 @@
 #include "transform/grouping.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "arith/estimate.h"
 #include "kernels/contraction.h"
@@ -87,7 +88,7 @@ class Grouper {
   std::vector<Grouping> run() {
     for (const Node& node : graph_.nodes) {
       if (node.as<Compute>()) {
-        add(node, expand(node));
+        if (!add_in_place(node)) add(node, expand(node));
       } else {
         add_single(expand_loops(node), sources_of(node));
       }
@@ -153,6 +154,44 @@ class Grouper {
     if (!node.as<Loops>()) first_open_ = groups_.size();
   }
 
+  /// Whether a part that has been computed could as well have been written into the whole.
+  bool can_place(const Value& part, const Value& whole) const {
+    const auto home = homes_.find(part.buffer);
+    return home != homes_.end() && home->second.group >= first_open_ &&
+           groups_[home->second.group].kind != Kind::Single && !placed_.contains(part.buffer) &&
+           !uses_.is_output(part) && layouts_.at(part.buffer).storage == layouts_.at(whole.buffer).storage &&
+           std::ranges::none_of(uses_.consumers(part), [](const Node* consumer) { return has_effects(*consumer); });
+  }
+
+  /// A concatenation of mostly such parts does no work, beyond a copy of each of the others.
+  bool add_in_place(const Node& given) {
+    if (given.op != "concatenate" || options_.for_schedules || joined_axis(given) < 0) return false;
+    Node node = given;
+    const Value& whole = node.outputs[0];
+    const Layout& layout = layouts_.at(whole.buffer);
+    int64_t saved = 0;
+    for (const Value& part : node.inputs) {
+      // Parts that share cache lines would be written a few elements at a time.
+      if (layout.storage.back() == joined_axis(node) && estimate(part.shape()[layout.storage.back()]) < 16)
+        return false;
+      saved += can_place(part, whole) ? estimate(product(part.shape())) : 0;
+    }
+    if (saved == 0 || saved * 4 < estimate(product(whole.shape()))) return false;
+    for (Value& part : node.inputs) {
+      if (!can_place(part, whole)) {
+        const std::vector<Loop> axes = make_loops("i", graph_.facts.simplify(part.shape()));
+        const Expr element = graph_.facts.inside(axes).simplify(rewrite(part(vars_of(axes)), inliner()));
+        part = {make_buffer(part.name() + ".copy", part.dtype(), part.shape())};
+        open(Kind::Elementwise, node,
+             {part.buffer, {.axes = axes, .value = element}, layout.loops, "copy", sources_of(node)});
+      }
+      placed_.insert(part.buffer);
+    }
+    homes_[whole.buffer] = {groups_.size(), 0};
+    groups_.push_back({.node = std::move(node)});
+    return true;
+  }
+
   /// A member that reads at the coordinates from a `nonzero` becomes a compaction of its own.
   bool add_as_compaction(const Node& node, const Member& member) {
     if (is_scheduled(node)) return false;
@@ -216,6 +255,13 @@ class Grouper {
     return member.compute.reduction.empty() && member.compute.order.empty() &&
            member.compute.value->size <= kLargestInlined && !uses_.is_output(result) &&
            std::ranges::all_of(uses_.consumers(result), accepts);
+  }
+
+  /// Converting bytes again for each elementwise reader costs less than storing them as floats.
+  bool is_better_narrow(const Node& node) const {
+    return node.op == "dequantize" && std::ranges::all_of(uses_.consumers(node.outputs[0]), [](const Node* consumer) {
+             return consumer->as<Compute>() && consumer->as<Compute>()->reduction.empty() && consumer->op != "pad";
+           });
   }
 
   /// Whether inlining the node repeats no work that matters.
@@ -342,8 +388,8 @@ class Grouper {
     const bool feeds_reduction = consumer && consumer->as<Compute>() && !consumer->as<Compute>()->reduction.empty();
     const bool is_better_joined =
         group && (group->kind == Kind::Anchored || (group->kind == Kind::Rows && !feeds_reduction));
-    if (may_inline(node, member) &&
-        (is_view(member.compute.value) || (!is_better_joined && is_free_to_inline(node, member)))) {
+    if (may_inline(node, member) && (is_view(member.compute.value) || is_better_narrow(node) ||
+                                     (!is_better_joined && is_free_to_inline(node, member)))) {
       inlined_[member.result] = member;
     } else if (group) {
       const bool opens_cluster = !group->clusters.back()[0].compute.reduction.empty() ||
@@ -362,9 +408,19 @@ class Grouper {
   size_t first_open_ = 0;
   std::unordered_map<Buffer, Member> inlined_;
   std::unordered_map<Buffer, Home> homes_;
+  std::unordered_set<Buffer> placed_;
 };
 
 }  // namespace
+
+int joined_axis(const Node& concatenation) {
+  // Its first choice is between two ranges of that axis. A part that comes twice is one input, so it has no one place.
+  const Compute& compute = *concatenation.as<Compute>();
+  if (compute.value->op != Op::If || loads_in(compute.value).size() != concatenation.inputs.size()) return -1;
+  const auto axis =
+      std::ranges::find_if(compute.axes, [&](const Loop& loop) { return uses(compute.value[0], loop.var); });
+  return axis == compute.axes.end() ? -1 : static_cast<int>(axis - compute.axes.begin());
+}
 
 std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const FuseOptions& options) {
   return Grouper(graph, layouts, options).run();

@@ -25,7 +25,7 @@ struct Grouping {
     Elementwise,  ///< One cluster.
     Anchored,     ///< A reduction, and maybe an elementwise cluster after it.
     Rows,         ///< Clusters that share their first `rows` dimensions, and read each other only within a row.
-    Single,       ///< A node that is not a Compute.
+    Single,       ///< A node that is not a Compute, or a concatenation whose inputs are computed in their places.
   };
   Kind kind = Kind::Single;
   std::vector<Cluster> clusters;
@@ -34,6 +34,9 @@ struct Grouping {
   std::optional<Node> node;          ///< Of a Single, with inlined producers written into its definition.
   std::vector<std::string> sources;  ///< Of a Single.
 };
+
+/// The axis along which a concatenation joins its inputs, which are its parts in order; or else -1.
+int joined_axis(const Node& concatenation);
 
 /// In the order in which they run.
 std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const FuseOptions& options);

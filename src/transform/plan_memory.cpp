@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <unordered_set>
 
 #include "arith/estimate.h"
 #include "transform/program.h"
@@ -52,17 +53,21 @@ class SlotFiller {
 std::vector<Segment> plan_memory(const Program& program, bool with_outputs) {
   const std::vector<Step>& steps = program.steps;
   std::unordered_map<Buffer, size_t> last_use;
-  for (size_t i = 0; i < steps.size(); ++i) for_each_use(steps[i], [&](const Buffer& buffer) { last_use[buffer] = i; });
+  for (size_t i = 0; i < steps.size(); ++i)
+    for_each_use(steps[i], [&](const Buffer& buffer) { last_use[program.owner_of(buffer)] = i; });
   for (const Buffer& output : program.outputs) last_use[output] = steps.size();
 
   std::vector<Segment> segments;
+  std::unordered_set<Buffer> placed;
   for (size_t i = 0; i < steps.size(); ++i) {
     if (!std::holds_alternative<Group>(steps[i])) continue;
     Segment segment{i, {}};
     SlotFiller filler(segment);
     for (; i < steps.size() && std::holds_alternative<Group>(steps[i]); ++i) {
-      for (const Buffer& result : std::get<Group>(steps[i]).results) {
-        if (with_outputs || last_use[result] < steps.size()) filler.place(result, i, last_use[result]);
+      for (const Buffer& written : std::get<Group>(steps[i]).results) {
+        const Buffer& result = program.owner_of(written);
+        if (placed.insert(result).second && (with_outputs || last_use[result] < steps.size()))
+          filler.place(result, i, last_use[result]);
       }
     }
     if (!segment.slots.empty()) segments.push_back(std::move(segment));

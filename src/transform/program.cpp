@@ -19,7 +19,15 @@ std::string print(const Program& program, Printer& printer, int depth) {
   for (const Step& step : program.steps) {
     if (const auto* group = std::get_if<Group>(&step)) {
       text += fmt::format("{}group {} {{  # {}\n", indent, group->kernel.name, join(group->sources, quote));
-      for (const Buffer& result : group->results) text += indent + "  result " + printer.declare(result) + "\n";
+      for (const Buffer& result : group->results) {
+        const Buffer& owner = program.owner_of(result);
+        text += indent + "  result " + printer.declare(result) + (owner == result ? "" : " in " + printer.name(owner)) +
+                "\n";
+      }
+      if (group->bands) {
+        text += indent + "  # With each band of rows, first:\n";
+        for (const Stage& stage : group->bands->producer.stages) text += printer.print(nest(stage), depth + 2);
+      }
       for (const Stage& stage : group->kernel.stages) text += printer.print(nest(stage), depth + 2);
       text += indent + "}\n";
     } else if (const auto* bind = std::get_if<Bind>(&step)) {

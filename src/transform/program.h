@@ -3,6 +3,7 @@
 // A graph after fusion: a list of steps over buffers that have their physical layouts.
 
 #include "graph/graph.h"
+#include "kernels/bands.h"
 #include "schedule/schedule.h"
 
 namespace treadle {
@@ -19,6 +20,7 @@ struct Group {
   bool is_helper = false;  ///< Only users' computes and padding, which a schedule may want inside their consumer.
   bool is_hook = false;    ///< No part of the model, so schedules and passes do not see it.
   std::optional<Schedule> schedule;  ///< A user's, of `plain`, which then replaces `kernel`.
+  std::optional<Bands> bands;        ///< Or it runs with the layer before it, whose buffers `kernel` then lists too.
 };
 
 /// Runs one of two programs, whose outputs then are `results`.
@@ -44,10 +46,22 @@ struct Cycle {
 
 using Step = std::variant<Group, Bind, Require, Choice, Cycle>;
 
+/// A buffer that lies inside another, so that filling it fills a part of that.
+struct Placement {
+  Buffer whole;
+  Expr offset;  ///< In elements.
+};
+
 struct Program {
   std::vector<Buffer> inputs;
   std::vector<Step> steps;
-  std::vector<Buffer> outputs;  ///< All different, row-major, and each the result of one of its groups.
+  std::vector<Buffer> outputs;  ///< All different, row-major, and each written by its groups.
+  std::unordered_map<Buffer, Placement> placements;
+
+  /// The buffer that has the memory.
+  const Buffer& owner_of(const Buffer& buffer) const {
+    return placements.contains(buffer) ? placements.at(buffer).whole : buffer;
+  }
 };
 
 struct FusedGraph {
@@ -67,6 +81,9 @@ FusedGraph fuse(const Graph& graph, const FuseOptions& options = {});
 /// Offers each group to `schedule`, with the helpers that only it reads as its first stages. If that changes anything,
 /// they become one group.
 Program apply_schedules(Program program, const std::function<void(Schedule&)>& schedule);
+
+/// Joins the neighbouring groups that gain by running in bands.
+Program block_layers(Program program, const Target& target);
 
 /// Calls `use` for each buffer that a step reads or writes.
 void for_each_use(const Step& step, const std::function<void(const Buffer&)>& use);

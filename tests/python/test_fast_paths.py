@@ -1,4 +1,4 @@
-"""Winograd, windows and attention: that each is chosen, and that it agrees with PyTorch on awkward shapes."""
+"""Winograd, windows, bands and attention: that each is chosen, and that it agrees with PyTorch on awkward shapes."""
 
 import numpy as np
 import pytest
@@ -68,6 +68,68 @@ def test_a_flattened_image_feeds_a_linear_layer(target):
         lambda x: td.nn.linear(td.nn.conv(x, mixing).reshape(9, -1), weight), ("float32", x.shape), target=target
     )
     assert_close(model(x), torch.conv2d(torch.tensor(x), torch.tensor(mixing)).flatten(1).numpy() @ weight.T)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "dilation"), [(3, 1, 1, 1), (3, 2, 1, 1), (3, 2, 0, 2), (2, 2, 0, 1)]
+)
+@pytest.mark.parametrize("batch", [1, "n"])
+def test_two_layers_run_in_bands(size, stride, padding, dilation, batch, target):
+    mixing, weight = normal(40, 8, 1, 1), normal(40, 1, size, size)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 40}
+    x = normal(1 if batch == 1 else 3, 8, 243 if dilation > 1 else 240, 111)
+    model = compiled(
+        lambda x: td.nn.conv(td.nn.relu(td.nn.conv(x, mixing)) + 1, weight, **options) + x[:, :1, :1, :1],
+        ("float32", (batch, *x.shape[1:])),
+        target=target,
+    )
+    expected = torch.conv2d(
+        torch.conv2d(torch.tensor(x), torch.tensor(mixing)).relu() + 1, torch.tensor(weight), **options
+    )
+    assert_close(model(x), expected.numpy() + x[:, :1, :1, :1])
+    assert is_used("banded", model, x)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_parts_are_computed_in_their_concatenation(axis, target):
+    weights = [normal(n, 24, 16, 1, 1)[0] for n in (1, 2)]
+
+    def layers(m, conv, x):
+        a, b = (conv(x, w) for w in weights)
+        both = m.concatenate([a, b * 2], axis)
+        # A part that has its place already, and one that is only a view, are copied.
+        return [
+            m.concatenate([b[:, :, ::-1], a, b, both[: a.shape[0], :24, : a.shape[2]]], axis).sum(3),
+            both.max(3),
+            a + 1,
+        ]
+
+    model = compiled(lambda x: layers(td, td.nn.conv, x), ("float32", ["n", 16, "h", 5]), target=target)
+    for x in (normal(1, 16, 1, 5), normal(3, 16, 9, 5)):
+        for actual, wanted in zip(
+            model(x), layers(np, lambda x, w: np.einsum("nchw,oc->nohw", x, w[:, :, 0, 0]), x), strict=True
+        ):
+            assert_close(actual, wanted)
+    assert not is_used("concatenate", model, x)
+
+
+def test_an_output_is_concatenated_in_place():
+    x, a, b = normal(7, 20), normal(20, 33), normal(20, 17)
+    model = compiled(lambda x: td.concatenate([x @ a, x, td.nn.relu(x @ b)], 1), ("float32", ["n", 20]))
+    assert_close(model(x), np.concatenate([x @ a, x, np.maximum(x @ b, 0)], 1))
+    assert not is_used("concatenate", model, x)
+
+
+def test_queries_keys_and_values_are_one_product(target):
+    x, weights, mask = normal(2, 30, 24), [normal(24, n) for n in (32, 32, 16)], normal(30)
+    weights[1] = weights[1][::-1].copy()
+
+    def project(x):
+        return [(x @ w + 1).reshape(2, 30, 4, -1) for w in weights]
+
+    model = compiled(lambda x: attend(*project(x), mask), ("float32", x.shape), target=target)
+    assert_close(model(x), expected_attention(*project(x), mask), 1e-4)
+    assert sum("matmul" in kernel for kernel in kernels_run(model, {"x0": x})) == 1
 
 
 def attend(q, k, v, mask, zeroes_nan=False):

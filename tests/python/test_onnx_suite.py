@@ -68,12 +68,19 @@ def run(case, inputs, target):
 
 def test_the_suite_covers_every_op():
     """ONNX ships no case for MaxRoiPool, which test_vision.py covers."""
-    assert {node.op_type for case in CASES for node in case.model.graph.node} == SUPPORTED_OPS - {"MaxRoiPool"}
+    assert {node.op_type for case in CASES for node in case.model.graph.node} == {
+        op for op in SUPPORTED_OPS if "." not in op
+    } - {"MaxRoiPool"}
 
 
 def test_the_docs_list_every_op():
     page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    assert set(re.findall(r"\w+", page.split("## Ops\n\n")[1].split(".")[0])) == SUPPORTED_OPS
+    listed = {
+        prefix + op
+        for prefix, heading in [("", "## Ops"), ("com.microsoft.", "`com.microsoft`:")]
+        for op in re.findall(r"\w+", page.split(heading)[1].split(".")[0])
+    }
+    assert listed == SUPPORTED_OPS
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -1,0 +1,158 @@
+// ONNX's quantized ops, and those that ONNX Runtime's quantizer writes.
+
+#include "onnx/call.h"
+#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/movement.h"
+#include "ops/quantization.h"
+#include "support/error.h"
+
+namespace treadle::onnx {
+namespace {
+
+using namespace ops;
+
+Quantization by_attributes(const Call& c) {
+  return {c[1], c.optional(2), c.integer("axis", 1), c.integer("block_size", 0)};
+}
+
+std::optional<DType> dtype_attribute(const Call& c, const char* name) {
+  return c.integer(name, 0) == 0 ? std::nullopt : std::optional(dtype_of(c.integer(name)));
+}
+
+Results import_quantize(const Call& c) {
+  const DType dtype = dtype_attribute(c, "output_dtype").value_or(c.optional(2) ? c[2].dtype() : DType::U8);
+  return quantize(c.g, c[0], by_attributes(c), dtype, dtype_attribute(c, "precision"));
+}
+
+Results import_dequantize(const Call& c) {
+  return dequantize(c.g, c[0], by_attributes(c), dtype_attribute(c, "output_dtype").value_or(c[1].dtype()));
+}
+
+/// A vector with an entry for each position on an axis, so that it broadcasts along the `after` axes that follow.
+Value along(const Call& c, const Value& p, int after) {
+  if (!p || p.rank() != 1) return p;
+  const Exprs shape = is_int(p.shape()[0], 1) ? Exprs() : joined(p.shape(), Exprs(after, 1));
+  // Zero points that stay constants can be seen to be all alike.
+  return p.constant ? c.g.constant({p.dtype(), *as_ints(shape), p.constant->bytes}, p.name()) : reshape(c.g, p, shape);
+}
+
+/// In a product, a vector belongs to the rows of the first operand, and to the columns of the second.
+Value integer_product(const Call& c, const Value& a, const Value& a_zero, const Value& b, const Value& b_zero) {
+  const Value left = centred(c.g, a, along(c, a_zero, 1));
+  return matmul(c.g, left, centred(c.g, b, along(c, b_zero, 0)));
+}
+
+Value joint_scale(const Call& c, const Value& a, const Value& b) {
+  return multiply(c.g, astype(c.g, a, DType::F32), astype(c.g, b, DType::F32));
+}
+
+Value requantized(const Call& c, const Value& sums, const Value& scale, size_t first) {
+  return requantize(c.g, sums, divide(c.g, scale, astype(c.g, reshape(c.g, c[first], {}), DType::F32)), c[first + 1]);
+}
+
+Value scaled_product(const Call& c, const Value& sums, const Value& scale, const Value& bias) {
+  const Value result = multiply(c.g, astype(c.g, sums, DType::F32), scale);
+  return bias ? add(c.g, result, astype(c.g, bias, DType::F32)) : result;
+}
+
+Value integer_conv(const Call& c, const Value& x_zero, const Value& weight, const Value& weight_zero,
+                   const Value& bias) {
+  const Value x = centred(c.g, c[0], x_zero ? reshape(c.g, x_zero, {}) : x_zero);
+  return c.as("Conv", {x, centred(c.g, weight, along(c, weight_zero, std::max(weight.rank() - 1, 0))), bias})[0];
+}
+
+Results import_qlinear_conv(const Call& c) {
+  const Value sums = integer_conv(c, c[2], c[3], c[5], c.optional(8));
+  return requantized(c, sums, joint_scale(c, reshape(c.g, c[1], {}), along(c, c[4], sums.rank() - 2)), 6);
+}
+
+Results import_qlinear_matmul(const Call& c) {
+  const Value sums = integer_product(c, c[0], c[2], c[3], c[5]);
+  return requantized(c, sums, joint_scale(c, along(c, c[1], 1), along(c, c[4], 0)), 6);
+}
+
+Results import_qgemm(const Call& c) {
+  const auto operand = [&](size_t input, const char* flag) {
+    return c.flag(flag) ? transpose(c.g, c[input], {1, 0}) : c[input];
+  };
+  const Value a = operand(0, "transA");
+  Value sums = integer_product(c, a, c[2], operand(3, "transB"), c[5]);
+  if (c.optional(6)) sums = add(c.g, sums, c[6]);
+  const Value scale = multiply(c.g, joint_scale(c, c[1], c[4]), c.g.scalar(DType::F32, c.real("alpha", 1)));
+  return c.optional(7) ? requantized(c, sums, scale, 7) : scaled_product(c, sums, scale, {});
+}
+
+Results import_product_to_float(const Call& c) {
+  const Value sums = integer_product(c, c[0], c.optional(4), c[1], c.optional(5));
+  return astype(c.g, scaled_product(c, sums, joint_scale(c, along(c, c[2], 1), c[3]), c.optional(6)), c[2].dtype());
+}
+
+Results import_dynamic_product(const Call& c) {
+  const Values a = quantize_dynamically(c.g, c[0]);
+  const Value sums = integer_product(c, a[0], a[2], c[1], c.optional(3));
+  return scaled_product(c, sums, joint_scale(c, a[1], c[2]), c.optional(4));
+}
+
+/// The input at `first` as floats; its scale and zero point follow it.
+Value real(const Call& c, size_t first) { return dequantize(c.g, c[first], {c[first + 1], c.optional(first + 2)}); }
+
+/// The float op whose name follows "QLinear", between conversions. The result's scale and zero point are at `last`.
+Value by_way_of_floats(const Call& c, const Values& operands, size_t last, DType dtype, int64_t opset = 13) {
+  Values inputs = operands;
+  const bool is_transposed = c.flag("channels_last");
+  const int rank = inputs[0].rank();
+  if (is_transposed) require_rank_at_least(inputs[0], 3);
+  Ints order = axis_range(0, rank);
+  if (is_transposed) {
+    std::rotate(order.begin() + 1, order.end() - 1, order.end());
+    inputs[0] = transpose(c.g, inputs[0], order);
+  }
+  Value result = c.as(c.node.op.substr(std::string_view("QLinear").size()), inputs, opset)[0];
+  if (is_transposed) {
+    const std::vector<int> back = channels_last_order(rank);
+    result = transpose(c.g, result, {back.begin(), back.end()});
+  }
+  return quantize(c.g, result, {c[last], c.optional(last + 1)}, dtype);
+}
+
+Results unary(const Call& c) { return by_way_of_floats(c, {real(c, 0)}, 3, c[0].dtype(), c.integer("opset", 13)); }
+Results binary(const Call& c) { return by_way_of_floats(c, {real(c, 0), real(c, 3)}, 6, c[0].dtype()); }
+
+Results import_qlinear_concat(const Call& c) {
+  Values parts = {real(c, 2)};
+  for (size_t first = 5; first < c.inputs.size(); first += 3) parts.push_back(real(c, first));
+  return by_way_of_floats(c, parts, 0, c[1].dtype());
+}
+
+constexpr Importer kImporters[] = {
+    {"ConvInteger", [](const Call& c) -> Results { return integer_conv(c, c.optional(2), c[1], c.optional(3), {}); }},
+    {"DequantizeLinear", import_dequantize},
+    {"DynamicQuantizeLinear", [](const Call& c) -> Results { return quantize_dynamically(c.g, c[0]); }},
+    {"MatMulInteger",
+     [](const Call& c) -> Results { return integer_product(c, c[0], c.optional(2), c[1], c.optional(3)); }},
+    {"QLinearConv", import_qlinear_conv},
+    {"QLinearMatMul", import_qlinear_matmul},
+    {"QuantizeLinear", import_quantize},
+    {"com.microsoft.DequantizeLinear", import_dequantize},
+    {"com.microsoft.DynamicQuantizeMatMul", import_dynamic_product},
+    {"com.microsoft.MatMulIntegerToFloat", import_product_to_float},
+    {"com.microsoft.QGemm", import_qgemm},
+    {"com.microsoft.QLinearAdd", binary},
+    {"com.microsoft.QLinearAveragePool", unary},
+    {"com.microsoft.QLinearConcat", import_qlinear_concat},
+    {"com.microsoft.QLinearGlobalAveragePool", unary},
+    {"com.microsoft.QLinearLeakyRelu", unary},
+    {"com.microsoft.QLinearMul", binary},
+    {"com.microsoft.QLinearSigmoid", unary},
+    {"com.microsoft.QLinearSoftmax", unary},
+    {"com.microsoft.QLinearWhere",
+     [](const Call& c) -> Results { return by_way_of_floats(c, {c[0], real(c, 1), real(c, 4)}, 7, c[1].dtype()); }},
+    {"com.microsoft.QuantizeLinear", import_quantize},
+};
+
+}  // namespace
+
+std::span<const Importer> quantized_importers() { return kImporters; }
+
+}  // namespace treadle::onnx
