@@ -18,6 +18,7 @@ SECTIONS = {
     "irregular": "irregular",
     "scaling": "irregular",
     "matmul": "single_kernels",
+    "peak": "single_kernels",
     "overhead": "single_kernels",
     "tutorial": "single_kernels",
     "roi": "single_kernels",

@@ -9,7 +9,7 @@ import numpy as np
 import onnx.numpy_helper
 import onnx.parser
 import treadle as td
-from cases import ort_session
+from cases import CASES, ort_session
 from timing import print_table, race, relative_error
 from treadle import _compiler
 
@@ -45,6 +45,27 @@ def matmul() -> None:
         rows.append(row)
     header = ["Threads", "FMA peak, GFLOP/s", "DRAM, GB/s", "Treadle, ms", "Share of peak", "ONNX Runtime's share"]
     print_table("matmul", header, rows)
+
+
+def peak() -> None:
+    rows: list[list[object]] = []
+    for name in ("resnet50", "bert"):
+        case = CASES[name]
+        model = td.compile(getattr(models, name)(), target="x86-64-v3", dims=case.dims(), threads=THREADS)
+        call = partial(model.run, case.feeds())
+        flops = sum(kernel.flops for kernel in model.profile(case.feeds(), runs=1))
+        shares = [
+            flops / _compiler.measure_peak_flops("x86-64-v3", THREADS) / race({"": call}, 1)[""].median
+            for _ in range(31)
+        ]
+        rows.append(
+            [
+                case.title,
+                f"{flops / 1e9:.1f}",
+                f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})",
+            ]
+        )
+    print_table("peak", ["Model", "GFLOP executed", "Share of peak"], rows)
 
 
 def overhead() -> None:
