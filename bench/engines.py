@@ -115,21 +115,16 @@ def tvm(job: Job) -> Callable[[], Call]:
 
     def prepare() -> Call:
         source = onnx.load(job.path)
-        shapes = {name: list(array.shape) for name, array in job.feeds.items()}
-        trials = job.options.get("trials", 0)
-        # The tuner copies the whole module as text, and crashes if the weights are in it.
-        module, weights = relax.frontend.detach_params(
-            frontend.from_onnx(source, shape_dict=shapes, keep_params_in_input=bool(trials))
-        )
+        module = frontend.from_onnx(source, shape_dict={name: list(array.shape) for name, array in job.feeds.items()})
         cpu = package.target.codegen.llvm_get_system_cpu()
         target = package.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": job.threads})
+        trials = job.options.get("trials", 0)
         tuning = {"total_trials": trials, "max_trials_per_task": 8, "target": target, "work_dir": os.environ["TMPDIR"]}
         pipeline = relax.get_pipeline("static_shape_tuning", **tuning) if trials else relax.get_pipeline("zero")
         main = relax.VirtualMachine(
             package.compile(pipeline(relax.transform.DecomposeOpsForInference()(module)), target), package.cpu()
         )["main"]
         tensors = [package.runtime.tensor(job.feeds[value.name]) for value in source.graph.input]
-        tensors += weights.get("main", [])
         return lambda: main(*tensors) if len(source.graph.output) > 1 else [main(*tensors)]
 
     return prepare

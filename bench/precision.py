@@ -9,7 +9,7 @@ import models
 import numpy as np
 import quantized
 import treadle as td
-from cases import CASES, Feeds, ort_session
+from cases import CASES, GPT2_CACHE, Feeds, ort_session
 from engines import Job, Worker
 from suite import job_for
 from timing import Timing, print_table, take_turns
@@ -31,7 +31,10 @@ def real_feeds(name: str) -> Feeds:
     repository = "openai-community/gpt2" if name == "gpt2" else "google-bert/bert-base-uncased"
     ids = np.array([AutoTokenizer.from_pretrained(repository)(TEXT)["input_ids"]])
     if name == "gpt2":
-        return {key: ids if key == "input_ids" else value[:, :, :0] for key, value in feeds.items()}
+        model, cache = td.compile(models.gpt2()), [feeds[key][:, :, :0] for key in GPT2_CACHE]
+        for position in range(ids.shape[1] - 1):
+            cache = model(ids[:, position, None], *cache)[1:]
+        return {"input_ids": ids[:, -1:], **dict(zip(GPT2_CACHE, cache, strict=True))}
     return {key: ids if key == "input_ids" else np.full_like(ids, value[0, 0]) for key, value in feeds.items()}
 
 
