@@ -18,7 +18,7 @@ export ORT_DISABLE_TELEMETRY := 1
 build: build/build.ninja
 	cmake --build build --target treadle _runtime _compiler
 	@ln -sf ../../build/treadle $(BIN)/treadle
-	@$(BIN)/python -c 'import pathlib, site; pathlib.Path(site.getsitepackages()[0], "treadle.pth").write_text(str(pathlib.Path("python").resolve()))'
+	@$(BIN)/python tools/link_package.py
 
 demo: build .venv/demo.done
 	$(BIN)/python examples/demo.py

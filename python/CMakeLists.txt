@@ -17,4 +17,4 @@ function(treadle_module name layer)
 endfunction()
 
 treadle_module(runtime runtime runtime.cpp)
-treadle_module(compiler driver compiler.cpp graph.cpp ir.cpp schedule.cpp)
+treadle_module(compiler driver compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp)

@@ -58,29 +58,13 @@ NB_MODULE(_compiler, m) {
   bind_ir(m);
   bind_graph(m);
   bind_schedule(m);
+  bind_onnx(m);
 
   nb::class_<Pins>(m, "Pins").def(
       nb::init<std::map<std::string, int64_t>, std::map<std::string, std::vector<int64_t>>>());
   nb::class_<CompileOptions>(m, "Options")
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
            "precision"_a = "float32", "weights"_a = "");
-
-  using Names = std::vector<std::string>;
-  nb::class_<OnnxSource>(m, "OnnxSource")
-      .def_static("from_path",
-                  [](const nb::bytes& path) { return OnnxSource{.path = std::string(path.c_str(), path.size())}; })
-      .def_static("from_bytes",
-                  [](const nb::bytes& data) { return OnnxSource{.bytes = Bytes::copy({data.c_str(), data.size()})}; })
-      .def(
-          "import_graph",
-          [](const OnnxSource& source, const Pins& pins, const Names& fed) { return import_onnx(source, {pins, fed}); },
-          Unlocked())
-      .def(
-          "compile",
-          [](const OnnxSource& source, const Pins& pins, const Names& fed, const CompileOptions& options) {
-            return compile(source, {pins, fed}, options);
-          },
-          Unlocked());
 
   nb::class_<Graph>(m, "Graph")
       .def_prop_ro(
@@ -99,7 +83,6 @@ NB_MODULE(_compiler, m) {
                       const std::string& stage) { return to_python(show(graph, options, stage)); })
       .def("interpret", run_interpreter);
 
-  m.def("supported_ops", onnx::supported_ops);
   m.def("measure_peak_flops", measure_peak_flops, Unlocked());
   m.def("measure_bandwidth", measure_bandwidth, Unlocked());
 }

@@ -60,6 +60,7 @@ DType dtype_named(std::string_view name);
 void bind_ir(nb::module_& m);
 void bind_graph(nb::module_& m);
 void bind_schedule(nb::module_& m);
+void bind_onnx(nb::module_& m);
 
 }  // namespace treadle::python
 

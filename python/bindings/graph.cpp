@@ -65,10 +65,8 @@ Values repeat(GraphBuilder& g, const Expr& length, bool reverse, const Values& i
     replay.captures = true;
     for (size_t i = 0; i < carried.size(); ++i) replay.replace(inputs[i], carried[i]);
     for (size_t i = 0; i < sequences.size(); ++i) {
-      const auto element = [&](Indices at) {
-        return sequences[i](joined({reverse ? length - 1 - iteration : iteration}, at));
-      };
-      replay.replace(inputs[carried.size() + i], inner.compute("step", part(sequences[i].shape(), 1), element));
+      replay.replace(inputs[carried.size() + i],
+                     slice_at(inner, sequences[i], reverse ? length - 1 - iteration : iteration));
     }
     for (const Graph* fragment : fragments) replay.run(fragment->nodes);
     GraphBuilder::Iteration next;
@@ -76,9 +74,25 @@ Values repeat(GraphBuilder& g, const Expr& length, bool reverse, const Values& i
       (next.carried.size() < carried.size() ? next.carried : next.stacked).push_back(replay.value(output));
     return next;
   });
-  for (size_t i = initial.size(); reverse && i < results.size(); ++i)
-    results[i] = slice(g, results[i], {{0, -1, -kMaxSize, -1}});
+  for (size_t i = initial.size(); reverse && i < results.size(); ++i) results[i] = flip(g, results[i], 0);
   return results;
+}
+
+/// Each arm is fragments, and their results.
+using Arm = std::pair<std::vector<const Graph*>, Values>;
+
+Values branch(GraphBuilder& g, const Expr& condition, const Arm& then, const Arm& otherwise) {
+  const auto build = [](const Arm& arm) {
+    return [&arm](GraphBuilder& inner) {
+      Replay replay(inner);
+      replay.captures = true;
+      for (const Graph* fragment : arm.first) replay.run(fragment->nodes);
+      Values results;
+      for (const Value& output : arm.second) results.push_back(replay.value(output));
+      return results;
+    };
+  };
+  return g.branch(condition, build(then), build(otherwise));
 }
 
 void bind_ops(nb::class_<GraphBuilder>& builder) {
@@ -121,7 +135,8 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
   builder
       .def("mean", mean)
 
-      .def("max_pool", max_pool)
+      .def("sum_pool", sum_pool).def("max_pool", max_pool)
+      .def("max_pool_positions", max_pool_positions)
       .def("average_pool", average_pool);
   builder.def("softmax", softmax)
       .def("log_softmax", log_softmax)
@@ -180,6 +195,7 @@ void bind_graph(nb::module_& m) {
   nb::class_<Value>(m, "Value")
       .def(nb::init<>())
       .def("__init__", [](Value* value, const Buffer& buffer) { new (value) Value{buffer}; })
+      .def("__bool__", &Value::operator bool)
       .def_rw("sparse_shape", &Value::sparse_shape)
       .def_prop_ro("buffer", [](const Value& value) { return value.buffer; });
 
@@ -201,6 +217,10 @@ void bind_graph(nb::module_& m) {
       .def("declare", [](GraphBuilder& g, const std::string& name, std::string_view dtype,
                          const Exprs& shape) { return g.declare(name, dtype_named(dtype), shape); })
       .def("element", &GraphBuilder::element)
+      .def("from_sizes", vector_of)
+      .def("require", [](GraphBuilder& g, const Expr& condition,
+                         std::string_view message) { g.require(condition, escape_braces(message)); })
+      .def("branch", branch)
       .def("repeat", repeat)
       .def("finish_fragment", &GraphBuilder::finish_fragment)
       .def("finish",

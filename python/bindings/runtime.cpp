@@ -198,6 +198,9 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
         return metadata;
       });
 
+  m.def("checksum", [](const nb::ndarray<const uint8_t, nb::c_contig>& bytes) {
+    return checksum({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  });
   m.def("write_file",
         [](const nb::bytes& path, const nb::bytes& data) { write_file(as_string(path), {as_string(data)}); });
 

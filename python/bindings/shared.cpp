@@ -39,7 +39,7 @@ nb::str to_python(std::string_view text) {
 nb::object to_python(const Tensor& tensor) {
   const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
   const nb::capsule owner(new Bytes(tensor.bytes), [](void* bytes) noexcept { delete static_cast<Bytes*>(bytes); });
-  const DType dtype = tensor.dtype == DType::BF16 ? DType::U16 : tensor.dtype;
+  const DType dtype = tensor.dtype == DType::BF16 ? DType::U16 : is_tiny(tensor.dtype) ? DType::U8 : tensor.dtype;
   return nb::ndarray<nb::numpy>(tensor.bytes.data(), shape.size(), shape.data(), owner, nullptr, to_dlpack(dtype))
       .cast();
 }
@@ -63,14 +63,17 @@ Scalar scalar_from_python(nb::handle value, DType dtype) {
 }
 
 Borrowed borrow(nb::handle object, bool for_writing) {
-  const bool is_bfloat16 = nb::isinstance<nb::tuple>(object);
-  if (is_bfloat16) object = nb::borrow<nb::tuple>(object)[0];
+  std::optional<DType> named;
+  if (nb::isinstance<nb::tuple>(object)) {
+    named = parse_dtype(nb::str(object[1]).c_str());
+    object = nb::borrow<nb::tuple>(object)[0];
+  }
   Borrowed result;
   if (!nb::try_cast(object, result.array, false)) fail("it cannot be read as a dense array");
   if (nb::ndarray<> writable; for_writing && !nb::try_cast(object, writable, false)) fail("the array is read-only");
   const auto& array = result.array;
   if (array.device_type() != nb::device::cpu::value) fail("it is not in the CPU's memory");
-  result.view = {is_bfloat16 ? DType::BF16 : from_dlpack(array.dtype()),
+  result.view = {named ? *named : from_dlpack(array.dtype()),
                  {array.shape_ptr(), array.shape_ptr() + array.ndim()},
                  {array.stride_ptr(), array.stride_ptr() + array.ndim()},
                  const_cast<void*>(array.data())};

@@ -30,7 +30,7 @@ struct Borrowed {
   TensorView view;
 };
 
-/// A tuple of one uint16 array stands for the bfloat16 array with those bits.
+/// A tuple of an array of unsigned integers and a dtype's name stands for the array of that dtype with those bits.
 Borrowed borrow(nb::handle object, bool for_writing);
 
 }  // namespace treadle::python

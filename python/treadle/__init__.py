@@ -1,4 +1,4 @@
-"""Treadle compiles ONNX models, and kernels written by hand, to fast native code.
+"""Treadle compiles ONNX and PyTorch models, and kernels written by hand, to fast native code.
 
 >>> import treadle as td
 >>> model = td.compile("resnet50.onnx")
@@ -7,7 +7,10 @@
 
 from treadle import ir, nn, sparse, vision
 from treadle._calls import CFunction, LLVMIntrinsic, call
-from treadle._compile import compile, from_onnx, lower
+from treadle._compile import compile, from_onnx, from_torch, lower
+from treadle._compare import Comparison, compare
+from treadle._custom_ops import register_onnx_op
+from treadle._session import InferenceSession, SessionOptions
 from treadle._compute import compute, loops, reduce_axis, reducer
 from treadle._error import Error
 from treadle._graph import Graph, Node
@@ -114,6 +117,12 @@ __version__ = "0.1.0"
 __all__ = [
     "CFunction",
     "Error",
+    "Comparison",
+    "compare",
+    "from_torch",
+    "register_onnx_op",
+    "InferenceSession",
+    "SessionOptions",
     "Graph",
     "Intrinsic",
     "KernelProfile",

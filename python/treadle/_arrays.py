@@ -10,13 +10,20 @@ from treadle._error import Error
 _PLAIN_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
 
 
+# These come from ml_dtypes, and cross to the runtime as their bits.
+EXTRA_DTYPES = frozenset(
+    ["bfloat16", "int2", "int4", "uint2", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"]
+    + [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+)
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name not in EXTRA_DTYPES:
         return np.dtype(name)
     import ml_dtypes
 
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+    extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return extra
 
 
 def is_torch(value: object) -> bool:
@@ -42,14 +49,16 @@ def _from_python(value: Any, dtype: np.dtype[Any], place: str) -> Any:
 def _share_numpy(array: Any, dtype: np.dtype[Any], place: str) -> Any:
     if array.dtype in _PLAIN_DTYPES:
         return array
-    if array.dtype.name == "bfloat16":
-        return (array.view(np.uint16),)
+    if array.dtype.name in EXTRA_DTYPES:
+        return array.view(f"u{array.itemsize}"), array.dtype.name
     raise Error(f"{place}: expected dtype {dtype}, but got {array.dtype}")
 
 
 def _share_torch(tensor: Any, place: str) -> Any:
     if tensor.device.type != "cpu" or str(tensor.layout) != "torch.strided":
         raise Error(f"{place}: expected a dense tensor on the CPU, but got a {tensor.layout} one on {tensor.device}")
+    if (name := str(tensor.dtype).removeprefix("torch.")).startswith("float8"):
+        return tensor.detach().view(sys.modules["torch"].uint8), name
     return tensor.detach()
 
 
@@ -69,7 +78,7 @@ def to_input(value: Any, dtype: np.dtype[Any], place: str) -> Any:
     if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.flags.aligned:
         return value
     if is_torch(value):
-        return _share_torch(value, place).resolve_neg()
+        return _share_torch(value.resolve_neg(), place)
     if isinstance(value, np.ndarray | np.generic) or (hasattr(value, "__array__") and not hasattr(value, "__dlpack__")):
         array = np.asarray(value)
         if not (array.dtype.isnative and array.flags.aligned):
@@ -101,5 +110,7 @@ def from_output(array: Any, dtype: np.dtype[Any], as_torch: bool) -> Any:
     if not as_torch:
         return array.view(dtype) if is_bits else array
     torch = sys.modules["torch"]
+    if is_bits and not (hasattr(torch, dtype.name) and "float" in dtype.name):
+        return array.view(dtype)
     tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if is_bits else tensor
+    return tensor.view(getattr(torch, dtype.name)) if is_bits else tensor

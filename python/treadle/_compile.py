@@ -6,14 +6,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from treadle import _custom_ops
 from treadle._error import Error, as_integer, as_path
 from treadle._graph import Graph
 from treadle._model import Model
 from treadle._native import native
 from treadle._options import Hooks, Passes, Schedules, make_options
+from treadle._variants import Variants
 
 if TYPE_CHECKING:
     import onnx
+    from torch.export import ExportedProgram
 
     OnnxModel: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -28,16 +31,20 @@ class Lowered:
         return self._text
 
 
-def _onnx_source(source: Any) -> Any:
+def onnx_source(source: Any) -> Any:
     if isinstance(source, str | os.PathLike):
         return native.OnnxSource.from_path(as_path(source))
     if isinstance(source, bytes | bytearray | memoryview):
         return native.OnnxSource.from_bytes(bytes(source))
     if type(source).__name__ == "ModelProto":
-        return native.OnnxSource.from_bytes(source.SerializeToString())
+        try:
+            return native.OnnxSource.from_bytes(source.SerializeToString())
+        except Exception as error:
+            raise Error(f"cannot serialize the model ({error}); save one over 2 GB, and give its path") from error
     raise Error(
         f"cannot compile a {type(source).__name__}; "
-        "a source is an ONNX file's path, its bytes, an onnx.ModelProto or a treadle.Graph"
+        "a source is an ONNX file's path, its bytes, an onnx.ModelProto, a torch.export.ExportedProgram "
+        "or a treadle.Graph" + ("; give a module to td.from_torch" if hasattr(source, "state_dict") else "")
     )
 
 
@@ -52,23 +59,33 @@ def _pins(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | 
             raise Error(f'the shape of "{name}" must be a sequence of sizes, not {shape!r}')
         return [as_integer(size, f'each size in the shape of "{name}"') for size in shape]
 
-    return native.Pins(
+    return (
         {name: as_integer(size, f'dimension "{name}"') for name, size in items(dims, "dims")},
         {name: sizes(name, shape) for name, shape in items(shapes, "shapes")},
     )
 
 
+def _as_graph(source: Any) -> Any:
+    return from_torch(source) if type(source).__name__ == "ExportedProgram" else source
+
+
 def _graph_of(source: OnnxModel | Graph, pins: Any) -> Any:
-    return source._graph.pin(pins) if isinstance(source, Graph) else _onnx_source(source).import_graph(pins, [])
+    if isinstance(source, Graph):
+        return source._graph.pin(native.Pins(*pins))
+    model = onnx_source(source)
+    return model.import_graph(native.Import(native.Pins(*pins), [], {}, False, _custom_ops.importers_for(model)))
 
 
-def _stamp(source: object) -> object:
-    """Changes when the file does, if the source is one."""
-    try:
-        status = os.stat(source) if isinstance(source, str | os.PathLike) else None
-    except OSError:
-        return None
-    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+def from_torch(
+    module: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None
+) -> Graph:
+    """Imports a module or function by `torch.export`, whose arguments these are; or an `ExportedProgram`.
+
+    The graph has its own copy of the weights.
+    """
+    from treadle._torch.exported import import_module
+
+    return import_module(module, tuple(args), dict(kwargs or {}), dynamic_shapes)
 
 
 def from_onnx(
@@ -78,11 +95,11 @@ def from_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Graph:
     """Imports an ONNX model from its path, its bytes or an `onnx.ModelProto`. The options are `compile`'s."""
-    return Graph._wrap(_onnx_source(source).import_graph(_pins(dims, shapes), []))
+    return Graph._wrap(_graph_of(source, _pins(dims, shapes)))
 
 
 def compile(
-    source: OnnxModel | Graph,
+    source: OnnxModel | ExportedProgram | Graph,
     *,
     target: str = "native",
     dims: Mapping[str, int] | None = None,
@@ -97,7 +114,7 @@ def compile(
     """Compiles a model to native code. A second compile of the same ONNX model is a load from the disk cache.
 
     Args:
-        source: An ONNX file's path, its bytes, an `onnx.ModelProto`, or a `Graph`.
+        source: An ONNX file's path, its bytes, an `onnx.ModelProto`, a `torch.export.ExportedProgram`, or a `Graph`.
         target: "native", "x86-64-v3", "x86-64-v4" or "aarch64-linux"; extensions follow a "+".
         dims: Pins symbolic dimensions by name. The others stay symbolic, and one compile serves every size.
         shapes: Pins whole inputs by name.
@@ -110,25 +127,17 @@ def compile(
     """
     pins = _pins(dims, shapes)
     options, has_user_code = make_options(target, precision, weights, schedule, passes, hooks)
-    if isinstance(source, Graph):
-        image, functions = _graph_of(source, pins).compile(options)
-        return Model(image, functions, threads)
-    onnx_source = _onnx_source(source)
-    stamp = _stamp(source)
-
-    def build(fed_defaults: list[str]) -> Any:
-        if fed_defaults and _stamp(source) != stamp:
-            raise Error(f"{source!s}: the file has changed since it was compiled; compile it again")
-        if has_user_code:
-            return onnx_source.import_graph(pins, fed_defaults).compile(options)
-        return onnx_source.compile(pins, fed_defaults, options), []
-
-    image, functions = build([])
-    return Model(image, functions, threads, build)
+    source = _as_graph(source)
+    if not isinstance(source, Graph):
+        return Variants(onnx_source(source), source, pins, options, has_user_code, threads).first()
+    image, functions = _graph_of(source, pins).compile(options)
+    model = Model(image, functions, threads)
+    model._structure = source._structure
+    return model
 
 
 def lower(
-    source: OnnxModel | Graph,
+    source: OnnxModel | ExportedProgram | Graph,
     *,
     target: str = "native",
     dims: Mapping[str, int] | None = None,
@@ -142,4 +151,4 @@ def lower(
 ) -> Lowered:
     """The loops that `compile` would turn into code, for printing. They are the same for any number of threads."""
     options, _ = make_options(target, precision, weights, schedule, passes, hooks)
-    return Lowered(_graph_of(source, _pins(dims, shapes)).show(options, "loops"))
+    return Lowered(_graph_of(_as_graph(source), _pins(dims, shapes)).show(options, "loops"))

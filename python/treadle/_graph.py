@@ -83,6 +83,7 @@ class Graph:
     """Ops on tensors with symbolic shapes. Print it, compile it, call it on other tensors, or rewrite it."""
 
     __module__ = "treadle"
+    _structure: Any = None  # Of the arguments and results of a PyTorch module.
 
     def __init__(
         self, inputs: Sequence[Tensor | _sparse.Tensor], outputs: Sequence[Tensor] | Mapping[str, Tensor] | Tensor
@@ -178,7 +179,9 @@ class Graph:
             replay.move_to(step.builder)
             finals = {output: replay.value(value) for output, value in self._graph.outputs}
         results = {output: Tensor(value, step, value.buffer.name) for output, value in finals.items()}
-        return self._wrap(self._assemble(list(self.inputs), results, [previous], self._graph.metadata))
+        graph = self._wrap(self._assemble(list(self.inputs), results, [previous], self._graph.metadata))
+        graph._structure = self._structure
+        return graph
 
     def __repr__(self) -> str:
         return str(self._graph.show(native.Options("x86-64-v3", None, [], [], {}), "graph"))

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
-from typing import Any
+from itertools import islice, zip_longest
+from typing import TYPE_CHECKING, Any
 
 from treadle import _arrays, _registry, _runtime
+from treadle._containers import find_containers
 from treadle._error import Error, as_integer, as_path, quoted
 from treadle._signature import TensorInfo, describe, find_sparse
+
+if TYPE_CHECKING:
+    from treadle._torch.structure import Structure
+    from treadle._variants import Variants
 
 _ANONYMOUS, _REGISTERED, _NATIVE = range(3)  # The kinds of external.
 
@@ -27,26 +33,37 @@ class KernelProfile:
     bytes: int
 
 
-def _require_mapping(value: object, what: str) -> None:
+def require_mapping(value: object, what: str) -> None:
     if not isinstance(value, Mapping):
         raise Error(f"{what} must be a dict from names to arrays, not {type(value).__name__}")
+
+
+def _wholes(arrays: tuple[TensorInfo, ...], composites: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
+    """With each sparse tensor or container in place of its parts."""
+    wholes = {part.name: whole.info for whole in composites.values() for part in whole.parts}
+    return tuple(wholes.get(a.name, a) for a in arrays if a.name not in wholes or a.name.endswith(".data"))
+
+
+def _bare(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 class Model:
     """Native code and its weights, from `compile` or `load`. Threads may share it, and it pickles."""
 
     __module__ = "treadle"
+    _structure: Structure | None = None  # Of the arguments and results of a PyTorch module.
 
     def __init__(
         self,
         image: _runtime.Image,
         functions: list[Any],
         threads: int | None,
-        recompile: Callable[[list[str]], tuple[_runtime.Image, list[Any]]] | None = None,
+        variants: Variants | None = None,
     ) -> None:
         """Private. `functions` has the Python object, if any, behind each of the image's externals.
 
-        `recompile` makes a variant that takes the named inputs in place of their default values.
+        `variants` compiles its source again, for a call that breaks an assumption.
         """
         self._image = image
         self._threads = None if threads is None else as_integer(threads, "threads")
@@ -61,16 +78,19 @@ class Model:
         arrays = describe(image.inputs)
         self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in arrays}
         self._sparse = find_sparse(image.inputs)
-        wholes = {part.name: sparse.info for sparse in self._sparse.values() for part in sparse.parts}
-        self._inputs = tuple(dict.fromkeys(wholes.get(info.name, info) for info in arrays))
+        self._composites = self._sparse | find_containers(arrays)
+        self._inputs = _wholes(arrays, self._composites)
         self._names = [info.name for info in self._inputs]
-        self._outputs = describe(image.outputs)
+        self._output_arrays = describe(image.outputs)
+        self._containers = find_containers(self._output_arrays)
+        self._outputs = _wholes(self._output_arrays, self._containers)
         self._output_names = [info.name for info in self._outputs]
         # Such a model's call with plain NumPy arrays needs nothing from Python.
-        self._is_plain = all(info.dtype.name != "bfloat16" for info in arrays + self._outputs)
+        self._is_plain = not (self._containers or len(self._composites) > len(self._sparse)) and all(
+            info.dtype.name not in _arrays.EXTRA_DTYPES for info in arrays + self._outputs
+        )
         self._defaulted = frozenset(image.defaulted_inputs)
-        self._recompile = recompile if self._defaulted else None
-        self._variants: dict[frozenset[str], Model] = {}
+        self._variants = variants
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -101,7 +121,10 @@ class Model:
             and type(inputs) is dict
             and inputs.keys() == self._input_places.keys()
         ):
-            result = self._native.call(tuple(map(inputs.__getitem__, self._input_places)))
+            try:
+                result = self._native.call(tuple(map(inputs.__getitem__, self._input_places)))
+            except Error as error:
+                return dict(zip(self._output_names, self._run_again(error, inputs, None, None), strict=True))
             if result is not None:
                 return dict(zip(self._output_names, result if type(result) is tuple else [result], strict=True))
         results = self._run(inputs, out, timeout)
@@ -109,8 +132,13 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs in order or by name. Returns one output bare, and several as a tuple."""
+        if self._structure:
+            return self._structure.results(self._run(self._structure.inputs(args, kwargs), None, None))
         if self._is_plain and not kwargs:
-            result = self._call_with_sparse(args) if self._sparse else self._native.call(args)
+            try:
+                result = self._call_with_sparse(args) if self._sparse else self._native.call(args)
+            except Error as error:
+                return _bare(self._run_again(error, dict(zip(self._names, args, strict=False)), None, None))
             if result is not None:
                 return result
         if len(args) > len(self._inputs):
@@ -125,8 +153,7 @@ class Model:
             if repeated := inputs.keys() & kwargs.keys():
                 raise Error(f"input {quoted(repeated)} is given both by position and by name")
             inputs.update(kwargs)
-        results = self._run(inputs, None, None)
-        return results[0] if len(results) == 1 else tuple(results)
+        return _bare(self._run(inputs, None, None))
 
     def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> list[KernelProfile]:
         """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""
@@ -141,7 +168,7 @@ class Model:
         self._saveable_image().save(as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._saveable_image().to_bytes(), self._threads)
+        return _unpickle, (self._saveable_image().to_bytes(), self._threads), {"_structure": self._structure}
 
     def __repr__(self) -> str:
         def show(tensors: tuple[TensorInfo, ...]) -> str:
@@ -173,38 +200,38 @@ class Model:
         if unknown := [name for name in inputs if name not in self._input_places and name not in self._defaulted]:
             raise Error(f"the model has no input {quoted(unknown)}; its inputs are {quoted(self._names)}")
         if missing := [name for name in self._input_places if name not in inputs]:
-            for name, sparse in self._sparse.items():
+            for name, sparse in self._composites.items():
                 if all(part.name in missing for part in sparse.parts):
                     missing = [name]
             raise Error(f"input {quoted(missing)} is missing; the model's inputs are {quoted(self._names)}")
         fed = self._defaulted.intersection(inputs)
-        if self._recompile is None:
+        if self._variants is None:
             raise Error(
                 f"input {quoted(sorted(fed))} was compiled in with its default value; "
                 "only a model compiled straight from ONNX in this process can be fed it"
             )
-        if fed not in self._variants:
-            self._variants[fed] = Model(*self._recompile(sorted(fed)), self._threads)
-        return self._variants[fed]
+        return self._variants.get(fed=fed)
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Model, list[Any]]:
         """The model that takes these inputs, and the arrays for it."""
-        _require_mapping(inputs, "the inputs")
-        for name, sparse in self._sparse.items():
-            if name in inputs:
-                inputs = {key: value for key, value in inputs.items() if key != name} | sparse.split(inputs[name])
+        require_mapping(inputs, "the inputs")
+        for name, whole in self._composites.items():
+            if name in inputs or whole.info.format.startswith("optional"):
+                inputs = {key: value for key, value in inputs.items() if key != name} | whole.split(inputs.get(name))
         model = self._variant_for(inputs)
         return model, [
             _arrays.to_input(inputs[name], dtype, place) for name, (dtype, place) in model._input_places.items()
         ]
 
     def _destinations(self, out: Mapping[str, Any]) -> list[Any]:
-        _require_mapping(out, "out")
+        require_mapping(out, "out")
         if unknown := [name for name in out if name not in self._output_names]:
             raise Error(f"the model has no output {quoted(unknown)}; its outputs are {quoted(self._output_names)}")
+        if containers := out.keys() & self._containers.keys():
+            raise Error(f"output {quoted(containers)} is a sequence or an optional, so out cannot hold it")
         return [
             _arrays.to_destination(out[info.name], info.dtype, f'output "{info.name}"') if info.name in out else None
-            for info in self._outputs
+            for info in self._output_arrays
         ]
 
     def _run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None) -> list[Any]:
@@ -213,12 +240,28 @@ class Model:
                 raise Error(f"timeout must be a number of seconds, not {timeout!r}")
             timeout = float(timeout)
         model, arrays = self._prepare(inputs)
-        results = model._native.run(arrays, [] if out is None else self._destinations(out), timeout)
+        try:
+            results = model._native.run(arrays, [] if out is None else self._destinations(out), timeout)
+        except Error as error:
+            return self._run_again(error, inputs, out, timeout)
         as_torch = any(map(_arrays.is_torch, inputs.values()))
-        return [
+        parts = (
             out[info.name] if out is not None and result is None else _arrays.from_output(result, info.dtype, as_torch)
-            for info, result in zip(self._outputs, results, strict=True)
+            for info, result in zip(self._output_arrays, results, strict=True)
+        )
+        return [
+            next(parts) if info.format == "dense" else self._containers[info.name].join(*islice(parts, 3))
+            for info in self._outputs
         ]
+
+    def _run_again(
+        self, error: Error, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None
+    ) -> list[Any]:
+        """By a variant that does without the assumption which `error` is about. If that fails too, `error` stands."""
+        with contextlib.suppress(Error):
+            if self._variants and (model := self._variants.without_assumption(error, inputs, self._defaulted)):
+                return model._run(inputs, out, timeout)
+        raise error
 
 
 def _unpickle(data: bytes, threads: int | None) -> Model:

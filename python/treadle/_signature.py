@@ -17,7 +17,7 @@ class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
-    format: str = "dense"  # Or "csr" or "bsr".
+    format: str = "dense"  # Or "csr", "bsr", "sequence", "optional" or "optional_sequence".
     block: tuple[int, int] | None = None
 
 

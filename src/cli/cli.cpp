@@ -89,6 +89,7 @@ int main(int argc, char** argv) {
   bench.add_option("--seconds", arguments.seconds, "How long to measure")
       ->check(CLI::Range(0.0, 86400.0).description(""))
       ->capture_default_str();
+  const CLI::App& check = add_command(app, arguments, "check", "Say whether a model is supported", false);
   CLI::App& show = add_command(app, arguments, "show", "Print a model at one stage of the compiler", false);
   show.add_option("--stage", arguments.stage, "The stage")
       ->check(CLI::IsMember(std::vector<std::string>(std::begin(kStages), std::end(kStages))))
@@ -103,6 +104,7 @@ int main(int argc, char** argv) {
     if (compile.parsed()) compile_command(arguments);
     if (run.parsed()) run_command(arguments);
     if (bench.parsed()) bench_command(arguments);
+    if (check.parsed()) check_command(arguments);
     if (show.parsed()) show_command(arguments);
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
     return 0;

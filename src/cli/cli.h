@@ -30,6 +30,7 @@ struct Arguments {
 void compile_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
+void check_command(const Arguments& arguments);
 void show_command(const Arguments& arguments);
 
 }  // namespace treadle::cli

@@ -1,4 +1,4 @@
-// compile, run and show.
+// compile, run, check and show.
 
 #include <filesystem>
 #include <set>
@@ -31,8 +31,10 @@ std::string first_elements(const Tensor& tensor) {
   constexpr int64_t kShown = 8;
   std::vector<std::string> elements;
   for (int64_t i = 0; i < std::min(tensor.count(), kShown); ++i) {
-    const Scalar value = tensor.get(i);
-    if (is_float(tensor.dtype)) {
+    Expr element(tensor.dtype, tensor.get(i));
+    if (is_tiny(tensor.dtype)) element = cast(DType::F32, element);
+    const Scalar value = element->value;
+    if (is_float(element->dtype)) {
       elements.push_back(fmt::format("{:.6g}", value.f));
     } else {
       elements.push_back(is_signed(tensor.dtype) ? std::to_string(value.i)
@@ -81,6 +83,21 @@ void run_command(const Arguments& arguments) {
     fmt::print("{}: {} {} {}\n", name, str(results[i].dtype), str(results[i].shape),
                arguments.output.empty() ? first_elements(results[i]) : "-> " + path);
   }
+}
+
+void check_command(const Arguments& arguments) {
+  const onnx::ModelProto model = read({.path = arguments.model});
+  onnx::Needs needs;
+  try {
+    at_place(arguments.model, [&] { onnx::import_model(model, {.pins = parse_pins(arguments), .needs = &needs}); });
+  } catch (const Error& error) {
+    if (needs.values.empty() && needs.shapes.empty()) throw;
+    fail("{}\nThe model depends on the {} of {}. From Python it is compiled for each one that it gets{}.", error.what(),
+         needs.values.empty() ? "shape" : "value", join(needs.values.empty() ? needs.shapes : needs.values, quote),
+         needs.values.empty() ? "; here, use --shape" : "");
+  }
+  fmt::print("{}: supported (opset {}, {} nodes, {} kinds of op)\n", arguments.model, model.opset,
+             model.graph.nodes.size(), onnx::ops_in(model).size());
 }
 
 void show_command(const Arguments& arguments) {

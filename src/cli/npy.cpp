@@ -13,11 +13,11 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 
 std::string type_code(DType dtype) {
-  const char kind = dtype == DType::BF16 ? 'V'
-                    : is_float(dtype)    ? 'f'
-                    : is_signed(dtype)   ? 'i'
-                    : is_unsigned(dtype) ? 'u'
-                                         : 'b';
+  const char kind = dtype == DType::BF16 || is_tiny(dtype) ? 'V'
+                    : is_float(dtype)                      ? 'f'
+                    : is_signed(dtype)                     ? 'i'
+                    : is_unsigned(dtype)                   ? 'u'
+                                                           : 'b';
   return fmt::format("{}{}", kind, size_of(dtype));
 }
 

@@ -141,6 +141,7 @@ class FunctionEmitter {
   LlvmValue emit_call(const Expr& e, const LlvmValues& args) const {
     const std::string& name = e->text;
     if (name == Service::kThreads) return service(offsetof(abi::Table, threads), b_.type(DType::I64), args);
+    if (name == Service::kRandom) return service(offsetof(abi::Table, random), b_.type(DType::U64), {});
     if (name == Service::kSegment) return require_memory(offsetof(abi::Table, segment), args);
     if (name == Service::kGrow) return require_memory(offsetof(abi::Table, grow), args);
     if (name == Service::kOutput) return require_memory(offsetof(abi::Table, output), args);

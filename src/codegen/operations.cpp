@@ -1,8 +1,10 @@
 // The IR's operations as LLVM instructions. Each must agree with ir/evaluate.cpp, and none may be undefined.
 
+#include <algorithm>
 #include <bit>
 
 #include "codegen/llvm_builder.h"
+#include "ir/syntax.h"
 #include "support/error.h"
 
 namespace treadle {
@@ -90,13 +92,6 @@ class Operations {
       case Op::Floor: return intrinsic("llvm.floor", x);
       case Op::Ceil: return intrinsic("llvm.ceil", x);
       case Op::Round: return intrinsic("llvm.roundeven", x);
-      case Op::Exp: return library("exp", x);
-      case Op::Log: return library("log", x);
-      case Op::Tanh: return library("tanh", x);
-      case Op::Erf: return library("erf", x);
-      case Op::Sin: return library("sin", x);
-      case Op::Cos: return library("cos", x);
-      case Op::Pow: return library("pow", x);
       case Op::TruncMod: return library("fmod", x);
       case Op::Add: return binary(LLVMFAdd, x[0], x[1]);
       case Op::Sub: return binary(LLVMFSub, x[0], x[1]);
@@ -104,8 +99,10 @@ class Operations {
       case Op::Div: return binary(LLVMFDiv, x[0], x[1]);
       case Op::Min:
       case Op::Max: return extremum(op, x[0], x[1]);
-      case Op::Fma: return intrinsic("llvm.fma", x);
-      default: bug("no code for operation {} on floats", static_cast<int>(op));
+      case Op::Fma:
+        return intrinsic("llvm.fma", x);
+        // The rest have the names of their functions in C.
+      default: return library(std::string(std::ranges::find(syntax::kOperators, op, &syntax::Operator::op)->text), x);
     }
   }
 

@@ -94,12 +94,6 @@ auto at_source(const OnnxSource& source, Work work) {
   return source.path ? at_place(*source.path, work) : work();
 }
 
-onnx::ModelProto read(const OnnxSource& source) {
-  if (!source.path) return onnx::read_model(source.bytes, std::nullopt);
-  const Bytes bytes = read_file(*source.path);
-  return at_source(source, [&] { return onnx::read_model(bytes, std::filesystem::path(*source.path).parent_path()); });
-}
-
 /// Everything that the compiled model depends on.
 std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const CompileOptions& options) {
   std::string key =
@@ -112,6 +106,9 @@ std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& 
   }
   for (const auto& [name, size] : import.pins.dims) key += fmt::format(" dim {} {}", quote(name), size);
   for (const auto& [name, shape] : import.pins.shapes) key += fmt::format(" shape {} {}", quote(name), str(shape));
+  for (const auto& [name, tensor] : import.values)
+    key += fmt::format(" value {} {} {}", quote(name), str(tensor.shape), digest(tensor.bytes.view()));
+  if (import.ignores_names) key += " unnamed";
   return digest(key + " fed " + join(import.fed_defaults, quote));
 }
 
@@ -134,6 +131,12 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
 }
 
 }  // namespace
+
+onnx::ModelProto read(const OnnxSource& source) {
+  if (!source.path) return onnx::read_model(source.bytes, std::nullopt);
+  const Bytes bytes = read_file(*source.path);
+  return at_source(source, [&] { return onnx::read_model(bytes, std::filesystem::path(*source.path).parent_path()); });
+}
 
 void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights) {
   if (precision != "float32" && precision != "bfloat16")

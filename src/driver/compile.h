@@ -43,6 +43,8 @@ struct OnnxSource {
   Bytes bytes;
 };
 
+onnx::ModelProto read(const OnnxSource& source);
+
 struct Compiled {
   Image image;
   Callees callees;  ///< One for each external of the image's signature.

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
 
 #include "ir/evaluate.h"
+#include "ir/tiny_types.h"
 #include "support/bytes.h"
 #include "support/error.h"
 
@@ -18,7 +20,7 @@ uint64_t next_serial() {
 
 uint64_t mix(uint64_t hash, uint64_t value) { return (std::rotl(hash, 23) ^ value) * 0x9e3779b97f4a7c15; }
 
-uint64_t bits_of(const ExprNode& node) {
+uint64_t pattern_of(const ExprNode& node) {
   return is_float(node.dtype) ? std::bit_cast<uint64_t>(node.value.f) : static_cast<uint64_t>(node.value.i);
 }
 
@@ -92,7 +94,7 @@ Expr make_expr(ExprNode node) {
   constexpr uint32_t kSaturated = 1U << 30;
   node.newest = node.op == Op::Var ? next_serial() : 0;
   node.hash = mix(mix(static_cast<uint64_t>(node.op) * 16 + static_cast<uint64_t>(node.dtype), node.newest),
-                  node.buffer ? node.buffer->serial : bits_of(node));
+                  node.buffer ? node.buffer->serial : pattern_of(node));
   node.size = 1;
   node.may_wrap = introduces_wrapping(node);
   node.has_load = node.op == Op::Load || node.op == Op::MaskedLoad;
@@ -162,12 +164,20 @@ Expr apply(Op op, Exprs args) {
 
 Expr cast(DType dtype, const Expr& e) {
   if (e->dtype == dtype) return e;
+  if (is_tiny(e->dtype)) return cast(dtype, from_tiny(e));
+  if (is_tiny(dtype)) return to_tiny(dtype, e);
   if (e->op == Op::Const) return {dtype, convert(e->dtype, dtype, e->value)};
   return make_expr({.op = Op::Cast, .dtype = dtype, .lanes = e->lanes, .args = {e}});
 }
 
 Expr bitcast(DType dtype, const Expr& e) {
   if (e->dtype == dtype) return e;
+  if (e->op == Op::Const && size_of(dtype) == size_of(e->dtype) && e->dtype != DType::Pointer) {
+    uint64_t bits = 0;
+    write_scalar(e->dtype, &bits, 0, e->value);
+    // A constant does not keep the payload of a NaN.
+    if (const Scalar value = read_scalar(dtype, &bits, 0); !std::isnan(value.f)) return {dtype, value};
+  }
   const int lanes = std::max(e->lanes * size_of(e->dtype) / size_of(dtype), 1);
   return make_expr({.op = Op::Bitcast, .dtype = dtype, .lanes = lanes, .args = {e}});
 }
@@ -270,7 +280,7 @@ int compare(const Expr& a, const Expr& b) {
   if (a.is(b)) return 0;
   const auto key = [](const ExprNode& n) {
     return std::tuple(n.newest, n.size, n.op, n.dtype, n.lanes, n.args.size(),
-                      n.buffer ? n.buffer->serial : bits_of(n));
+                      n.buffer ? n.buffer->serial : pattern_of(n));
   };
   if (const int result = order(key(*a.get()), key(*b.get()))) return result;
   for (size_t i = 0; i < a->args.size(); ++i) {

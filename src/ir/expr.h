@@ -23,11 +23,12 @@ enum class Op : uint8_t {
   Check,       // (condition, value, details...): the value, or an error whose message is the node's text.
   Cast, Bitcast,
   Neg, Not, Abs, PopCount, TrailingZeros,
-  Sqrt, Floor, Ceil, Round, Exp, Log, Tanh, Erf, Sin, Cos,
+  Sqrt, Floor, Ceil, Round, Exp, Log, Tanh, Erf,
+  Expm1, Log1p, Erfc, LogGamma, Sinh, Cosh, Asinh, Acosh, Atanh, Asin, Acos, Atan, Tan, Sin, Cos,
   Add, Sub, Mul,                       // Integers wrap.
   Div, Mod,                            // Integers round down, with x / 0 = 0 and x % 0 = x. Mod is for integers only.
   TruncDiv, TruncMod,                  // As above, but rounding toward zero. TruncMod of floats is C's fmod.
-  Pow, Min, Max,                       // Min and Max return NaN if either operand is one.
+  Pow, Atan2, Min, Max,                // Min and Max return NaN if either operand is one.
   And, Or, Xor, Shl, Shr,              // Shift counts are taken modulo the width.
   Eq, Ne, Lt, Le,
   Fma,
@@ -136,6 +137,7 @@ struct Service {
   static constexpr const char* kCheckpoint = "checkpoint";  // (kernel, flops, bytes)
   static constexpr const char* kPrefetch = "prefetch";      // (pointer): fetches toward L2, and never faults
   static constexpr const char* kGrow = "grow";              // (number, bytes) -> pointer: a segment that keeps its data
+  static constexpr const char* kRandom = "random";          // (any number) -> uint64: new bits in each call
   static constexpr const char* kStream = "stream";          // (pointer, vector): an aligned store past the caches
   // Only as an argument of a `Callee`: (the address of the first element, a size per axis, or -1 to drop the axis).
   static constexpr const char* kView = "view";
@@ -158,6 +160,7 @@ Expr identity_of(Op op, DType dtype);
 
 /// An arithmetic, logical or selecting operation. Folds constants and the plainest identities.
 Expr apply(Op op, Exprs args);
+/// To or from a tiny type it is spelled out in bit operations; see tiny_types.h.
 Expr cast(DType dtype, const Expr& e);
 /// Of a vector, to elements of another size, it changes the number of lanes.
 Expr bitcast(DType dtype, const Expr& e);

@@ -14,9 +14,9 @@ namespace {
 
 bool is_defined_on(Op op, DType t) {
   if (op == Op::Select || op == Op::If) return true;
-  if (t == DType::Pointer) return false;
+  if (t == DType::Pointer || is_tiny(t)) return false;
   if (op >= Op::DotBytes && op <= Op::DotBFloat16) return t == (op == Op::DotBFloat16 ? DType::F32 : DType::I32);
-  if ((op >= Op::Sqrt && op <= Op::Cos) || op == Op::Pow) return is_float(t);
+  if ((op >= Op::Sqrt && op <= Op::Cos) || op == Op::Pow || op == Op::Atan2) return is_float(t);
   if (op == Op::Mod || op == Op::TruncDiv || op == Op::Shl || op == Op::Shr || op == Op::PopCount ||
       op == Op::TrailingZeros)
     return is_integer(t);

@@ -27,7 +27,8 @@ Kernel vectorize_loops(const Kernel& kernel, int lanes);
 /// those between float16 and float32 remain.
 Kernel widen_half_floats(const Kernel& kernel);
 
-/// Replaces float32 exp, log, tanh and erf by inline arithmetic that vectorizes, with a relative error under 5e-7.
+/// Replaces float32 exp, expm1, log, tanh and erf by inline arithmetic that vectorizes, with a relative error under
+/// 5e-7.
 Kernel expand_math(const Kernel& kernel);
 
 }  // namespace treadle

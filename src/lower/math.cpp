@@ -40,6 +40,12 @@ Expr expand_exp(const Expr& input) {
   return select(underflows, 0.0, y * power_of_two(half) * power_of_two(exponent - half));
 }
 
+/// Near 0, where subtracting 1 would cancel, it is the Taylor series.
+Expr expand_expm1(const Expr& x) {
+  const Expr series = x * polynomial(x, {1, 1 / 2.0, 1 / 6.0, 1 / 24.0, 1 / 120.0, 1 / 720.0, 1 / 5040.0, 1 / 40320.0});
+  return select(apply(Op::Abs, {x}) < 0.5, series, expand_exp(x) - 1.0);
+}
+
 /// log(x) = n * ln(2) + 2 * atanh(s), where x = 2^n * (1 + f), s = f / (2 + f), and 1 + f is within sqrt(2) of 1.
 Expr expand_log(const Expr& x) {
   const Expr is_subnormal = x < 0x1p-126;
@@ -69,6 +75,7 @@ Expr expand(const Expr& e) {
   switch (e->op) {
     case Op::Exp: return expand_exp(e[0]);
     case Op::Log: return expand_log(e[0]);
+    case Op::Expm1: return expand_expm1(e[0]);
     case Op::Tanh:
       return saturating_odd(e[0], 9.02, {0.999999979, 0.133797186, 0.00349403534, 2.05834934e-05, 1.33190874e-08},
                             {1, 0.467130338, 0.0258710762, 0.000328309409, 7.76202607e-07});

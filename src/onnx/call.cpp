@@ -13,10 +13,11 @@ namespace {
 /// Such a vector has an entry per axis, or per output.
 constexpr int64_t kLongestVector = 1 << 16;
 
-int64_t vector_length(const GraphBuilder& g, const Value& value) {
+int64_t vector_length(const Call& c, const Value& value) {
   if (!is_signed(value.dtype()))
     fail("{} must hold signed integers, but it is {}", quote(value.name()), str(value.dtype()));
-  const auto length = as_int(g.facts().simplify(product(value.shape())));
+  const auto length = as_int(c.g.facts().simplify(product(value.shape())));
+  if (!length) c.shared.undecided.push_back(value);
   if (value.rank() > 1 || !length || *length > kLongestVector) {
     fail("{} must be a short vector of fixed length, since ranks are fixed at compile time, but its shape is {}",
          quote(value.name()), str(value.shape()));
@@ -44,17 +45,18 @@ Expr Call::scalar(size_t input) const {
 }
 
 Exprs Call::sizes(size_t input) const {
-  Exprs sizes(vector_length(g, (*this)[input]));
+  Exprs sizes(vector_length(*this, (*this)[input]));
   for (int64_t i = 0; i < std::ssize(sizes); ++i) sizes[i] = g.to_index(cast(DType::I64, g.element(inputs[input], i)));
   return sizes;
 }
 
 Ints Call::constants(size_t input) const {
   const Value& value = (*this)[input];
-  Ints numbers(vector_length(g, value));
+  Ints numbers(vector_length(*this, value));
   for (int64_t i = 0; i < std::ssize(numbers); ++i) {
     const Expr element = known_element(value, i);
     const auto known = element ? as_int(g.facts().simplify(element)) : std::nullopt;
+    if (!known) shared.undecided.push_back(value);
     if (!known) fail("{} decides ranks or axes, so it must be a constant", quote(value.name()));
     numbers[i] = *known;
   }
@@ -88,6 +90,30 @@ double Call::real(const std::string& name, double otherwise) const {
   const auto value = has(name) ? attribute(name).real : otherwise;
   if (!value) fail("the attribute {} must be a float", quote(name));
   return *value;
+}
+
+std::string Call::text(const std::string& name) const {
+  if (!attribute(name).text) fail("the attribute {} must be a string", quote(name));
+  return *attribute(name).text;
+}
+
+const GraphProto& Call::graph(const std::string& name, size_t input_count, size_t output_count) const {
+  const auto& graph = attribute(name).graph;
+  if (!graph) fail("the attribute {} must be a graph", quote(name));
+  if (graph->outputs.size() != output_count)
+    fail("the {} has {} outputs, but the node needs {}", name, graph->outputs.size(), output_count);
+  if (graph->inputs.size() < input_count)
+    fail("the {} has {} inputs, but the node gives {}", name, graph->inputs.size(), input_count);
+  return *graph;
+}
+
+Values Call::as(const std::string& op, Values operands, std::optional<int64_t> version) const {
+  NodeProto other = node;
+  other.op = op;
+  const Call call{g, shared, other, version.value_or(opset), std::move(operands), import_subgraph};
+  Values results = find_importer(op)->run(call).values;
+  attributes_read.merge(call.attributes_read);
+  return results;
 }
 
 size_t Call::choice(const std::string& name, const std::vector<std::string>& choices) const {

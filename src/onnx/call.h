@@ -3,17 +3,26 @@
 #include <set>
 #include <span>
 
+#include "onnx/containers.h"
 #include "onnx/reader.h"
 #include "ops/common.h"
+#include "ops/window.h"
 
 namespace treadle::onnx {
 
 using ops::Ints;
 
+/// What all the nodes of one import share.
+struct Shared {
+  Containers containers;
+  Values undecided;  ///< Each would have had to be known while compiling.
+};
+
 /// One node as an importer sees it. Each accessor raises an `Error` if what it asks for is missing or of the wrong
 /// kind.
 struct Call {
   GraphBuilder& g;
+  Shared& shared;
   const NodeProto& node;
   int64_t opset;
   Values inputs;  ///< Null where an optional input is left out.
@@ -43,6 +52,20 @@ struct Call {
   bool flag(const std::string& name, bool otherwise = false) const { return integer(name, otherwise) != 0; }
   double real(const std::string& name, double otherwise) const;
   Ints integers(const std::string& name) const { return has(name) ? attribute(name).integers : Ints(); }
+  std::optional<double> optional_real(const std::string& name) const {
+    return has(name) ? std::optional(real(name, 0)) : std::nullopt;
+  }
+  std::string text(const std::string& name) const;
+  DType dtype(const std::string& name, DType otherwise) const {
+    return integer(name, 0) == 0 ? otherwise : dtype_of(integer(name));
+  }
+  /// A subgraph, which must have as many outputs, and at least as many inputs.
+  const GraphProto& graph(const std::string& name, size_t input_count, size_t output_count) const;
+  /// Whether the node names this output.
+  bool wants(size_t output) const { return output < node.outputs.size() && !node.outputs[output].empty(); }
+  /// The one element of an integer input, as an index.
+  Expr size(size_t input) const { return g.to_index(cast(DType::I64, scalar(input))); }
+
   /// The position of a string attribute among `choices`. The first is the default.
   size_t choice(const std::string& name, const std::vector<std::string>& choices) const;
 
@@ -60,7 +83,14 @@ struct Results {
 struct Importer {
   std::string_view op;
   Results (*run)(const Call&);
+  bool takes_containers = false;
 };
+
+/// Null if there is none. The name of an op outside the default domain starts with its domain and a dot.
+const Importer* find_importer(std::string_view op);
+
+/// The attributes that say where a window goes.
+ops::Window window_of(const Call& c);
 
 std::span<const Importer> elementwise_importers();
 std::span<const Importer> tensor_importers();
@@ -68,5 +98,11 @@ std::span<const Importer> nn_importers();
 std::span<const Importer> selection_importers();
 std::span<const Importer> control_flow_importers();
 std::span<const Importer> quantized_importers();
+std::span<const Importer> attention_importers();
+std::span<const Importer> recurrent_importers();
+std::span<const Importer> signal_importers();
+std::span<const Importer> norm_importers();
+std::span<const Importer> image_importers();
+std::span<const Importer> sequence_importers();
 
 }  // namespace treadle::onnx

@@ -3,60 +3,61 @@
 #include <algorithm>
 
 #include "onnx/call.h"
+#include "onnx/nodes.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace treadle::onnx {
 namespace {
 
+constexpr int64_t kNewestOpset = 29;
+constexpr int kDeepestCall = 64;
+/// A model is compiled for the value of an input only if that is as short as a list of axes.
+constexpr int64_t kLongestDecidingInput = 64;
+
 /// These ops meant something else before opset 7, in ways that no attribute shows.
 constexpr std::string_view kChangedInOpset7[] = {"BatchNormalization", "Dropout", "PRelu", "Tile"};
 
-/// These affect only training, unsupported types or outputs, or precision that Treadle exceeds anyway.
-constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_inputs", "momentum",
-                                                    "ratio",     "round_mode",      "saturate",
-                                                    "seed",      "stash_type",      "storage_order"};
+/// These affect only training, or precision that Treadle exceeds anyway.
+constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_inputs", "momentum", "ratio",
+                                                    "seed",      "stash_type"};
 
-const std::map<std::string_view, const Importer*>& importers() {
-  static const auto table = [] {
-    std::map<std::string_view, const Importer*> all;
-    for (const auto family : {elementwise_importers(), tensor_importers(), nn_importers(), selection_importers(),
-                              control_flow_importers(), quantized_importers()}) {
-      for (const Importer& importer : family) all[importer.op] = &importer;
-    }
-    return all;
-  }();
-  return table;
-}
-
-std::string label_of(const NodeProto& node) {
-  return node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name;
-}
-
-std::string full_name(const NodeProto& node) { return node.domain.empty() ? node.op : node.domain + "." + node.op; }
-
-void find_unsupported(const GraphProto& graph, std::map<std::string, std::vector<std::string>>& nodes_by_op) {
-  for (const NodeProto& node : graph.nodes) {
-    const std::string op = full_name(node);
-    if (!importers().contains(op)) nodes_by_op[op].push_back(label_of(node));
+void list_ops(const ModelProto& model, const std::vector<NodeProto>& nodes,
+              std::map<std::string, std::vector<std::string>>& ops, std::set<const FunctionProto*>& seen, int depth) {
+  if (depth > kDeepestCall) fail("functions and subgraphs are nested more than {} deep", kDeepestCall);
+  for (const NodeProto& node : nodes) {
+    const FunctionProto* function = find_function(model, node);
+    if (!function) ops[full_name(node)].push_back(label_of(node));
+    if (function && seen.insert(function).second) list_ops(model, function->nodes, ops, seen, depth + 1);
     for (const auto& [name, attribute] : node.attributes) {
-      if (attribute.graph) find_unsupported(*attribute.graph, nodes_by_op);
+      if (attribute.graph) list_ops(model, attribute.graph->nodes, ops, seen, depth + 1);
     }
   }
 }
 
-void require_supported(const ModelProto& model) {
-  std::map<std::string, std::vector<std::string>> nodes_by_op;
-  find_unsupported(model.graph, nodes_by_op);
-  if (!nodes_by_op.empty()) {
-    fail("the model uses {} unsupported op{}: {}", nodes_by_op.size(), nodes_by_op.size() == 1 ? "" : "s",
-         join(nodes_by_op, [](const auto& entry) {
+/// Why an op is left out for good; empty if it is not.
+std::string_view kind_refused(std::string_view op) {
+  if (op.starts_with("ai.onnx.ml.")) return "classical machine learning, ";
+  if (op.starts_with("ai.onnx.preview.training.")) return "training, ";
+  if (op == "ImageDecoder") return "image decoding, ";
+  return op.starts_with("String") || op == "RegexFullMatch" || op == "TfIdfVectorizer" ? "strings, " : "";
+}
+
+void require_supported(const ModelProto& model, const ImportOptions& options) {
+  auto ops = ops_in(model);
+  const bool uses_default_domain =
+      std::ranges::any_of(model.graph.nodes, [](const NodeProto& node) { return node.domain.empty(); });
+  std::erase_if(ops,
+                [&](const auto& entry) { return find_importer(entry.first) || options.custom.contains(entry.first); });
+  if (!ops.empty()) {
+    fail("the model uses {} unsupported op{}: {}", ops.size(), ops.size() == 1 ? "" : "s",
+         join(ops, [](const auto& entry) {
            const auto& [op, nodes] = entry;
-           return fmt::format("{} (node {}{})", op, quote(nodes[0]),
+           return fmt::format("{} ({}node {}{})", op, kind_refused(op), quote(nodes[0]),
                               nodes.size() > 1 ? fmt::format(" and {} more", nodes.size() - 1) : "");
          }));
   }
-  if (model.opset == 0 && !model.graph.nodes.empty()) fail("the model names no opset for the default domain");
+  if (model.opset == 0 && uses_default_domain) fail("the model names no opset for the default domain");
 }
 
 /// What exporters write on nearly every node says where it came from. It must not keep nodes from fusing.
@@ -67,16 +68,44 @@ Attributes attributes_of(const NodeProto& node) {
   return attributes;
 }
 
+Values run_importer(const Call& call) {
+  const Importer* importer = find_importer(full_name(call.node));
+  if (!importer) fail("there is no op {}", quote(full_name(call.node)));
+  if (call.opset < 7 && std::ranges::count(kChangedInOpset7, call.node.op) > 0)
+    fail("its form in opset {} is not supported; upgrade the model with onnx.version_converter", call.opset);
+  for (size_t i = 0; i < call.inputs.size() && !importer->takes_containers; ++i) {
+    if (call.shared.containers.find(call.inputs[i]))
+      fail("input {} must be a tensor, not a sequence or an optional", i);
+  }
+  Values results = importer->run(call).values;
+  // An attribute from an older or a newer opset could change the result.
+  for (const auto& [name, attribute] : call.node.attributes) {
+    if (!call.attributes_read.contains(name) && !name.starts_with('_') &&
+        std::ranges::count(kHarmlessAttributes, name) == 0)
+      fail("the attribute {} is not supported", quote(name));
+  }
+  return results;
+}
+
+struct Session {
+  const ModelProto& model;
+  const ImportOptions& options;
+  Shared shared;
+  std::unordered_map<Buffer, std::set<std::string>> sources;  ///< The model's inputs that each value depends on.
+  int depth = 0;
+};
+
 /// The values of one graph by name. A subgraph also sees those around it.
 class Scope {
  public:
-  Scope(GraphBuilder& builder, int64_t opset, const Scope* outer) : g_(builder), opset_(opset), outer_(outer) {}
+  Scope(Session& session, GraphBuilder& builder, int64_t opset, const Scope* outer, std::string prefix = "")
+      : session_(session), g_(builder), opset_(opset), outer_(outer), prefix_(std::move(prefix)) {}
 
   void define(const std::string& name, const Value& value) {
     if (!values_.emplace(name, value).second) fail("the value {} is defined twice", quote(name));
   }
 
-  std::vector<Output> import(const GraphProto& graph) {
+  Values import(const GraphProto& graph) {
     // The kernels find the zeros again, as they do in pruned weights.
     for (const SparseTensorProto& tensor : graph.sparse_initializers) {
       if (!values_.contains(tensor.values.name))
@@ -85,15 +114,9 @@ class Scope {
     for (const TensorProto& tensor : graph.initializers) {
       if (!values_.contains(tensor.name)) define(tensor.name, g_.constant(to_tensor(tensor), tensor.name));
     }
-    for (const NodeProto& node : graph.nodes) {
-      const Origin origin{label_of(node), fmt::format("node {} ({})", quote(label_of(node)), node.op), node.op,
-                          variable("")->newest};
-      g_.origin = origin;
-      g_.attributes = attributes_of(node);
-      at_place(origin.place, [&] { import(node); });
-    }
-    std::vector<Output> outputs;
-    for (const ValueProto& output : graph.outputs) outputs.push_back({output.name, find(output.name)});
+    import(graph.nodes);
+    Values outputs;
+    for (const ValueProto& output : graph.outputs) outputs.push_back(find(output.name));
     return outputs;
   }
 
@@ -101,113 +124,215 @@ class Scope {
   const Value& find(const std::string& name) const {
     const auto found = values_.find(name);
     if (found == values_.end() && outer_) return outer_->find(name);
-    if (found == values_.end())
-      fail("{} is not an input, an initializer or the result of an earlier node", quote(name));
+    if (found == values_.end()) fail("{} is not an input, an initializer or the result of a node", quote(name));
     if (!found->second) fail("{} is an optional output that Treadle does not compute", quote(name));
     return found->second;
   }
 
+  bool is_left_out(const std::string& name) const {
+    return name.empty() || left_out_.contains(name) || (outer_ && outer_->is_left_out(name));
+  }
+
+  void import(const std::vector<NodeProto>& nodes) {
+    const Origin outer_origin = g_.origin;
+    const Attributes outer_attributes = g_.attributes;
+    for (const NodeProto* node : in_order(nodes)) {
+      const std::string label = prefix_ + label_of(*node);
+      const Origin origin{label, fmt::format("node {} ({})", quote(label), node->op), node->op, variable("")->newest};
+      g_.origin = origin;
+      g_.attributes = attributes_of(*node);
+      at_place(origin.place, [&] { import(*node); });
+    }
+    g_.origin = outer_origin;
+    g_.attributes = outer_attributes;
+  }
+
+  Values call_function(const FunctionProto& function, const NodeProto& node, const Values& inputs) {
+    if (inputs.size() > function.call.inputs.size())
+      fail("the function takes {} inputs, but gets {}", function.call.inputs.size(), inputs.size());
+    if (++session_.depth > kDeepestCall) fail("functions call each other more than {} deep", kDeepestCall);
+    Scope scope(session_, g_, function.opset == 0 ? opset_ : function.opset, nullptr, prefix_ + label_of(node) + "/");
+    for (size_t i = 0; i < function.call.inputs.size(); ++i) {
+      if (i < inputs.size() && inputs[i]) {
+        scope.define(function.call.inputs[i], inputs[i]);
+      } else {
+        scope.left_out_.insert(function.call.inputs[i]);
+      }
+    }
+    scope.import(instantiate(function, node));
+    --session_.depth;
+    Values results;
+    for (size_t i = 0; i < std::min(function.call.outputs.size(), node.outputs.size()); ++i)
+      results.push_back(node.outputs[i].empty() ? Value() : scope.find(function.call.outputs[i]));
+    return results;
+  }
+
   void import(const NodeProto& node) {
-    Call call{g_, node, opset_, {}, [&](GraphBuilder& inner, const GraphProto& graph, const Values& inputs) {
-                Scope scope(inner, opset_, this);
-                for (size_t i = 0; i < inputs.size(); ++i) scope.define(graph.inputs[i].name, inputs[i]);
-                Values results;
-                for (const Output& output : scope.import(graph)) results.push_back(output.value);
-                return results;
-              }};
-    for (const std::string& name : node.inputs) call.inputs.push_back(name.empty() ? Value() : find(name));
+    Call call{
+        g_, session_.shared, node, opset_, {}, [&](GraphBuilder& inner, const GraphProto& graph, const Values& inputs) {
+          Scope scope(session_, inner, opset_, this, prefix_);
+          for (size_t i = 0; i < inputs.size(); ++i) scope.define(graph.inputs[i].name, inputs[i]);
+          return scope.import(graph);
+        }};
+    std::set<std::string> sources;
+    for (const std::string& name : node.inputs) {
+      const Value& input = call.inputs.emplace_back(is_left_out(name) ? Value() : find(name));
+      sources.insert(session_.sources[input.buffer].begin(), session_.sources[input.buffer].end());
+    }
     const uint64_t serial_before = variable("")->newest;
-    if (opset_ < 7 && std::ranges::count(kChangedInOpset7, node.op) > 0) {
-      fail("its form in opset {} is not supported; upgrade the model with onnx.version_converter", opset_);
-    }
-    Values results = importers().at(full_name(node))->run(call).values;
-    // An attribute from an older or a newer opset could change the result.
-    for (const auto& [name, attribute] : node.attributes) {
-      if (call.attributes_read.contains(name) || name.starts_with('_') ||
-          std::ranges::count(kHarmlessAttributes, name) > 0)
-        continue;
-      fail("the attribute {} is not supported", quote(name));
-    }
+    const auto custom = session_.options.custom.find(full_name(node));
+    const FunctionProto* function = find_function(session_.model, node);
+    Values results = custom != session_.options.custom.end() ? custom->second(g_, node, call.inputs)
+                     : function                              ? call_function(*function, node, call.inputs)
+                                                             : run_importer(call);
     results.resize(std::max(results.size(), node.outputs.size()));
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i].empty()) continue;
-      const Value& result = results[i];
-      const bool is_new = result && result.buffer->serial > serial_before &&
-                          std::ranges::count(results, result.buffer, &Value::buffer) == 1;
-      Value value = is_new || result.constant ? g_.named(result, node.outputs[i]) : result;
-      // Every name is a value of its own, for hooks and schedules to find. Fusion removes the copy.
-      if (value && value.name() != node.outputs[i])
-        value = g_.named(g_.compute("identity", value.shape(), value), node.outputs[i]);
+      Value value = results[i];
+      if (value && !session_.shared.containers.find(value)) {
+        const std::string name = prefix_ + node.outputs[i];
+        const bool is_new =
+            value.buffer->serial > serial_before && std::ranges::count(results, value.buffer, &Value::buffer) == 1;
+        if (value.constant || (is_new && !function)) value = g_.named(value, name);
+        // Every name is a value of its own, for hooks and schedules to find. Fusion removes the copy.
+        if (value.name() != name) value = g_.named(g_.compute("identity", value.shape(), value), name);
+      }
+      if (value) session_.sources[value.buffer] = sources;
       define(node.outputs[i], value);
     }
   }
 
+  Session& session_;
   GraphBuilder& g_;
   int64_t opset_;
   const Scope* outer_;
+  std::string prefix_;  ///< Of the names in a function.
   std::map<std::string, Value> values_;
+  std::set<std::string> left_out_;  ///< The inputs of a function that its caller does not give.
 };
 
-/// A dimension with no name is a symbol of its own.
-Value describe_input(const ValueProto& input, const ImportOptions& options, std::map<std::string, Expr>& symbols) {
-  if (!input.kind.empty()) fail("it is {}, but only tensors are supported", input.kind);
+Container container_of(const ValueProto& input) {
+  return {input.is_sequence, input.is_optional, dtype_of(input.type),
+          input.shape ? static_cast<int>(input.shape->size()) : -1};
+}
+
+/// One tensor, or the parts of a container. A dimension with no name is a symbol of its own.
+Values describe_input(const ValueProto& input, const ImportOptions& options, std::map<std::string, Expr>& symbols) {
+  if (!input.kind.empty()) fail("it is {}, which is not supported", input.kind);
+  const auto symbol = [&](const std::string& name) {
+    return symbols.try_emplace(name, variable(name, DType::I64, Sort::Size)).first->second;
+  };
+  if (input.is_sequence || input.is_optional) {
+    const std::vector<std::string> names = container_of(input).part_names(input.name);
+    return {{make_buffer(names[0], dtype_of(input.type), {symbol(input.name + ".elements")})},
+            {make_buffer(names[1], DType::I64, {symbol(input.name + ".length"), kLayoutWidth})},
+            {make_buffer(names[2], DType::Bool, {})}};
+  }
   const auto pinned = options.pins.shapes.find(input.name);
-  if (!input.shape && pinned == options.pins.shapes.end()) fail("the model does not give its rank; pin its shape");
+  if (!input.shape && pinned == options.pins.shapes.end()) {
+    if (options.needs) options.needs->shapes.insert(input.name);
+    fail("the model does not give its rank; pin its shape");
+  }
   Exprs shape;
   for (const DimensionProto& dimension :
        input.shape ? *input.shape : std::vector<DimensionProto>(pinned->second.size())) {
-    const bool is_named = !dimension.name.empty() && dimension.name != "?" && dimension.name != "-1";
-    const std::string name = is_named ? dimension.name : fmt::format("{}.{}", input.name, shape.size());
-    if (dimension.size < 0 && !symbols.contains(name)) symbols[name] = variable(name, DType::I64, Sort::Size);
-    shape.push_back(dimension.size < 0 ? symbols[name] : dimension.size);
+    const bool is_named = !dimension.name.empty() && dimension.name != "?" && dimension.name != "-1" &&
+                          (!options.ignores_names || options.pins.dims.contains(dimension.name));
+    shape.push_back(dimension.size >= 0
+                        ? dimension.size
+                        : symbol(is_named ? dimension.name : fmt::format("{}.{}", input.name, shape.size())));
   }
-  return {make_buffer(input.name, dtype_of(input.type), shape)};
+  return {{make_buffer(input.name, dtype_of(input.type), shape)}};
+}
+
+void note_needs(Session& session, const Values& inputs, Needs& needs) {
+  for (const Value& value : session.shared.undecided) {
+    Needs own;
+    for (const Value& input : inputs) {
+      if (!session.sources[value.buffer].contains(input.name())) continue;
+      const auto count = as_int(product(input.shape()));
+      if (!count) own.shapes.insert(input.name());
+      if (count && *count <= kLongestDecidingInput && !is_float(input.dtype())) own.values.insert(input.name());
+    }
+    own.values.empty() ? needs.shapes.merge(own.shapes) : needs.values.merge(own.values);
+  }
+}
+
+bool has_default(const GraphProto& graph, const std::string& name) {
+  return std::ranges::count(graph.initializers, name, &TensorProto::name) > 0 ||
+         std::ranges::any_of(graph.sparse_initializers,
+                             [&](const SparseTensorProto& tensor) { return tensor.values.name == name; });
 }
 
 }  // namespace
 
-Values Call::as(const std::string& op, Values operands, std::optional<int64_t> version) const {
-  NodeProto other = node;
-  other.op = op;
-  const Call call{g, other, version.value_or(opset), std::move(operands), import_subgraph};
-  Values results = importers().at(op)->run(call).values;
-  attributes_read.merge(call.attributes_read);
-  return results;
+std::map<std::string, std::vector<std::string>> ops_in(const ModelProto& model) {
+  std::map<std::string, std::vector<std::string>> ops;
+  std::set<const FunctionProto*> seen;
+  list_ops(model, model.graph.nodes, ops, seen, 0);
+  return ops;
+}
+
+Values apply_op(GraphBuilder& g, const NodeProto& node, const Values& inputs) {
+  Shared shared;
+  return run_importer({g, shared, node, kNewestOpset, inputs});
 }
 
 Graph import_model(const ModelProto& model, const ImportOptions& options) {
-  require_supported(model);
+  require_supported(model, options);
   if (model.graph.outputs.empty()) fail("the model has no outputs");
 
   Values inputs;
+  std::vector<const ValueProto*> fed;
   std::vector<std::string> defaulted;
   std::map<std::string, Expr> symbols;
   for (const ValueProto& input : model.graph.inputs) {
-    const auto is_this = [&](const SparseTensorProto& tensor) { return tensor.values.name == input.name; };
-    const bool has_default = std::ranges::count(model.graph.initializers, input.name, &TensorProto::name) > 0 ||
-                             std::ranges::any_of(model.graph.sparse_initializers, is_this);
-    if (has_default && std::ranges::count(options.fed_defaults, input.name) == 0) {
+    if (has_default(model.graph, input.name) && std::ranges::count(options.fed_defaults, input.name) == 0) {
       defaulted.push_back(input.name);
-    } else {
-      inputs.push_back(at_place("input " + quote(input.name), [&] { return describe_input(input, options, symbols); }));
+      continue;
     }
+    fed.push_back(&input);
+    std::ranges::copy(at_place("input " + quote(input.name), [&] { return describe_input(input, options, symbols); }),
+                      std::back_inserter(inputs));
   }
 
   GraphBuilder g;
-  Scope scope(g, model.opset, nullptr);
+  Session session{model, options};
   const Substitution pinned = resolve(options.pins, inputs);
-  for (const Value& input : inputs)
-    scope.define(input.name(), g.input(input.name(), input.dtype(), pinned(input.shape())));
-  Graph graph = g.finish(scope.import(model.graph));
+  for (Value& input : inputs) {
+    const auto known = options.values.find(input.name());
+    input = known != options.values.end() ? g.constant(known->second, input.name())
+                                          : g.input(input.name(), input.dtype(), pinned(input.shape()));
+    if (!input.constant) session.sources[input.buffer] = {input.name()};
+  }
+  Scope scope(session, g, model.opset, nullptr);
+  Containers& containers = session.shared.containers;
+  Values parts = inputs;
+  for (const ValueProto* input : fed)
+    scope.define(
+        input->name,
+        containers.gather({input->is_sequence || input->is_optional ? containers.add(container_of(*input)) : Value()},
+                          parts)[0]);
+
+  Values results;
+  try {
+    results = scope.import(model.graph);
+  } catch (const Error&) {
+    if (options.needs) note_needs(session, inputs, *options.needs);
+    throw;
+  }
+  std::vector<Output> outputs;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const std::string& name = model.graph.outputs[i].name;
+    const Container* container = containers.find(results[i]);
+    const std::vector<std::string> names = container ? container->part_names(name) : std::vector{name};
+    for (size_t part = 0; const Value& value : containers.flatten(g, {results[i]}))
+      outputs.push_back({names[part++], value});
+  }
+  Graph graph = g.finish(std::move(outputs));
   graph.metadata = model.metadata;
   graph.defaulted_inputs = std::move(defaulted);
   return graph;
-}
-
-std::vector<std::string> supported_ops() {
-  std::vector<std::string> names;
-  for (const auto& [name, importer] : importers()) names.emplace_back(name);
-  return names;
 }
 
 }  // namespace treadle::onnx

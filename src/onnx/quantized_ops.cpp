@@ -4,6 +4,7 @@
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
+#include "ops/packing.h"
 #include "ops/quantization.h"
 #include "support/error.h"
 
@@ -13,20 +14,18 @@ namespace {
 using namespace ops;
 
 Quantization by_attributes(const Call& c) {
-  return {c[1], c.optional(2), c.integer("axis", 1), c.integer("block_size", 0)};
-}
-
-std::optional<DType> dtype_attribute(const Call& c, const char* name) {
-  return c.integer(name, 0) == 0 ? std::nullopt : std::optional(dtype_of(c.integer(name)));
+  return {c[1], c.optional(2), c.integer("axis", 1), c.integer("block_size", 0), c.flag("saturate", true)};
 }
 
 Results import_quantize(const Call& c) {
-  const DType dtype = dtype_attribute(c, "output_dtype").value_or(c.optional(2) ? c[2].dtype() : DType::U8);
-  return quantize(c.g, c[0], by_attributes(c), dtype, dtype_attribute(c, "precision"));
+  const DType dtype = c.dtype("output_dtype", c.optional(2) ? c[2].dtype() : DType::U8);
+  return quantize(c.g, c[0], by_attributes(c), dtype,
+                  c.dtype("precision", is_float(c[1].dtype()) ? c[1].dtype() : DType::F32));
 }
 
 Results import_dequantize(const Call& c) {
-  return dequantize(c.g, c[0], by_attributes(c), dtype_attribute(c, "output_dtype").value_or(c[1].dtype()));
+  return dequantize(c.g, c[0], by_attributes(c),
+                    c.dtype("output_dtype", is_tiny(c[1].dtype()) ? DType::F32 : c[1].dtype()));
 }
 
 /// A vector with an entry for each position on an axis, so that it broadcasts along the `after` axes that follow.
@@ -125,18 +124,67 @@ Results import_qlinear_concat(const Call& c) {
   return by_way_of_floats(c, parts, 0, c[1].dtype());
 }
 
+Packing packing_of(const Call& c) {
+  if (!c.has("bits")) return {c.integer("radix"), c.integer("group_size")};
+  if (c.integer("bits") < 1 || c.integer("bits") > 8) fail("bits must be from 1 to 8, not {}", c.integer("bits"));
+  return {int64_t{1} << c.integer("bits"), 1};
+}
+
+/// The weights are columns of blocks of packed codes, each block with a scale and a zero point.
+Results import_matmul_n_bits(const Call& c) {
+  c.has("accuracy_level");  // It only allows less.
+  const int64_t bits = c.integer("bits", 4);
+  const int64_t block = c.integer("block_size");
+  const int64_t depth = c.integer("K");
+  const int64_t columns = c.integer("N");
+  if ((bits != 2 && bits != 4 && bits != 8) || block < 8 || block > kMaxSize || depth < 0 || depth > kMaxSize)
+    fail("cannot have {} weights of {} bits in blocks of {}", depth, bits, block);
+  if (c.optional(4)) fail("a block index for each row (g_idx) is not supported");
+  const int64_t blocks = ceil_divide(depth, block);
+  const auto rows_of = [&](const Value& x, int64_t length) { return reshape(c.g, x, {columns, length}); };
+  const auto code = [&](const Value& bytes, const Expr& column, const Expr& i) {
+    return cast(DType::F32, (cast(DType::I32, bytes({column, i * bits / 8})) >> cast(DType::I32, i * bits % 8)) &
+                                ((1 << bits) - 1));
+  };
+  require_integer(c[1]);
+  const Value codes = rows_of(c[1], blocks * block * bits / 8);
+  const Value scales = rows_of(c[2], blocks);
+  const bool has_packed_zeros = c.optional(3) && c[3].dtype() == DType::U8;
+  const Value zeros =
+      c.optional(3) ? rows_of(c[3], has_packed_zeros ? ceil_divide(blocks * bits, 8) : blocks) : Value();
+  const Value weights = c.g.compute("unpack_weights", {depth, columns}, [&](Indices i) {
+    const Expr own = i[0] / block;
+    const Expr zero = has_packed_zeros ? code(zeros, i[1], own)
+                                       : cast(DType::F32, zeros ? zeros({i[1], own}) : Expr(1 << (bits - 1)));
+    return cast(c[0].dtype(), (code(codes, i[1], i[0]) - zero) * cast(DType::F32, scales({i[1], own})));
+  });
+  return gemm(c.g, c[0], weights, c.optional(5), 1, 1);
+}
+
 constexpr Importer kImporters[] = {
     {"ConvInteger", [](const Call& c) -> Results { return integer_conv(c, c.optional(2), c[1], c.optional(3), {}); }},
     {"DequantizeLinear", import_dequantize},
+    {"DequantizePacked",
+     [](const Call& c) -> Results {
+       return dequantize_blocks(c.g, c[0], c.text("format"), to_exprs(c.integers("shape")),
+                                c.dtype("output_dtype", DType::F32));
+     }},
     {"DynamicQuantizeLinear", [](const Call& c) -> Results { return quantize_dynamically(c.g, c[0]); }},
     {"MatMulInteger",
      [](const Call& c) -> Results { return integer_product(c, c[0], c.optional(2), c[1], c.optional(3)); }},
+    {"Pack",
+     [](const Call& c) -> Results {
+       return pack(c.g, c[0], c.integer("axis", -1), packing_of(c), c.dtype("output_type", DType::U8));
+     }},
     {"QLinearConv", import_qlinear_conv},
     {"QLinearMatMul", import_qlinear_matmul},
     {"QuantizeLinear", import_quantize},
+    {"Unpack",
+     [](const Call& c) -> Results { return unpack(c.g, c[0], c.integer("axis", -1), packing_of(c), c.size(1)); }},
     {"com.microsoft.DequantizeLinear", import_dequantize},
     {"com.microsoft.DynamicQuantizeMatMul", import_dynamic_product},
     {"com.microsoft.MatMulIntegerToFloat", import_product_to_float},
+    {"com.microsoft.MatMulNBits", import_matmul_n_bits},
     {"com.microsoft.QGemm", import_qgemm},
     {"com.microsoft.QLinearAdd", binary},
     {"com.microsoft.QLinearAveragePool", unary},

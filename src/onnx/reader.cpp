@@ -56,21 +56,31 @@ void read_shape(pbf_reader in, std::vector<DimensionProto>& shape) {
   }
 }
 
-void read_type(pbf_reader in, ValueProto& value) {
-  static const std::map<uint32_t, const char*> kKinds = {
-      {1, ""}, {4, "a sequence"}, {5, "a map"}, {8, "a sparse tensor"}, {9, "an optional"}};
+void read_tensor_type(pbf_reader in, ValueProto& value) {
+  value.kind.clear();
   while (in.next()) {
-    if (kKinds.contains(in.tag())) value.kind = kKinds.at(in.tag());
-    if (in.tag_and_type() != nested(1)) {
-      in.skip();
-      continue;
+    switch (in.tag_and_type()) {
+      case number(1): value.type = in.get_int32(); break;
+      case nested(2): read_shape(in.get_message(), value.shape.emplace()); break;
+      default: in.skip();
     }
-    for (pbf_reader field = in.get_message(); field.next();) {
-      switch (field.tag_and_type()) {
-        case number(1): value.type = field.get_int32(); break;
-        case nested(2): read_shape(field.get_message(), value.shape.emplace()); break;
-        default: field.skip();
-      }
+  }
+}
+
+void read_type(pbf_reader in, ValueProto& value) {
+  while (in.next()) {
+    const bool is_optional = in.tag_and_type() == nested(9);
+    if (in.tag_and_type() == nested(1)) {
+      read_tensor_type(in.get_message(), value);
+    } else if ((is_optional || in.tag_and_type() == nested(4)) && !value.is_sequence &&
+               !(is_optional && value.is_optional)) {
+      (is_optional ? value.is_optional : value.is_sequence) = true;
+      if (pbf_reader element = in.get_message(); element.next(1, Wire::length_delimited))
+        read_type(element.get_message(), value);
+    } else {
+      if (in.tag() != 6)
+        value.kind = in.tag() == 5 ? "a map" : in.tag() == 8 ? "a sparse tensor" : "a nest of sequences or optionals";
+      in.skip();
     }
   }
 }
@@ -118,6 +128,11 @@ class Reader {
           has_opsets = true;
           break;
         case nested(14): read_pair(in.get_message(), model_.metadata); break;
+        case nested(25): model_.functions.push_back(read_function(in.get_message())); break;
+        case nested(2): model_.producer = in.get_string(); break;
+        case nested(4): model_.domain = in.get_string(); break;
+        case number(5): model_.version = in.get_int64(); break;
+        case nested(6): model_.description = in.get_string(); break;
         default: in.skip();
       }
     }
@@ -213,6 +228,9 @@ class Reader {
         case nested(4): attribute.text = in.get_string(); break;
         case nested(5): attribute.tensor = read_tensor(in.get_message()); break;
         case nested(6): attribute.graph = std::make_shared<GraphProto>(read_graph(in.get_message())); break;
+        case nested(9): attribute.texts.push_back(in.get_string()); break;
+        case nested(14): read_type(in.get_message(), attribute.type.emplace()); break;
+        case nested(21): attribute.reference = in.get_string(); break;
         case nested(22): attribute.sparse_tensor = read_sparse_tensor(in.get_message()); break;
         case single(7): attribute.reals.push_back(in.get_float()); break;
         case nested(7): append(attribute.reals, in.get_packed_float()); break;
@@ -242,6 +260,7 @@ class Reader {
         case nested(4): node.op = in.get_string(); break;
         case nested(5): read_attribute(in.get_message(), node); break;
         case nested(7): node.domain = in.get_string(); break;
+        case nested(8): node.overload = in.get_string(); break;
         case nested(9): read_pair(in.get_message(), node.metadata); break;
         default: in.skip();
       }
@@ -250,12 +269,31 @@ class Reader {
     return node;
   }
 
+  FunctionProto read_function(pbf_reader in) {
+    FunctionProto function;
+    while (in.next()) {
+      switch (in.tag_and_type()) {
+        case nested(1): function.call.op = in.get_string(); break;
+        case nested(4): function.call.inputs.push_back(in.get_string()); break;
+        case nested(5): function.call.outputs.push_back(in.get_string()); break;
+        case nested(7): function.nodes.push_back(read_node(in.get_message())); break;
+        case nested(9): function.opset = read_default_opset(in.get_message()).value_or(function.opset); break;
+        case nested(10): function.call.domain = in.get_string(); break;
+        case nested(11): read_attribute(in.get_message(), function.call); break;
+        case nested(13): function.call.overload = in.get_string(); break;
+        default: in.skip();
+      }
+    }
+    return function;
+  }
+
   GraphProto read_graph(pbf_reader in) {
     if (++depth_ > kDeepestSubgraph) fail("subgraphs are nested more than {} deep", kDeepestSubgraph);
     GraphProto graph;
     while (in.next()) {
       switch (in.tag_and_type()) {
         case nested(1): graph.nodes.push_back(read_node(in.get_message())); break;
+        case nested(2): graph.name = in.get_string(); break;
         case nested(5): graph.initializers.push_back(read_tensor(in.get_message())); break;
         case nested(11): graph.inputs.push_back(read_value(in.get_message())); break;
         case nested(12): graph.outputs.push_back(read_value(in.get_message())); break;
@@ -304,66 +342,6 @@ ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& fold
     if (starts_right) fail("the ONNX model is damaged: it is not a valid protocol buffer");
   }
   fail("not an ONNX model: it is not a protocol buffer");
-}
-
-DType dtype_of(int64_t type) {
-  static const std::map<int64_t, DType> kTypes = {
-      {1, DType::F32},  {2, DType::U8},   {3, DType::I8},   {4, DType::U16},  {5, DType::I16},
-      {6, DType::I32},  {7, DType::I64},  {9, DType::Bool}, {10, DType::F16}, {11, DType::F64},
-      {12, DType::U32}, {13, DType::U64}, {16, DType::BF16}};
-  if (const auto found = kTypes.find(type); found != kTypes.end()) return found->second;
-  const char* name = type == 8                  ? "string"
-                     : type == 14 || type == 15 ? "complex"
-                     : type >= 17 && type <= 20 ? "float8"
-                                                : nullptr;
-  fail("the element type {} is not supported", name ? name : "with ONNX number " + std::to_string(type));
-}
-
-Tensor to_tensor(const TensorProto& proto) {
-  return at_place("tensor " + quote(proto.name), [&] {
-    const DType dtype = dtype_of(proto.type);
-    const int64_t count = element_count(proto.shape);
-    if (proto.raw) {
-      if (proto.raw->size() == count * size_of(dtype)) return Tensor{dtype, proto.shape, *proto.raw};
-      fail("{} {} needs {} bytes, but {} are stored", str(dtype), str(proto.shape), count * size_of(dtype),
-           proto.raw->size());
-    }
-    const bool from_reals = is_float(dtype) && !is_half(dtype);
-    const int64_t stored = from_reals ? std::ssize(proto.reals) : std::ssize(proto.integers);
-    if (stored != count) fail("the shape {} needs {} elements, but {} are stored", str(proto.shape), count, stored);
-    // 16-bit floats are stored as their bits.
-    Tensor tensor = Tensor::allocate(is_half(dtype) ? DType::U16 : dtype, proto.shape);
-    for (int64_t i = 0; i < count; ++i)
-      tensor.set(i, from_reals ? Scalar{.f = proto.reals[i]} : Scalar{.i = proto.integers[i]});
-    tensor.dtype = dtype;
-    return tensor;
-  });
-}
-
-Tensor to_tensor(const SparseTensorProto& proto) {
-  const Tensor values = to_tensor(proto.values);
-  return at_place("sparse tensor " + quote(proto.values.name), [&] {
-    Tensor dense = Tensor::allocate(values.dtype, proto.shape);
-    std::fill_n(dense.bytes.data(), dense.bytes.size(), 0);
-    if (values.count() == 0) return dense;
-    const Tensor indices = to_tensor(proto.indices);
-    const std::vector<int64_t> sizes = indices.shape.size() == 2 ? proto.shape : std::vector{dense.count()};
-    if (!is_integer(indices.dtype) || indices.count() != values.count() * std::ssize(sizes))
-      fail("{} values cannot have {} indices of shape {}", values.count(), str(indices.dtype), str(indices.shape));
-    for (int64_t i = 0, next = 0; i < values.count(); ++i) {
-      int64_t position = 0;
-      for (int64_t size : sizes) {
-        const int64_t index = indices.get(next++).i;
-        if (index < 0 || index >= size)
-          fail("value {} has the index {}, which is out of range for {}", i, index, str(proto.shape));
-        position = (position * size) + index;
-      }
-      const Scalar held = dense.get(position);
-      dense.set(position,
-                {static_cast<int64_t>(static_cast<uint64_t>(held.i) + values.get(i).i), held.f + values.get(i).f});
-    }
-    return dense;
-  });
 }
 
 }  // namespace treadle::onnx

@@ -26,6 +26,20 @@ struct SparseTensorProto {
   std::vector<int64_t> shape;
 };
 
+struct DimensionProto {
+  int64_t size = -1;
+  std::string name;
+};
+
+struct ValueProto {
+  std::string name;
+  std::string kind = "a value with no type";  ///< Empty for a tensor, or a sequence or optional of them.
+  bool is_sequence = false;
+  bool is_optional = false;
+  int type = 0;
+  std::optional<std::vector<DimensionProto>> shape;
+};
+
 struct GraphProto;
 
 struct AttributeProto {
@@ -37,31 +51,24 @@ struct AttributeProto {
   std::optional<TensorProto> tensor;
   std::optional<SparseTensorProto> sparse_tensor;
   std::shared_ptr<GraphProto> graph;
+  std::vector<std::string> texts;
+  std::optional<ValueProto> type;
+  std::string reference;  ///< In a function: the attribute of its caller that this one stands for.
 };
 
 struct NodeProto {
   std::string name;
   std::string op;
   std::string domain;
+  std::string overload;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::map<std::string, AttributeProto> attributes;
   std::map<std::string, std::string> metadata;
 };
 
-struct DimensionProto {
-  int64_t size = -1;
-  std::string name;
-};
-
-struct ValueProto {
-  std::string name;
-  std::string kind = "a value with no type";  ///< Empty for a tensor.
-  int type = 0;
-  std::optional<std::vector<DimensionProto>> shape;
-};
-
 struct GraphProto {
+  std::string name;
   std::vector<NodeProto> nodes;
   std::vector<TensorProto> initializers;
   std::vector<ValueProto> inputs;
@@ -69,10 +76,21 @@ struct GraphProto {
   std::vector<SparseTensorProto> sparse_initializers;
 };
 
+struct FunctionProto {
+  NodeProto call;  ///< Its name, its inputs and outputs, and the defaults of its attributes.
+  std::vector<NodeProto> nodes;
+  int64_t opset = 0;
+};
+
 struct ModelProto {
   GraphProto graph;
   int64_t opset = 0;  ///< Of the default domain.
+  std::vector<FunctionProto> functions;
   std::map<std::string, std::string> metadata;
+  std::string producer;
+  std::string domain;
+  std::string description;
+  int64_t version = 0;
   Bytes bytes;
   std::map<std::string, Bytes> external_files;  ///< By the location that the model gives.
 };

@@ -109,26 +109,114 @@ Results import_squeeze(const Call& c) {
   return squeeze(c.g, c[0], axes && !axes->empty() ? axes : std::nullopt);
 }
 
+template <bool ToSpace>
+Results import_shuffle_pixels(const Call& c) {
+  const Value& x = c[0];
+  require_rank(x, 4);
+  const int64_t side = c.integer("blocksize");
+  if (side < 1 || side >= (1 << 20)) fail("the block size cannot be {}", side);
+  const Exprs& s = x.shape();
+  const Exprs deep = ToSpace ? s : Exprs{s[0], s[1] * (side * side), s[2] / side, s[3] / side};
+  const Exprs wide = {s[0], deep[1] / (side * side), deep[2] * side, deep[3] * side};
+  const bool is_blocks_first = c.choice("mode", {"DCR", "CRD"}) == 0;
+  const Exprs blocks = is_blocks_first ? Exprs{s[0], side, side, wide[1], deep[2], deep[3]}
+                                       : Exprs{s[0], wide[1], side, side, deep[2], deep[3]};
+  if (ToSpace)
+    return reshape(
+        c.g, transpose(c.g, reshape(c.g, x, blocks), is_blocks_first ? Ints{0, 3, 4, 1, 5, 2} : Ints{0, 1, 4, 2, 5, 3}),
+        wide);
+  const Value cut = reshape(c.g, x, {s[0], s[1], deep[2], side, deep[3], side});
+  return reshape(c.g, transpose(c.g, cut, is_blocks_first ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4}), deep);
+}
+
+Results import_center_crop_pad(const Call& c) {
+  const Value& x = c[0];
+  const Ints axes = c.has("axes") ? c.integers("axes") : axis_range(0, x.rank());
+  axis_mask(axes, x.rank());
+  const Exprs sizes = c.sizes(1);
+  if (sizes.size() != axes.size()) fail("{} sizes are given for {} axes", sizes.size(), axes.size());
+  Exprs before(x.rank(), 0);
+  Exprs after(x.rank(), 0);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const int axis = normalize_axis(axes[i], x.rank());
+    const Expr more = sizes[i] - x.shape()[axis];
+    before[axis] = apply(Op::TruncDiv, {more, 2});
+    after[axis] = more - before[axis];
+  }
+  return pad(c.g, x, before, after, number(x.dtype(), 0));
+}
+
+Results import_eye_like(const Call& c) {
+  require_rank(c[0], 2);
+  const Expr diagonal = c.g.to_index(c.integer("k", 0));
+  return c.g.compute("eye", c[0].shape(),
+                     [&](Indices i) { return cast(c.dtype("dtype", c[0].dtype()), eq(i[1] - i[0], diagonal)); });
+}
+
+Results import_one_hot(const Call& c) {
+  const int axis = normalize_axis(c.integer("axis", -1), c[0].rank() + 1);
+  require_shape(c.g, c[2], {2});
+  const Expr depth = c.size(1);
+  Exprs shape = c[0].shape();
+  shape.insert(shape.begin() + axis, depth);
+  return c.g.compute("one_hot", shape, [&](Indices i) {
+    const Expr index = cast(DType::I64, c[0](joined(part(i, 0, axis), part(i, axis + 1))));
+    return select(eq(select(index < 0, index + depth, index), i[axis]), c[2]({1}), c[2]({0}));
+  });
+}
+
+Results import_tensor_scatter(const Call& c) {
+  const Value& cache = c[0];
+  const Value& update = c[1];
+  const int axis = normalize_axis(c.integer("axis", -2), cache.rank());
+  if (axis == 0) fail("the axis cannot be that of the batch");
+  require_same_dtype({cache, update});
+  require_rank(update, cache.rank());
+  const Expr& room = cache.shape()[axis];
+  const Expr& count = update.shape()[axis];
+  require_shape(c.g, update, replaced(cache.shape(), axis, count));
+  c.g.require(count <= room, "{} steps do not fit a cache of {}", {count, room});
+  if (c.optional(2)) require_shape(c.g, c[2], {cache.shape()[0]});
+  const bool wraps = c.choice("mode", {"linear", "circular"}) == 1;
+  return c.g.compute("update_cache", cache.shape(), [&](Indices i) {
+    const Expr first = c.optional(2) ? cast(DType::I64, c[2]({i[0]})) : 0;
+    const Expr step = wraps ? (i[axis] - first % room) % room
+                            : i[axis] - c.g.checked((first >= 0) & (first <= room - count), first,
+                                                    "cannot write {} steps at {} of {}", {count, first, room});
+    return if_else((step >= 0) & (step < count), update(replaced(i, axis, step)), cache(i));
+  });
+}
+
 constexpr Importer kImporters[] = {
+    {"CenterCropPad", import_center_crop_pad},
     {"Concat", [](const Call& c) -> Results { return concatenate(c.g, c.all(), c.integer("axis")); }},
     {"Constant", import_constant},
     {"ConstantOfShape", import_constant_of_shape},
+    {"DepthToSpace", import_shuffle_pixels<true>},
     {"Expand", [](const Call& c) -> Results { return expand(c.g, c[0], c.sizes(1)); }},
+    {"EyeLike", import_eye_like},
     {"Flatten", [](const Call& c) -> Results { return flatten(c.g, c[0], c.integer("axis", 1)); }},
     {"Gather", [](const Call& c) -> Results { return take(c.g, c[0], c[1], c.integer("axis", 0)); }},
     {"GatherElements", [](const Call& c) -> Results { return gather_elements(c.g, c[0], c[1], c.integer("axis", 0)); }},
     {"GatherND", [](const Call& c) -> Results { return gather_nd(c.g, c[0], c[1], c.integer("batch_dims", 0)); }},
+    {"OneHot", import_one_hot},
     {"Pad", import_pad},
     {"Range", import_range},
     {"Reshape",
      [](const Call& c) -> Results {
        return reshape(c.g, c[0], c.flag("allowzero") ? c.sizes(1) : copy_zero_dimensions(c.g, c[0], c.sizes(1)));
      }},
+    {"ReverseSequence",
+     [](const Call& c) -> Results {
+       return reverse_sequences(c.g, c[0], c[1], c.integer("batch_axis", 1), c.integer("time_axis", 0));
+     }},
     {"Shape", import_shape},
     {"Size", [](const Call& c) -> Results { return c.g.from_elements({product(c[0].shape())}, DType::I64, {}); }},
     {"Slice", import_slice},
+    {"SpaceToDepth", import_shuffle_pixels<false>},
     {"Split", import_split},
     {"Squeeze", import_squeeze},
+    {"TensorScatter", import_tensor_scatter},
     {"Tile", [](const Call& c) -> Results { return tile(c.g, c[0], c.sizes(1)); }},
     {"Transpose", import_transpose},
     {"Trilu",

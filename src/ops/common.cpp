@@ -108,6 +108,31 @@ void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, 
   g.add_loops(op, outputs, {{stage}, {}});
 }
 
+Value table(GraphBuilder& g, const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
+            std::vector<int> order) {
+  if (order.empty()) {
+    order.resize(shape.size());
+    std::iota(order.begin(), order.end(), 0);
+  }
+  Compute compute{.axes = make_loops("i", shape), .order = std::move(order)};
+  compute.value = element(vars_of(compute.axes));
+  return g.add_compute(op, compute);
+}
+
+void require_shape(GraphBuilder& g, const Value& x, const Exprs& shape) {
+  Expr fits = x.shape().size() == shape.size();
+  for (int axis = 0; axis < x.rank() && !is_int(fits, 0); ++axis) fits = fits & eq(x.shape()[axis], shape[axis]);
+  g.require(fits, "{} must have the shape {}, not {}", {quote(x.name()), shape, x.shape()});
+}
+
+void require_rank(const Value& x, int rank) {
+  if (x.rank() != rank) fail("{} must have {} dimensions, but its shape is {}", quote(x.name()), rank, str(x.shape()));
+}
+
+void require_integer(const Value& x) {
+  if (!is_integer(x.dtype())) fail("{} must hold integers, but it is {}", quote(x.name()), str(x.dtype()));
+}
+
 void require_same_dtype(const Values& values) {
   for (const Value& value : values) {
     if (!value || value.dtype() == values[0].dtype()) continue;
@@ -121,7 +146,8 @@ void require_float(const Value& x) {
 }
 
 void require_numeric(const Value& x) {
-  if (x.dtype() == DType::Bool) fail("{} must be a numeric tensor, but it is bool", quote(x.name()));
+  if (x.dtype() == DType::Bool || is_tiny(x.dtype()))
+    fail("{} must be a numeric tensor, but it is {}", quote(x.name()), str(x.dtype()));
 }
 
 void require_rank_at_least(const Value& x, int rank) {

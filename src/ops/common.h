@@ -37,6 +37,14 @@ void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape);
 void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
                  const Stmt& body, Routine routine);
 
+/// A Compute that is stored, with its axes in this order; by default row-major.
+Value table(GraphBuilder& g, const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
+            std::vector<int> order = {});
+
+/// Requires exactly this shape.
+void require_shape(GraphBuilder& g, const Value& x, const Exprs& shape);
+void require_rank(const Value& x, int rank);
+void require_integer(const Value& x);
 void require_same_dtype(const Values& values);
 void require_float(const Value& x);
 void require_numeric(const Value& x);

@@ -9,14 +9,8 @@
 namespace treadle::ops {
 namespace {
 
-Value float_function(GraphBuilder& g, const std::string& name, const Value& x,
-                     const std::function<Expr(const Expr&)>& function) {
-  require_float(x);
-  return elementwise(
-      g, name, {x}, [&](const Exprs& e) { return cast(x.dtype(), function(cast(accumulator_type(x.dtype()), e[0]))); });
-}
-
 Expr exp(const Expr& x) { return apply(Op::Exp, {x}); }
+Expr soft_positive(const Expr& x) { return max(x, 0.0) + log1p(exp(-apply(Op::Abs, {x}))); }
 
 }  // namespace
 
@@ -32,6 +26,13 @@ Value elementwise(GraphBuilder& g, const std::string& name, const Values& operan
     }
     return function(elements);
   });
+}
+
+Value float_function(GraphBuilder& g, const std::string& name, const Value& x,
+                     const std::function<Expr(const Expr&)>& function) {
+  require_float(x);
+  return elementwise(
+      g, name, {x}, [&](const Exprs& e) { return cast(x.dtype(), function(cast(accumulator_type(x.dtype()), e[0]))); });
 }
 
 Value primitive(GraphBuilder& g, const std::string& name, Op op, const Values& operands) {
@@ -73,6 +74,11 @@ Value astype(GraphBuilder& g, const Value& x, DType dtype) {
   return elementwise(g, "astype", {x}, [&](const Exprs& e) { return cast(dtype, e[0]); });
 }
 
+Value widened(GraphBuilder& g, const Value& x) {
+  require_float(x);
+  return astype(g, x, accumulator_type(x.dtype()));
+}
+
 Value where(GraphBuilder& g, const Value& condition, const Value& a, const Value& b) {
   if (condition.dtype() != DType::Bool) fail("the condition must be bool, but it is {}", str(condition.dtype()));
   require_same_dtype({a, b});
@@ -99,11 +105,13 @@ Value sign(GraphBuilder& g, const Value& x) {
 }
 
 Value isnan(GraphBuilder& g, const Value& x) {
+  if (is_tiny(x.dtype())) return isnan(g, astype(g, x, DType::F32));
   require_float(x);
   return elementwise(g, "isnan", {x}, [](const Exprs& e) { return ne(e[0], e[0]); });
 }
 
 Value isinf(GraphBuilder& g, const Value& x, bool negative, bool positive) {
+  if (is_tiny(x.dtype())) return isinf(g, astype(g, x, DType::F32), negative, positive);
   require_float(x);
   return elementwise(g, "isinf", {x}, [&](const Exprs& e) {
     return (eq(e[0], {x.dtype(), lowest(x.dtype())}) & negative) |
@@ -119,9 +127,24 @@ Value sigmoid(GraphBuilder& g, const Value& x) {
   return float_function(g, "sigmoid", x, [](const Expr& e) { return 1.0 / (exp(-e) + 1.0); });
 }
 
-Value softplus(GraphBuilder& g, const Value& x) {
-  return float_function(g, "softplus", x, [](const Expr& e) { return max(e, 0.0) + log1p(exp(-apply(Op::Abs, {e}))); });
+Value swish(GraphBuilder& g, const Value& x, double slope) {
+  return float_function(g, "swish", x, [&](const Expr& e) { return e / (exp(e * -slope) + 1.0); });
 }
+
+Value elu(GraphBuilder& g, const Value& x, double alpha, double scale, double slope) {
+  return float_function(
+      g, "elu", x, [&](const Expr& e) { return select(e > 0.0, e, apply(Op::Expm1, {e * slope}) * alpha) * scale; });
+}
+
+Value mish(GraphBuilder& g, const Value& x) {
+  return float_function(g, "mish", x, [](const Expr& e) { return e * apply(Op::Tanh, {soft_positive(e)}); });
+}
+
+Value softsign(GraphBuilder& g, const Value& x) {
+  return float_function(g, "softsign", x, [](const Expr& e) { return e / (apply(Op::Abs, {e}) + 1.0); });
+}
+
+Value softplus(GraphBuilder& g, const Value& x) { return float_function(g, "softplus", x, soft_positive); }
 
 Value leaky_relu(GraphBuilder& g, const Value& x, double slope) {
   return float_function(g, "leaky_relu", x, [&](const Expr& e) { return select(e < 0.0, e * slope, e); });

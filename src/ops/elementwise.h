@@ -28,6 +28,8 @@ Value power(GraphBuilder& g, const Value& base, const Value& exponent);
 /// log(1 + x) for x >= 0, accurate when x is small.
 Expr log1p(const Expr& x);
 
+/// In the dtype that its sums are formed in. It must be a float.
+Value widened(GraphBuilder& g, const Value& x);
 Value astype(GraphBuilder& g, const Value& x, DType dtype);
 Value where(GraphBuilder& g, const Value& condition, const Value& a, const Value& b);
 /// Either bound may be absent.
@@ -39,8 +41,15 @@ Value isnan(GraphBuilder& g, const Value& x);
 Value isinf(GraphBuilder& g, const Value& x, bool negative = true, bool positive = true);
 
 // These take floats. They compute 16-bit ones in float32, and round once.
+Value float_function(GraphBuilder& g, const std::string& name, const Value& x,
+                     const std::function<Expr(const Expr&)>& function);
 Value reciprocal(GraphBuilder& g, const Value& x);
 Value sigmoid(GraphBuilder& g, const Value& x);
+Value swish(GraphBuilder& g, const Value& x, double slope);
+/// scale * (x if it is positive, else alpha * (exp(x * slope) - 1))
+Value elu(GraphBuilder& g, const Value& x, double alpha, double scale, double slope);
+Value mish(GraphBuilder& g, const Value& x);
+Value softsign(GraphBuilder& g, const Value& x);
 Value softplus(GraphBuilder& g, const Value& x);
 Value leaky_relu(GraphBuilder& g, const Value& x, double slope);
 Value hard_sigmoid(GraphBuilder& g, const Value& x, double slope, double offset);

@@ -112,6 +112,20 @@ Value gather_nd(GraphBuilder& g, const Value& x, const Value& indices, int64_t b
   });
 }
 
+Value reverse_sequences(GraphBuilder& g, const Value& x, const Value& lengths, int64_t batch_axis, int64_t time_axis) {
+  axis_mask({batch_axis, time_axis}, x.rank());
+  const int batch = normalize_axis(batch_axis, x.rank());
+  const int time = normalize_axis(time_axis, x.rank());
+  require_integer(lengths);
+  require_shape(g, lengths, {x.shape()[batch]});
+  return g.compute("reverse_sequences", x.shape(), [&](Indices i) {
+    const Expr given = cast(DType::I64, lengths({i[batch]}));
+    const Expr length = g.checked((given >= 0) & (given <= x.shape()[time]), given,
+                                  "a sequence of {} steps cannot have the length {}", {x.shape()[time], given});
+    return x(replaced(i, time, select(i[time] < length, length - 1 - i[time], i[time])));
+  });
+}
+
 Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates, int64_t axis,
                        std::optional<Op> reducer) {
   const int along = normalize_axis(axis, x.rank());

@@ -16,6 +16,9 @@ Value gather_elements(GraphBuilder& g, const Value& x, const Value& indices, int
 /// The last axis of `indices` holds coordinates, which follow `batch_rank` shared dimensions.
 Value gather_nd(GraphBuilder& g, const Value& x, const Value& indices, int64_t batch_rank);
 
+/// Reverses the first `lengths[b]` steps of each batch.
+Value reverse_sequences(GraphBuilder& g, const Value& x, const Value& lengths, int64_t batch_axis, int64_t time_axis);
+
 /// A copy of `x`, with `updates` at the places that the gather of the same name would read. With a `reducer` they are
 /// folded in; without one, the last of those for one place stays.
 Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates, int64_t axis,

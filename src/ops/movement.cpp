@@ -138,6 +138,20 @@ Value transpose(GraphBuilder& g, const Value& x, const Ints& permutation) {
   });
 }
 
+Value move_axis(GraphBuilder& g, const Value& x, int64_t from, int64_t to) {
+  const int moved = normalize_axis(from, x.rank());
+  Ints order = axis_range(0, x.rank());
+  order.erase(order.begin() + moved);
+  order.insert(order.begin() + normalize_axis(to, x.rank()), moved);
+  return std::ranges::is_sorted(order) ? x : transpose(g, x, order);
+}
+
+Value flip(GraphBuilder& g, const Value& x, int64_t axis) {
+  const int along = normalize_axis(axis, x.rank());
+  return g.compute("flip", x.shape(),
+                   [&](Indices i) { return x(replaced(i, along, x.shape()[along] - 1 - i[along])); });
+}
+
 Value expand(GraphBuilder& g, const Value& x, const Exprs& shape) {
   for (const Expr& size : shape) g.require(size >= 0, "the shape {} has a negative dimension", {shape});
   const Exprs result = broadcast_shapes(g, x.shape(), shape);
@@ -186,6 +200,10 @@ Value slice(GraphBuilder& g, const Value& x, const std::vector<Span>& spans) {
     for (int axis = 0; axis < x.rank(); ++axis) i[axis] = firsts[axis] + i[axis] * steps[axis];
     return x(i);
   });
+}
+
+Value slice_at(GraphBuilder& g, const Value& x, const Expr& position) {
+  return g.compute("step", part(x.shape(), 1), [&](Indices i) { return x(joined({position}, i)); });
 }
 
 Values split(GraphBuilder& g, const Value& x, int64_t axis, const Exprs& sizes) {

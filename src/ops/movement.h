@@ -16,6 +16,9 @@ Value flatten(GraphBuilder& g, const Value& x, int64_t axis);
 Value squeeze(GraphBuilder& g, const Value& x, const std::optional<Ints>& axes);
 Value expand_dims(GraphBuilder& g, const Value& x, const Ints& axes);
 Value transpose(GraphBuilder& g, const Value& x, const Ints& permutation);
+Value move_axis(GraphBuilder& g, const Value& x, int64_t from, int64_t to);
+Value flip(GraphBuilder& g, const Value& x, int64_t axis);
+
 /// Broadcasts `x` and `shape` against each other.
 Value expand(GraphBuilder& g, const Value& x, const Exprs& shape);
 Value tile(GraphBuilder& g, const Value& x, const Exprs& repeats);
@@ -28,6 +31,8 @@ struct Span {
   Expr step = 1;
 };
 Value slice(GraphBuilder& g, const Value& x, const std::vector<Span>& spans);
+/// `x[position]`, for a position that is known to be in range.
+Value slice_at(GraphBuilder& g, const Value& x, const Expr& position);
 Values split(GraphBuilder& g, const Value& x, int64_t axis, const Exprs& sizes);
 Value concatenate(GraphBuilder& g, const Values& parts, int64_t axis);
 

@@ -1,15 +1,11 @@
 #include "ops/normalization.h"
 
 #include "ops/elementwise.h"
+#include "ops/movement.h"
 #include "ops/reduction.h"
 
 namespace treadle::ops {
 namespace {
-
-Value widened(GraphBuilder& g, const Value& x) {
-  require_float(x);
-  return astype(g, x, accumulator_type(x.dtype()));
-}
 
 Value minus_maximum(GraphBuilder& g, const Value& x, const Ints& axes) {
   const Value wide = widened(g, x);
@@ -63,6 +59,70 @@ Values layer_norm(GraphBuilder& g, const Value& x, const Value& scale, const Val
   Value result = multiply(g, multiply(g, centred, inverse), widened(g, scale));
   if (bias) result = add(g, result, widened(g, bias));
   return {astype(g, result, x.dtype()), average, inverse};
+}
+
+Values rms_norm(GraphBuilder& g, const Value& x, const Value& scale, int64_t axis, double epsilon) {
+  require_broadcastable(g, scale, x.shape());
+  const Value wide = widened(g, x);
+  const Ints axes = axis_range(normalize_axis(axis, x.rank()), x.rank());
+  const Value inverse = inverse_deviation(g, mean(g, multiply(g, wide, wide), axes, true), epsilon);
+  return {multiply(g, astype(g, astype(g, multiply(g, wide, inverse), x.dtype()), scale.dtype()), scale), inverse};
+}
+
+Values moments(GraphBuilder& g, const Value& x, const Ints& axes) {
+  const Value wide = widened(g, x);
+  const Value average = mean(g, wide, axes, true);
+  const Value squares =
+      elementwise(g, "square", {wide, average}, [](const Exprs& e) { return (e[0] - e[1]) * (e[0] - e[1]); });
+  return {average, mean(g, squares, axes, true)};
+}
+
+Value group_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, const Expr& groups,
+                 double epsilon) {
+  require_rank_at_least(x, 2);
+  require_rank(scale, 1);
+  require_shape(g, bias, scale.shape());
+  const Expr& channels = x.shape()[1];
+  const bool is_per_channel = same(groups, channels);
+  const Expr size = is_per_channel ? 1 : g.facts().simplify(channels / groups);
+  g.require(eq(size * groups, channels) & (eq(scale.shape()[0], channels) | eq(scale.shape()[0], groups)),
+            "cannot normalise {} in {} groups with a scale of shape {}", {x.shape(), groups, scale.shape()});
+  // Each channel's moments come first, so that the sums can follow either layout.
+  const Values own = moments(g, x, axis_range(2, x.rank()));
+  const DType working = own[0].dtype();
+  const auto by_group = [&](const std::function<Expr(Indices i, Indices channel)>& term) {
+    const Value sums = g.reduce("sum", {x.shape()[0], groups}, Op::Add, {size}, [&](Indices i, Indices k) {
+      return term(i, joined({i[0], i[1] * size + k[0]}, Exprs(x.rank() - 2, 0)));
+    });
+    return elementwise(g, "mean", {sums}, [&](const Exprs& e) { return e[0] / cast(working, size); });
+  };
+  const Value average = by_group([&](Indices, Indices channel) { return own[0](channel); });
+  const Value inverse = inverse_deviation(g, by_group([&](Indices i, Indices channel) {
+                                            const Expr gap = own[0](channel) - average(i);
+                                            return own[1](channel) + gap * gap;
+                                          }),
+                                          epsilon);
+  const auto parameter = [&](const Value& p, const Expr& c) {
+    return cast(working, p({select(eq(p.shape()[0], channels), c, c / size)}));
+  };
+  const Exprs planes = part(x.shape(), 0, 2);
+  const Value centre = table(g, "centre", planes, [&](Indices i) { return average({i[0], i[1] / size}); });
+  const Value factor =
+      table(g, "factor", planes, [&](Indices i) { return inverse({i[0], i[1] / size}) * parameter(scale, i[1]); });
+  const Value shift = table(g, "shift", {channels}, [&](Indices i) { return parameter(bias, i[0]); });
+  return g.compute("group_norm", x.shape(), [&](Indices i) {
+    return cast(x.dtype(), (cast(working, x(i)) - centre(part(i, 0, 2))) * factor(part(i, 0, 2)) + shift({i[1]}));
+  });
+}
+
+Value log_sum_exp(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_dims) {
+  require_numeric(x);
+  const Value wide = is_float(x.dtype()) ? widened(g, x) : astype(g, x, DType::F64);
+  const Value peak = elementwise(g, "finite", {reduce(g, Op::Max, wide, axes, true)},
+                                 [](const Exprs& e) { return select(eq(e[0] - e[0], 0.0), e[0], 0.0); });
+  const Value total = reduce(g, Op::Add, primitive(g, "exp", Op::Exp, {subtract(g, wide, peak)}), axes, true);
+  const Value result = astype(g, add(g, primitive(g, "log", Op::Log, {total}), peak), x.dtype());
+  return keep_dims ? result : squeeze(g, result, axes);
 }
 
 Value batch_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, const Value& mean,

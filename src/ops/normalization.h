@@ -13,6 +13,19 @@ Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes);
 /// Normalises over the axes from `axis` on. Returns the result, the mean and the reciprocal of the standard deviation.
 Values layer_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, int64_t axis, double epsilon);
 
+/// Divides by the root of the mean square over the axes from `axis` on. Returns the result and that divisor's
+/// reciprocal.
+Values rms_norm(GraphBuilder& g, const Value& x, const Value& scale, int64_t axis, double epsilon);
+
+/// Normalises each group of channels of each image. The scale and the bias are for each channel, or each group.
+Value group_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, const Expr& groups,
+                 double epsilon);
+
+/// The mean and the biased variance over some axes, which they keep, in the dtype of the sums.
+Values moments(GraphBuilder& g, const Value& x, const Ints& axes);
+
+Value log_sum_exp(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_dims);
+
 /// With stored statistics, over axis 1. It ends in a "batch_norm" node that reads `x`, a scale and a shift.
 Value batch_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, const Value& mean,
                  const Value& variance, double epsilon);

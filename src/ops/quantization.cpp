@@ -2,6 +2,7 @@
 
 #include "graph/tracking.h"
 #include "ir/printer.h"
+#include "ir/tiny_types.h"
 #include "ops/elementwise.h"
 #include "ops/movement.h"
 #include "ops/reduction.h"
@@ -40,22 +41,28 @@ Reader parameter(GraphBuilder& g, const Value& x, const Value& p, const Quantiza
   };
 }
 
-Reader zero_point(GraphBuilder& g, const Value& x, const Quantization& q) {
-  if (!q.zero) return [](Indices) { return number(DType::I32, 0); };
-  return [read = parameter(g, x, q.zero, q)](Indices i) { return cast(DType::I32, read(i)); };
+/// What the codes of a quantized type stand for.
+DType working_type(DType codes) { return is_tiny(codes) && !is_tiny_integer(codes) ? DType::F32 : DType::I32; }
+
+Reader zero_point(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype) {
+  if (!q.zero) return [=](Indices) { return number(dtype, 0); };
+  return [read = parameter(g, x, q.zero, q), dtype](Indices i) { return cast(dtype, read(i)); };
 }
 
 void require_quantized(const Value& x) {
-  if (!is_integer(x.dtype()) || size_of(x.dtype()) > 4)
+  if ((!is_integer(x.dtype()) && !is_tiny(x.dtype())) || size_of(x.dtype()) > 4)
     fail("{} must hold integers of at most 32 bits, but it is {}", quote(x.name()), str(x.dtype()));
 }
 
 /// `x` is a float32, and `zero` an int32. NaN becomes the lowest value.
 Expr round_and_shift(const Expr& x, const Expr& zero, DType dtype) {
-  if (!is_integer(dtype) || size_of(dtype) > 2) fail("cannot quantize to {}", str(dtype));
-  const auto bound = [&](Scalar limit) { return cast(DType::F32, Expr(DType::I32, limit) - zero); };
-  const Expr raised = select(x > bound(lowest(dtype)), x, bound(lowest(dtype)));
-  const Expr clamped = select(raised < bound(highest(dtype)), raised, bound(highest(dtype)));
+  if ((!is_integer(dtype) && !is_tiny_integer(dtype)) || size_of(dtype) > 2) fail("cannot quantize to {}", str(dtype));
+  const int count = 1 << bits_of(dtype);
+  const int least = is_signed(dtype) || dtype == DType::I4 || dtype == DType::I2 ? -count / 2 : 0;
+  const Expr low = cast(DType::F32, least - zero);
+  const Expr high = cast(DType::F32, (least + count - 1) - zero);
+  const Expr raised = select(x > low, x, low);
+  const Expr clamped = select(raised < high, raised, high);
   constexpr double kRounder = 0x1.8p23;  // Adding it leaves the nearest integer in the low bits.
   return cast(dtype,
               bitcast(DType::I32, is_int(zero, 0) ? clamped + kRounder : clamped + kRounder + cast(DType::F32, zero)));
@@ -68,26 +75,29 @@ Value row_extrema(GraphBuilder& g, Op which, const Value& x) {
 
 }  // namespace
 
-Value quantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype, std::optional<DType> precision) {
+Value quantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype, DType precision) {
   require_numeric(x);
   if (q.zero && q.zero.dtype() != dtype)
     fail("the zero point is {}, but the result is to be {}", str(q.zero.dtype()), str(dtype));
-  const DType working = precision.value_or(is_float(q.scale.dtype()) ? q.scale.dtype() : DType::F32);
+  if (!is_float(precision)) fail("the precision of the division cannot be {}", str(precision));
   const Reader scale = parameter(g, x, q.scale, q);
-  const Reader zero = zero_point(g, x, q);
+  const Reader zero = zero_point(g, x, q, working_type(dtype));
   return g.compute("quantize", x.shape(), [&](Indices i) {
-    return round_and_shift(cast(DType::F32, cast(working, x(i)) / cast(working, scale(i))), zero(i), dtype);
+    const Expr scaled = cast(DType::F32, cast(precision, x(i)) / cast(precision, scale(i)));
+    if (working_type(dtype) == DType::I32) return round_and_shift(scaled, zero(i), dtype);
+    return to_tiny(dtype, q.zero && bits_of(dtype) < 8 ? scaled + zero(i) : scaled, {q.saturates});
   });
 }
 
 Value dequantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype) {
   require_quantized(x);
-  require_float(q.scale);
+  if (!is_tiny(q.scale.dtype())) require_float(q.scale);
   require_same_dtype({x, q.zero});
   const Reader scale = parameter(g, x, q.scale, q);
-  const Reader zero = zero_point(g, x, q);
+  const DType working = working_type(x.dtype());
+  const Reader zero = zero_point(g, x, q, working);
   return g.compute("dequantize", x.shape(), [&](Indices i) {
-    return cast(dtype, cast(DType::F32, cast(DType::I32, x(i)) - zero(i)) * cast(DType::F32, scale(i)));
+    return cast(dtype, cast(DType::F32, cast(working, x(i)) - zero(i)) * cast(DType::F32, scale(i)));
   });
 }
 

@@ -13,11 +13,11 @@ struct Quantization {
   Value zero;
   int64_t axis = 1;
   int64_t block = 0;
+  bool saturates = true;  ///< Of 8-bit floats.
 };
 
-/// Rounds to nearest even, and saturates. The division is in `precision`, or else in the dtype of the scale.
-Value quantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype,
-               std::optional<DType> precision = {});
+/// Rounds to nearest even, and saturates. The division is in `precision`.
+Value quantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype, DType precision = DType::F32);
 
 /// A "dequantize" node.
 Value dequantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype = DType::F32);

@@ -34,7 +34,7 @@ struct Split {
 /// In the accumulator's dtype.
 Value accumulate(GraphBuilder& g, Op reducer, const Value& x, const Split& split,
                  const std::function<Expr(const Expr&)>& term) {
-  if (reducer == Op::Add || reducer == Op::Mul) require_numeric(x);
+  if (reducer == Op::Add || reducer == Op::Mul || is_tiny(x.dtype())) require_numeric(x);
   const char* name = reducer == Op::Add ? "sum" : reducer == Op::Mul ? "prod" : reducer == Op::Min ? "min" : "max";
   return g.reduce(name, split.shape, reducer, split.extents,
                   [&](Indices i, Indices k) { return term(cast(accumulator_type(x.dtype()), x(split.source(i, k)))); });

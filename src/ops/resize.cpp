@@ -44,6 +44,8 @@ Expr rounded(const Expr& x, Resampling::Rounding rounding) {
   return apply(Op::Ceil, {rounding == Rounding::Ceil ? x : x - 0.5});
 }
 
+}  // namespace
+
 Expr filter_at(const Expr& distance, const Resampling& how) {
   const Expr d = apply(Op::Abs, {distance});
   if (how.filter == Filter::Linear) return max(1.0 - d, 0.0);
@@ -52,20 +54,17 @@ Expr filter_at(const Expr& distance, const Resampling& how) {
                 select(d < 2.0, (((d - 5.0) * d + 8.0) * d - 4.0) * a, 0.0));
 }
 
+namespace {
+
 Value resize_axis(GraphBuilder& g, const Value& x, const ResizedAxis& to, const Resampling& how) {
   const Expr& length = x.shape()[to.axis];
   g.require((length > 0) | eq(to.size, 0), "cannot resize the empty axis {} of {}", {to.axis, x.shape()});
   const Exprs shape = replaced(x.shape(), to.axis, to.size);
   const auto source = [&](const Expr& index) { return source_of(index, to, length, how); };
   const auto inside = [&](const Expr& position) { return clamp(cast(DType::I64, position), 0, length - 1); };
-  const auto table = [&](const Exprs& sizes, const std::function<Expr(Indices)>& entry) {
-    Compute compute{make_loops("i", sizes)};
-    compute.value = entry(vars_of(compute.axes));
-    for (int axis = 0; axis < std::ssize(sizes); ++axis) compute.order.push_back(axis);
-    return g.add_compute("resize_table", compute);
-  };
   if (how.filter == Filter::Nearest) {
-    const Value picks = table({to.size}, [&](Indices i) { return inside(rounded(source(i[0]), how.rounding)); });
+    const Value picks =
+        table(g, "resize_table", {to.size}, [&](Indices i) { return inside(rounded(source(i[0]), how.rounding)); });
     return g.compute("resize", shape, [&](Indices i) { return x(replaced(i, to.axis, picks({i[to.axis]}))); });
   }
 
@@ -82,8 +81,8 @@ Value resize_axis(GraphBuilder& g, const Value& x, const ResizedAxis& to, const 
                                 [&](Indices i, Indices k) { return weight(joined(k, i)); });
   const bool normalizes = how.antialiases || how.excludes_outside;
   const Value weights =
-      table(taps, [&](Indices i) { return cast(x.dtype(), normalizes ? weight(i) / totals({i[1]}) : weight(i)); });
-  const Value picks = table(taps, [&](Indices i) { return inside(position(i)); });
+      table(g, "resize_table", taps, [&](Indices i) { return cast(x.dtype(), normalizes ? weight(i) / totals({i[1]}) : weight(i)); });
+  const Value picks = table(g, "resize_table", taps, [&](Indices i) { return inside(position(i)); });
   const auto term = [&](Indices i, Indices k) {
     return weights({k[0], i[to.axis]}) * x(replaced(i, to.axis, picks({k[0], i[to.axis]})));
   };

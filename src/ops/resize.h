@@ -27,6 +27,9 @@ struct ResizedAxis {
   Expr end = 1.0;
 };
 
+/// The weight of a sample at this distance, for a filter that interpolates.
+Expr filter_at(const Expr& distance, const Resampling& how);
+
 Value resize(GraphBuilder& g, const Value& x, const std::vector<ResizedAxis>& axes, const Resampling& how);
 
 }  // namespace treadle::ops

@@ -4,6 +4,7 @@
 
 #include "ir/builder.h"
 #include "ir/visit.h"
+#include "ops/elementwise.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -116,6 +117,16 @@ Value cumsum(GraphBuilder& g, const Value& x, int64_t axis, bool exclusive, bool
 
 /// A product of some neighbours can overflow where no running product does, and then turn a 0 into NaN. So floats carry
 /// their exponents apart.
+Value log_cumsum_exp(GraphBuilder& g, const Value& x, int64_t axis) {
+  const Value wide = widened(g, x);
+  const Expr a = variable("a", wide.dtype(), Sort::Data);
+  const Expr b = variable("b", wide.dtype(), Sort::Data);
+  // Two equal infinities have no difference.
+  const Expr gap = select(eq(a, b), 0.0, -apply(Op::Abs, {a - b}));
+  const Reducer combine{{a}, {b}, {max(a, b) + log1p(apply(Op::Exp, {gap}))}};
+  return astype(g, associative_scan(g, {wide}, std::make_shared<const Reducer>(combine), axis, false)[0], x.dtype());
+}
+
 Value cumprod(GraphBuilder& g, const Value& x, int64_t axis, bool exclusive, bool reverse) {
   if (!is_float(x.dtype())) return accumulate(g, Op::Mul, x, axis, exclusive, reverse);
   const auto pair = [] {

@@ -33,10 +33,11 @@ struct Geometry {
   Geometry(GraphBuilder& g, const Value& x, const Window& window) {
     require_rank_at_least(x, 3);
     const size_t rank = x.shape().size() - 2;
-    size = checked_list(window.size, rank, 1, "window size");
-    strides = checked_list(window.strides, rank, 1, "strides");
-    dilations = checked_list(window.dilations, rank, 1, "dilations");
-    const Ints pads = checked_list(window.pads, 2 * rank, 0, "pads");
+    const Window whole = completed(window, rank);
+    size = whole.size;
+    strides = whole.strides;
+    dilations = whole.dilations;
+    const Ints& pads = whole.pads;
     for (size_t axis = 0; axis < rank; ++axis) {
       const Expr& length = x.shape()[axis + 2];
       const int64_t reach = ((size[axis] - 1) * dilations[axis]) + 1;
@@ -125,6 +126,14 @@ Value with_bias(GraphBuilder& g, const Value& sums, const Value& bias) {
 
 }  // namespace
 
+Window completed(Window window, size_t rank) {
+  window.size = checked_list(window.size, rank, 1, "window size");
+  window.strides = checked_list(window.strides, rank, 1, "strides");
+  window.dilations = checked_list(window.dilations, rank, 1, "dilations");
+  window.pads = checked_list(window.pads, 2 * rank, 0, "pads");
+  return window;
+}
+
 Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
            std::optional<DType> sum_dtype) {
   require_same_dtype({x, weight, sum_dtype ? Value() : bias});
@@ -161,6 +170,33 @@ Value sparse_conv(GraphBuilder& g, const Value& x, const Sparse& weight, const V
 
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window) {
   return astype(g, pool(g, "max_pool", x, Geometry(g, x, window), Op::Max), x.dtype());
+}
+
+Value max_pool_positions(GraphBuilder& g, const Value& x, const Value& maxima, const Window& window,
+                         bool is_column_major) {
+  const Geometry geometry(g, x, window);
+  const Exprs sizes = part(x.shape(), 2);
+  const Value first =
+      g.reduce("max_pool_positions", maxima.shape(), Op::Min, to_exprs(geometry.size), [&](Indices i, Indices k) {
+        Exprs at = geometry.source(i, i[1], k);
+        Expr inside = true;
+        for (size_t axis = 0; axis < sizes.size(); ++axis) {
+          Expr& index = at[axis + 2] = at[axis + 2] - geometry.before[axis];
+          inside = inside & (index >= 0) & (index < sizes[axis]);
+        }
+        return if_else(inside, select(eq(x(at), maxima(i)) | ne(x(at), x(at)), linearize(part(at, 2), sizes), kMaxSize),
+                       kMaxSize);
+      });
+  if (!is_column_major) return first;
+  return elementwise(g, "position", {first}, [&](const Exprs& e) {
+    const Exprs at = delinearize(e[0], sizes);
+    return linearize({at.rbegin(), at.rend()}, {sizes.rbegin(), sizes.rend()});
+  });
+}
+
+Value sum_pool(GraphBuilder& g, const Value& x, const Window& window) {
+  require_numeric(x);
+  return astype(g, pool(g, "sum_pool", x, Geometry(g, x, window), Op::Add), x.dtype());
 }
 
 Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool count_padding) {

@@ -20,6 +20,9 @@ struct Window {
   bool ceil_mode = false;  ///< Keeps a last window that hangs over the end, if it starts before the end's padding.
 };
 
+/// The window with all its lists filled in and checked.
+Window completed(Window window, size_t rank);
+
 /// `weight` is (outputs, channels / groups, window...), and gives the window's size. `bias` may be absent. With
 /// `sum_dtype`, the sums are formed in that, which the bias and the result have too.
 Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
@@ -27,6 +30,10 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
 Value sparse_conv(GraphBuilder& g, const Value& x, const Sparse& weight, const Value& bias, const Window& window);
 
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window);
+/// Where each of `maxima` is first found, as a position among the spatial axes; the first varies fastest if asked.
+Value max_pool_positions(GraphBuilder& g, const Value& x, const Value& maxima, const Window& window,
+                         bool is_column_major);
+Value sum_pool(GraphBuilder& g, const Value& x, const Window& window);
 Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool count_padding);
 
 }  // namespace treadle::ops

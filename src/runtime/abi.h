@@ -45,6 +45,7 @@ struct Table {
   Status (*callback)(Context*, int64_t number, const int64_t* words, void* result);
   /// As `segment`, but what the segment held stays at its start.
   void* (*grow)(Context*, int64_t number, int64_t bytes);
+  uint64_t (*random)(Context*);
 };
 
 /// The part of a call's context that generated code may read.

@@ -80,6 +80,8 @@ struct Services {
 
   static int64_t threads(abi::Context* context) { return self(context).pool_->threads(); }
 
+  static uint64_t random(abi::Context* /*context*/) { return random_bits(); }
+
   static void* scratch(abi::Context* context, int64_t bytes) {
     ScratchStack& stack = scratch_stack();
     return guarded(context, [&] { return block_at(stack.levels, stack.depth++, bytes); });
@@ -146,7 +148,7 @@ struct Services {
   }
 
   static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,  segment, output,
-                                        fail,     checkpoint, function, callback, grow};
+                                        fail,     checkpoint, function, callback, grow,    random};
 };
 
 Context::Context(std::shared_ptr<ThreadPool> pool) : abi::Context{&Services::kTable}, pool_(std::move(pool)) {}

@@ -1,9 +1,11 @@
 #include "support/bytes.h"
 
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <xxhash.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 
 #include "support/error.h"
@@ -48,6 +50,13 @@ Bytes Bytes::share(std::string_view part) const {
 std::string digest(std::string_view bytes) {
   const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+uint64_t random_bits() {
+  uint64_t bits = 0;
+  while (getrandom(&bits, sizeof bits, 0) < 0 && errno == EINTR) {
+  }
+  return bits;
 }
 
 uint64_t checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }

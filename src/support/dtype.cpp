@@ -11,12 +11,18 @@ namespace {
 
 struct Info {
   std::string_view name;
-  int size;
+  int bits;
 };
 
-constexpr Info kInfo[] = {{"pointer", 8}, {"bool", 1},     {"int8", 1},    {"int16", 2},  {"int32", 4},
-                          {"int64", 8},   {"uint8", 1},    {"uint16", 2},  {"uint32", 4}, {"uint64", 8},
-                          {"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}};
+// clang-format off
+constexpr Info kInfo[] = {
+    {"pointer", 64}, {"bool", 8}, {"int8", 8}, {"int16", 16}, {"int32", 32}, {"int64", 64},
+    {"uint8", 8}, {"uint16", 16}, {"uint32", 32}, {"uint64", 64},
+    {"float16", 16}, {"bfloat16", 16}, {"float32", 32}, {"float64", 64},
+    {"float8_e4m3fn", 8}, {"float8_e4m3fnuz", 8}, {"float8_e5m2", 8}, {"float8_e5m2fnuz", 8},
+    {"float6_e2m3fn", 6}, {"float6_e3m2fn", 6}, {"float4_e2m1fn", 4}, {"float8_e8m0fnu", 8},
+    {"int4", 4}, {"uint4", 4}, {"int2", 2}, {"uint2", 2}};
+// clang-format on
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -70,7 +76,8 @@ Scalar decode(DType t, uint64_t bits) {
 
 }  // namespace
 
-int size_of(DType t) { return kInfo[static_cast<int>(t)].size; }
+int bits_of(DType t) { return kInfo[static_cast<int>(t)].bits; }
+int size_of(DType t) { return (bits_of(t) + 7) / 8; }
 
 std::string_view str(DType t) { return kInfo[static_cast<int>(t)].name; }
 

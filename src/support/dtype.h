@@ -7,7 +7,16 @@
 namespace treadle {
 
 /// Element types. Saved models store these numbers, so new types go at the end. Only the loop IR uses `Pointer`.
-enum class DType : uint8_t { Pointer, Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
+// clang-format off
+enum class DType : uint8_t {
+  Pointer, Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64,
+  F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F6E2M3, F6E3M2, F4E2M1, F8E8M0, I4, U4, I2, U2,
+};
+// clang-format on
+
+/// A code in the low bits of a byte. It can be stored, moved and converted, but has no arithmetic.
+constexpr bool is_tiny(DType t) { return t > DType::F64; }
+constexpr bool is_tiny_integer(DType t) { return t >= DType::I4; }
 
 constexpr bool is_signed(DType t) { return t >= DType::I8 && t <= DType::I64; }
 constexpr bool is_unsigned(DType t) { return t >= DType::U8 && t <= DType::U64; }
@@ -20,7 +29,10 @@ constexpr DType accumulator_type(DType t) { return is_half(t) ? DType::F32 : t; 
 
 int size_of(DType t);
 
-/// NumPy's name for the type.
+/// Less than its size, for some tiny types.
+int bits_of(DType t);
+
+/// NumPy's name for the type, or that of ml_dtypes.
 std::string_view str(DType t);
 std::optional<DType> parse_dtype(std::string_view name);
 

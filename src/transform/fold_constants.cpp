@@ -35,7 +35,8 @@ class Folder {
     int64_t allowance = 1024;
     for (const Value& input : node.inputs) {
       if (!input.constant) return false;
-      allowance += 2 * input.constant->count();
+      // A byte may pack four weights.
+      allowance += (input.dtype() == DType::U8 ? 4 : 2) * input.constant->count();
     }
     return std::ranges::all_of(node.outputs, [&](const Value& output) {
       return as_ints(output.shape()) && *as_int(product(output.shape())) <= allowance;

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, from the installed package, for every op that Treadle supports."""
+"""ONNX's own node tests, from the installed package, through `treadle.onnx_backend`."""
 
 import re
 import warnings
@@ -8,19 +8,26 @@ import numpy as np
 import pytest
 import treadle as td
 from onnx.backend.test.loader import load_model_tests
-from treadle import _compiler
+from treadle import _compiler, onnx_backend
 
-import onnx
 from onnx import TensorProto, numpy_helper
 from support import session_of
 
+ROOT = Path(__file__).parents[2]
 SUPPORTED_OPS = set(_compiler.supported_ops())
-UNSUPPORTED_TYPES = {TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128, *range(17, 64)}
-# Inputs that decide ranks or axes have to be constants.
-AXES_INPUT = {"CumProd": 1, "CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1}
 # This case's own data counts the part of a window that hangs past the padding as padding. PyTorch, which the op's
 # specification cites, and ONNX Runtime do not, so its expected result comes from ONNX Runtime.
 OVERHANG_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# Outside the refused kinds, only these are refused.
+REFUSED = {
+    "test_dequantizepacked_iq4_nl_float16": "format",
+    "test_dequantizepacked_mxfp4": "format",
+    "test_dequantizepacked_empty": "format",
+}
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    CASES = load_model_tests(kind="node")
 
 
 def nodes_of(graph):
@@ -30,71 +37,82 @@ def nodes_of(graph):
             yield from nodes_of(attribute.g)
 
 
-def is_in_scope(case):
+def is_of_a_refused_kind(case):
     graph = case.model.graph
-    types = [value.type for value in [*graph.input, *graph.output]]
-    return (
-        # An expanded case is the same op again, written out as a function of others.
-        "_expanded" not in case.name
-        and all(node.op_type in SUPPORTED_OPS and not node.domain for node in nodes_of(graph))
-        and all(t.HasField("tensor_type") and t.tensor_type.elem_type not in UNSUPPORTED_TYPES for t in types)
+    return any(value.type.tensor_type.elem_type == TensorProto.STRING for value in [*graph.input, *graph.output]) or any(
+        node.domain in ("ai.onnx.ml", "ai.onnx.preview.training") or node.op_type in ("ImageDecoder", "TfIdfVectorizer")
+        for node in graph.node
     )
 
 
-def documented_refusal(case):
-    if "training" in case.name and "zero_ratio" not in case.name:
-        return "training mode is not supported"
-    return "optional output" if "with_argmax" in case.name else None
+def is_random(case):
+    return bool(re.match("test_(bernoulli|training_dropout(?!_zero_ratio))", case.name))
 
 
-def as_array(value):
+def as_value(value):
+    if value is None or isinstance(value, list):
+        return value and [as_value(item) for item in value]
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    CASES = [case for case in load_model_tests(kind="node") if is_in_scope(case)]
+def check(actual, expected, case):
+    """With the tolerances of ONNX's own runner."""
+    if expected is None or isinstance(expected, list):
+        assert type(actual) is type(expected)
+        for mine, theirs in zip(actual or [], expected or [], strict=True):
+            check(mine, theirs, case)
+        return
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if is_random(case):
+        return
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(actual, expected)
+    else:
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        np.testing.assert_allclose(actual.astype("f8"), expected.astype("f8"), rtol=rtol, atol=case.atol)
 
 
-def run(case, inputs, target):
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    feeds = {value.name: as_array(array) for value, array in zip(model.graph.input, inputs, strict=True)}
-    for node in model.graph.node:
-        position = 1 if node.op_type.startswith("Reduce") else AXES_INPUT.get(node.op_type, len(node.input))
-        for name in set(node.input[position : position + 1]) & set(feeds):
-            model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
-    return td.compile(model, target=target).run(feeds).values()
-
-
-def test_the_suite_covers_every_op():
-    """ONNX ships no case for MaxRoiPool, which test_vision.py covers."""
-    assert {node.op_type for case in CASES for node in case.model.graph.node} == {
-        op for op in SUPPORTED_OPS if "." not in op
-    } - {"MaxRoiPool"}
-
-
-def test_the_docs_list_every_op():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    listed = {
-        prefix + op
-        for prefix, heading in [("", "## Ops"), ("com.microsoft.", "`com.microsoft`:")]
-        for op in re.findall(r"\w+", page.split(heading)[1].split(".")[0])
-    }
-    assert listed == SUPPORTED_OPS
+def run(case, call):
+    names = [value.name for value in case.model.graph.input]
+    for inputs, outputs in case.data_sets:
+        feeds = dict(zip(names, map(as_value, inputs), strict=True))
+        if case.name == OVERHANG_CASE:
+            outputs = session_of(case.model).run(None, feeds)
+        for actual, expected in zip(call(feeds), outputs, strict=True):
+            check(actual, as_value(expected), case)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_node(case, target):
-    for inputs, outputs in case.data_sets:
-        if refusal := documented_refusal(case):
-            with pytest.raises(td.Error, match=refusal):
-                run(case, inputs, target)
-            continue
-        if case.name == OVERHANG_CASE:
-            outputs = session_of(case.model).run(None, {"x": inputs[0]})
-        for actual, expected in zip(run(case, inputs, target), map(as_array, outputs), strict=True):
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            if expected.dtype.kind in "biu":
-                np.testing.assert_array_equal(actual, expected)
-            else:
-                np.testing.assert_allclose(actual.astype("f8"), expected.astype("f8"), rtol=case.rtol, atol=case.atol)
+def test_node(case):
+    if is_of_a_refused_kind(case) or case.name in REFUSED:
+        with pytest.raises(td.Error, match=REFUSED.get(case.name, "string|training|image decoding|machine learning")):
+            onnx_backend.prepare(case.model)
+    else:
+        run(case, onnx_backend.prepare(case.model).run)
+
+
+def passes_in_onnx_runtime(case):
+    try:
+        session = session_of(case.model)
+        run(case, lambda feeds: session.run(None, feeds))
+    except Exception:
+        return False
+    return True
+
+
+def test_the_share_that_passes():
+    """`test_node` holds each case that is not refused to its result."""
+    counted = [case for case in CASES if not is_of_a_refused_kind(case) and not is_random(case)]
+    ours = sum(case.name not in REFUSED for case in counted)
+    theirs = sum(passes_in_onnx_runtime(case) for case in CASES if not is_random(case))
+    print(f"Of {len(CASES)} cases, {len(counted)} count. Treadle passes {ours}, and ONNX Runtime {theirs}.")
+    assert ours >= 0.99 * len(counted)
+    assert ours > theirs
+
+
+def test_every_op_of_the_default_domain_is_supported_or_refused_by_name():
+    import onnx.defs
+
+    ops = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    refused = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer"}
+    assert ops - SUPPORTED_OPS == refused

@@ -1,0 +1,151 @@
+#include <nanobind/stl/variant.h>
+
+#include <algorithm>
+
+#include "compiler.h"
+#include "driver/compile.h"
+#include "graph/replay.h"
+#include "onnx/nodes.h"
+#include "support/error.h"
+
+namespace treadle::python {
+namespace {
+
+using namespace nb::literals;
+using namespace onnx;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+nb::dict attributes_to_python(const NodeProto& node) {
+  nb::dict all;
+  for (const auto& [name, a] : node.attributes) {
+    if (a.graph || a.sparse_tensor || a.type)
+      fail("the attribute \"{}\" is of a kind that a Python importer cannot take", name);
+    const Tensor tensor = a.tensor ? copy_to_tensor(TensorView::of(to_tensor(*a.tensor))) : Tensor();
+    all[to_python(name)] = a.integer  ? nb::cast(*a.integer)
+                           : a.real   ? nb::cast(*a.real)
+                           : a.text   ? nb::object(to_python(*a.text))
+                           : a.tensor ? nb::object(nb::make_tuple(to_python(tensor), to_python(str(tensor.dtype))))
+                           : !a.reals.empty() ? nb::cast(a.reals)
+                           : !a.texts.empty() ? nb::cast(a.texts)
+                                              : nb::cast(a.integers);
+  }
+  return all;
+}
+
+using Attribute = std::variant<int64_t, double, std::string, std::vector<int64_t>, std::vector<std::string>>;
+
+Values apply_from_python(GraphBuilder& g, const std::string& op, const Values& inputs,
+                         const std::map<std::string, Attribute>& attributes, size_t outputs) {
+  NodeProto node{.op = op, .outputs = std::vector<std::string>(outputs, "result")};
+  for (const auto& [name, value] : attributes) {
+    AttributeProto& a = node.attributes[name];
+    if (const auto* integer = std::get_if<int64_t>(&value)) a.integer = *integer;
+    if (const auto* real = std::get_if<double>(&value)) a.real = *real;
+    if (const auto* text = std::get_if<std::string>(&value)) a.text = *text;
+    if (const auto* integers = std::get_if<std::vector<int64_t>>(&value)) a.integers = *integers;
+    if (const auto* texts = std::get_if<std::vector<std::string>>(&value)) a.texts = *texts;
+  }
+  Values results = apply_op(g, node, inputs);
+  results.resize(outputs);
+  return results;
+}
+
+/// `function` takes the inputs, null where one is left out, and the attributes. It gives fragments and their results.
+CustomImporter custom_importer(nb::handle function) {
+  return [function](GraphBuilder& g, const NodeProto& node, const Values& inputs) {
+    const nb::gil_scoped_acquire locked;
+    const nb::object made =
+        function(nb::cast(inputs, nb::rv_policy::copy), attributes_to_python(node), node.outputs.size());
+    Replay replay(g);
+    replay.captures = true;
+    for (Graph fragment : nb::cast<std::vector<Graph>>(made[0])) {
+      for (Node& own : fragment.nodes) own.origin = g.origin;
+      replay.run(fragment.nodes);
+    }
+    Values results;
+    for (const Value& value : nb::cast<Values>(made[1])) results.push_back(replay.value(value));
+    return results;
+  };
+}
+
+void create_import(ImportOptions* self, const Pins& pins, const std::vector<std::string>& fed, const nb::dict& values,
+                   bool ignores_names, const nb::dict& custom) {
+  ImportOptions options{.pins = pins, .fed_defaults = fed, .ignores_names = ignores_names};
+  for (const auto& [name, array] : values)
+    options.values[nb::cast<std::string>(name)] = copy_to_tensor(borrow(array, false).view);
+  for (const auto& [name, function] : custom) options.custom[nb::cast<std::string>(name)] = custom_importer(function);
+  new (self) ImportOptions(std::move(options));
+}
+
+/// For each: its name, its dtype or None, its dimensions or None, and whether it is a sequence, and an optional.
+nb::list describe(const std::vector<ValueProto>& values) {
+  nb::list list;
+  for (const ValueProto& value : values) {
+    nb::list shape;
+    for (const DimensionProto& d : value.shape.value_or(std::vector<DimensionProto>()))
+      shape.append(d.size >= 0      ? nb::object(nb::int_(d.size))
+                   : d.name.empty() ? nb::none()
+                                    : nb::object(to_python(d.name)));
+    list.append(nb::make_tuple(to_python(value.name),
+                               value.type == 0 ? nb::none() : nb::object(to_python(str(dtype_of(value.type)))),
+                               value.shape ? nb::object(shape) : nb::none(), value.is_sequence, value.is_optional));
+  }
+  return list;
+}
+
+nb::dict declarations(const OnnxSource& source) {
+  const ModelProto model = read(source);
+  nb::list initializers;
+  for (const TensorProto& tensor : model.graph.initializers) initializers.append(to_python(tensor.name));
+  nb::dict metadata;
+  for (const auto& [key, value] : model.metadata) metadata[to_python(key)] = to_python(value);
+  nb::dict all;
+  all["inputs"] = describe(model.graph.inputs);
+  all["outputs"] = describe(model.graph.outputs);
+  all["initializers"] = initializers;
+  all["custom_metadata_map"] = metadata;
+  all["producer_name"] = to_python(model.producer);
+  all["graph_name"] = to_python(model.graph.name);
+  all["domain"] = to_python(model.domain);
+  all["description"] = to_python(model.description);
+  all["version"] = model.version;
+  return all;
+}
+
+using Names = std::vector<std::string>;
+
+/// The inputs whose values, and those whose shapes, an import that fails would have needed.
+std::pair<Names, Names> find_needs(const OnnxSource& source, ImportOptions options) {
+  Needs needs;
+  options.needs = &needs;
+  try {
+    import_model(read(source), options);
+    return {};
+  } catch (const Error&) {
+    return {{needs.values.begin(), needs.values.end()}, {needs.shapes.begin(), needs.shapes.end()}};
+  }
+}
+
+}  // namespace
+
+void bind_onnx(nb::module_& m) {
+  nb::class_<ImportOptions>(m, "Import").def("__init__", create_import, nb::keep_alive<1, 6>());
+  nb::class_<OnnxSource>(m, "OnnxSource")
+      .def_static("from_path",
+                  [](const nb::bytes& path) { return OnnxSource{.path = std::string(path.c_str(), path.size())}; })
+      .def_static("from_bytes",
+                  [](const nb::bytes& data) { return OnnxSource{.bytes = Bytes::copy({data.c_str(), data.size()})}; })
+      .def("import_graph", import_onnx, Unlocked())
+      .def("compile", nb::overload_cast<const OnnxSource&, const ImportOptions&, const CompileOptions&>(compile),
+           Unlocked())
+      .def("needs", find_needs, Unlocked())
+      .def("declarations", declarations)
+      .def("uses", [](const OnnxSource& source, const Names& ops) {
+        const auto used = ops_in(read(source));
+        return std::ranges::any_of(ops, [&](const std::string& op) { return used.contains(op); });
+      });
+  m.def("apply_onnx", apply_from_python);
+  m.def("supported_ops", supported_ops);
+}
+
+}  // namespace treadle::python

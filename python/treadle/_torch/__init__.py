@@ -1,0 +1,1 @@
+"""The PyTorch front end. Nothing here is imported until a module is."""

@@ -1,0 +1,314 @@
+"""Ops that make, rearrange or index tensors."""
+
+import math
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+
+from treadle import _dtypes, _indexing, _math, _ops, _scan
+from treadle._compute import compute
+from treadle._error import Error
+from treadle._expr import Expr, to_shape, wrap
+from treadle._step import open_step
+from treadle._tensor import Tensor, use
+from treadle._torch.table import (
+    along,
+    as_dtype,
+    as_tensor,
+    at_least_1d,
+    axis_of,
+    converts,
+    current_node,
+    onnx_op,
+    require,
+    result_dtype,
+    strict_indices,
+)
+
+
+@converts("alias clone detach _to_copy lift_fresh_copy to_dense _to_dense prims.convert_element_type")
+def _same(x: Tensor, *_: Any) -> Tensor:
+    return x
+
+
+@converts("_assert_tensor_metadata sym_constrain_range_for_size sym_constrain_range")
+def _nothing(*_: Any) -> None:
+    """Ranges come again as assertions."""
+
+
+@converts("_assert_scalar")
+def _assert(condition: Any, message: str) -> None:
+    require(condition, message)
+
+
+@converts("_assert_async.msg")
+def _assert_tensor(condition: Tensor, message: str) -> None:
+    require(item(as_tensor(condition, "bool")), message)
+
+
+@converts("_local_scalar_dense")
+def item(x: Tensor) -> Expr:
+    if x.dtype in _dtypes.INTEGERS:
+        return _indexing.size_from(x)
+    with open_step("item") as step:
+        return wrap(step.builder.element(use(step, x.reshape(())), 0), sources=[step])
+
+
+@converts("sym_size.int")
+def _size(x: Tensor, dim: int) -> Any:
+    return x.shape[dim]
+
+
+@converts("sym_numel")
+def count_of(x: Tensor) -> Any:
+    return math.prod(x.shape)
+
+
+@converts("full")
+def _full(shape: Any, value: Any, *_: Any) -> Tensor:
+    return _ops.full(shape, as_dtype(value, result_dtype()))
+
+
+@converts("empty empty_strided empty_permuted")
+def _empty(shape: Any, *_: Any) -> Tensor:
+    return _ops.zeros(shape, result_dtype())
+
+
+converts("scalar_tensor")(partial(_full, ()))
+
+
+@converts("full_like fill copy")
+def _fill(x: Tensor, value: Any, *_: Any) -> Tensor:
+    return _ops.broadcast_to(as_tensor(value, result_dtype()), x.shape)
+
+
+@converts("arange.start_step")
+def _arange(start: Any, end: Any, step: Any, *_: Any) -> Tensor:
+    if result_dtype() == "int64":
+        start, end, step = (as_dtype(bound, "int64") for bound in (start, end, step))
+    return _ops.arange(start, end, step, result_dtype())
+
+
+@converts("prims.iota")
+def _iota(length: Any, start: Any, step: Any, *_: Any) -> Any:
+    return _ops.arange(length) * step + start
+
+
+converts("view.default _unsafe_view")(_ops.reshape)
+converts("permute")(_ops.transpose)
+converts("unsqueeze")(_ops.expand_dims)
+converts("repeat")(_ops.tile)
+converts("tril")(_ops.tril)
+converts("triu")(_ops.triu)
+
+
+@converts("view.dtype")
+def _reinterpret(x: Tensor, _: Any) -> Any:
+    numbers = "float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 _ _ bfloat16"
+    return onnx_op("BitCast", x, to=numbers.split().index(result_dtype()) + 1)
+
+
+@converts("squeeze.dim squeeze.dims")
+def _squeeze(x: Tensor, dims: Any) -> Tensor:
+    """The trace has settled which of them are 1."""
+    before = current_node.get().args[0].meta["val"].shape
+    named = {axis_of(x, dim) for dim in (dims if isinstance(dims, list) else [dims])} if x.ndim else set()
+    ones = [axis for axis in named if torch.fx.experimental.symbolic_shapes.statically_known_true(before[axis] == 1)]
+    for axis in named.difference(ones):
+        require(x.shape[axis] != 1, f"axis {axis} is 1 here, but was not when the model was traced")
+    return _ops.squeeze(x, ones)
+
+
+@converts("expand")
+def _expand(x: Tensor, shape: list[Any], _: bool) -> Tensor:
+    own = [1] * (len(shape) - x.ndim) + list(x.shape)
+    return _ops.broadcast_to(x, [b if isinstance(a, int) and a == -1 else a for a, b in zip(shape, own, strict=True)])
+
+
+@converts("prims.broadcast_in_dim")
+def _broadcast_in_dim(x: Tensor, shape: list[Any], places: list[int]) -> Tensor:
+    return _ops.broadcast_to(_ops.expand_dims(x, [axis for axis in range(len(shape)) if axis not in places]), shape)
+
+
+@converts("cat")
+def _concatenate(parts: list[Tensor], dim: int) -> Tensor:
+    # An empty vector may stand among tensors of any rank.
+    rank = max(part.ndim for part in parts)
+    return _ops.concatenate([as_tensor(part, result_dtype()) for part in parts if part.ndim == rank], dim)
+
+
+@converts("split_with_sizes")
+def _split(x: Tensor, sizes: list[Any], dim: int) -> Any:
+    return _ops.run("split", "split", x, dim, to_shape(sizes))
+
+
+@converts("slice.Tensor")
+def _slice(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
+    return x[along(axis_of(x, dim), slice(start, end, step))]
+
+
+@converts("select.int")
+def _select(x: Tensor, dim: int, index: Any) -> Tensor:
+    size = x.shape[dim]
+    require((index >= -size) & (index < size), f"the index of a selection on axis {dim} is out of range")
+    start = index + size * (index < 0)
+    return _ops.squeeze(_slice(x, dim, start, start + 1, 1), dim)
+
+
+@converts("flip prims.rev")
+def _flip(x: Tensor, dims: list[int]) -> Any:
+    flipped = {axis_of(x, dim) for dim in dims}
+    return x[tuple(slice(None, None, -1 if axis in flipped else 1) for axis in range(x.ndim))] if x.ndim else x
+
+
+@converts("diagonal")
+def _diagonal(x: Tensor, offset: int, first: int, second: int) -> Any:
+    axes = [axis_of(x, first), axis_of(x, second)]
+    x = x.transpose([axis for axis in range(x.ndim) if axis not in axes] + axes)
+    row, column = max(-offset, 0), max(offset, 0)
+    length = _math.maximum(_math.minimum(x.shape[-2] - row, x.shape[-1] - column), 0)
+    return compute((*x.shape[:-2], length), lambda *i: x[(*i[:-1], i[-1] + row, i[-1] + column)])
+
+
+@converts("as_strided")
+def _as_strided(x: Tensor, shape: list[Any], strides: list[Any], offset: Any) -> Any:
+    example = current_node.get().args[0].meta["val"]
+    order = sorted(range(x.ndim), key=lambda axis: -example.stride(axis))
+    if not example.permute(order).is_contiguous():
+        raise Error("its operand has gaps in memory, which a compiled model does not have")
+    flat, start = x.transpose(order).flatten(), 0 if offset is None else offset - int(example.storage_offset())
+    return compute(shape, lambda *i: flat[sum(map(operator.mul, i, strides), start)])
+
+
+@converts("unfold")
+def _unfold(x: Tensor, dim: int, size: Any, step: Any) -> Any:
+    x, dim = at_least_1d(x), axis_of(x, dim)
+    shape = (*x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size)
+    return compute(shape, lambda *i: x[(*i[:dim], i[dim] * step + i[-1], *i[dim + 1 : -1])])
+
+
+def _pad(mode: str, x: Tensor, pads: list[Any], value: Any = 0) -> Tensor:
+    pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
+    if mode == "constant":
+        return _ops.pad(x, pairs, constant_values=as_dtype(value, x.dtype))
+    # PyTorch pads before it crops.
+    grown = _ops.pad(x, [tuple(_math.maximum(pad, 0) for pad in pair) for pair in pairs], mode)
+    return _ops.pad(grown, [tuple(_math.minimum(pad, 0) for pad in pair) for pair in pairs])
+
+
+converts("constant_pad_nd")(partial(_pad, "constant"))
+converts("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, "reflect"))
+converts("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, "edge"))
+
+
+@converts("slice_scatter")
+def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
+    dim, source = axis_of(x, dim), as_tensor(source, x.dtype)
+    first = 0 if start is None else _math.clip(start + x.shape[dim] * (start < 0), 0, x.shape[dim])
+
+    def element(*i: Any) -> Any:
+        place = (i[dim] - first) // step
+        is_new = (i[dim] >= first) & ((i[dim] - first) % step == 0) & (place < source.shape[dim])
+        return _math.where(is_new, source[(*i[:dim], place, *i[dim + 1 :])], x[i])
+
+    return compute(x.shape, element)
+
+
+@converts("select_scatter")
+def _select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Any:
+    return _slice_scatter(x, _ops.expand_dims(source, axis_of(x, dim)), dim, index, None, 1)
+
+
+@converts("index_select")
+def _index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    return _indexing.take(at_least_1d(x), strict_indices(at_least_1d(indices)), dim)
+
+
+@converts("embedding")
+def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    return _indexing.take(table, strict_indices(indices), 0)
+
+
+def _is_empty(x: Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in x.shape)
+
+
+@converts("gather")
+def _gather(x: Tensor, dim: int, indices: Tensor, _: bool) -> Tensor:
+    if _is_empty(indices):
+        return _ops.zeros(indices.shape, x.dtype)
+    return _indexing.gather_elements(at_least_1d(x), strict_indices(at_least_1d(indices)), dim)
+
+
+@converts("scatter")
+def _scatter(x: Tensor, dim: int, indices: Tensor, source: Any, how: str | None = None) -> Tensor:
+    if _is_empty(indices):
+        return x
+    indices, source = strict_indices(at_least_1d(indices)), as_tensor(source, x.dtype)
+    updates = source[tuple(map(slice, indices.shape))] if source.ndim else _ops.broadcast_to(source, indices.shape)
+    names = {"multiply": "mul", "prod": "mul", "sum": "add", "mean": "add", "amax": "max", "amin": "min"}
+    return _indexing.scatter_elements(at_least_1d(x), indices, updates, dim, reduction=names.get(str(how), how))
+
+
+converts("scatter_add")(partial(_scatter, how="add"))
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, how: str, includes_own: bool) -> Any:
+    counts = _scatter(_ops.zeros(x.shape, "int64"), dim, indices, 1, "add").reshape(x.shape)
+    # For an extreme, any of the updates will do as a start.
+    blank = _scatter(x, dim, indices, {"sum": 0, "mean": 0, "prod": 1}.get(how, source)).reshape(x.shape)
+    result = _scatter(x if includes_own else blank, dim, indices, source, how).reshape(x.shape)
+    if how != "mean":
+        return result
+    counts = as_tensor(counts + 1 if includes_own else _math.maximum(counts, 1), x.dtype)
+    return result / counts if x.dtype in _dtypes.FLOATS else result // counts
+
+
+def _index_key(indices: list[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if i is None else as_tensor(i, "bool") if i.dtype == "uint8" else i for i in indices)
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def _index(x: Tensor, indices: list[Any]) -> Any:
+    return x[_index_key(indices)]
+
+
+@converts("index_put _unsafe_index_put")
+def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulates: bool) -> Any:
+    key, values = _index_key(indices), as_tensor(values, x.dtype)
+    if len(key) == 1 and key[0].dtype == "bool" and values.ndim == 0:
+        mask = _ops.expand_dims(key[0], list(range(key[0].ndim, x.ndim)))
+        return _math.where(mask, x + values if accumulates else values, x)
+    places = _ops.arange(count_of(x)).reshape(x.shape)[key]
+    updates = _ops.broadcast_to(values.reshape(values.shape[max(values.ndim - places.ndim, 0) :]), places.shape)
+    how = "add" if accumulates else None
+    return _indexing.scatter_elements(x.flatten(), places.flatten(), updates.flatten(), reduction=how).reshape(x.shape)
+
+
+@converts("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    chosen = _math.where(mask, True, _ops.zeros(x.shape, "bool"))
+    # The first element of the padded source is for the places that are not chosen.
+    places = _scan.cumsum(chosen).reshape(chosen.shape) * chosen
+    return _math.where(chosen, _indexing.take(_ops.pad(source.flatten(), (1, 0)), places), x)
+
+
+converts("masked_select")(_indexing.masked_select)
+
+
+@converts("nonzero")
+def _nonzero(x: Tensor) -> Any:
+    return _indexing.nonzero(at_least_1d(x)).T[:, : x.ndim]
+
+
+@converts("repeat_interleave.Tensor")
+def _repeat_interleave(counts: Tensor, _: Any) -> Tensor:
+    return _indexing.repeat(_ops.arange(counts.shape[0]), counts)
+
+
+@converts("resize")
+def _resize(x: Tensor, shape: list[Any], _: Any) -> Tensor:
+    return _ops.pad(x.flatten(), (0, math.prod(shape) - count_of(x))).reshape(shape)

@@ -1,0 +1,21 @@
+#pragma once
+
+// Conversions of the types of 8 bits and fewer that have no arithmetic.
+
+#include "ir/expr.h"
+
+namespace treadle {
+
+/// As a float32, or an int32. Both are exact.
+Expr from_tiny(const Expr& e);
+
+struct TinyRounding {
+  bool saturates = false;  ///< Otherwise what is too large becomes infinity, or NaN, if the type has one.
+  /// For the type that is only an exponent. All others round to nearest even.
+  enum class Mode : uint8_t { Up, Down, Nearest } mode = Mode::Nearest;
+};
+
+/// Integers wrap.
+Expr to_tiny(DType dtype, const Expr& e, TinyRounding rounding = {});
+
+}  // namespace treadle

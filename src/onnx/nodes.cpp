@@ -1,0 +1,100 @@
+#include "onnx/nodes.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle::onnx {
+namespace {
+
+/// Its inputs, and what its subgraphs read from around them.
+std::set<std::string> names_read_by(const NodeProto& node) {
+  std::set<std::string> names(node.inputs.begin(), node.inputs.end());
+  for (const auto& [key, attribute] : node.attributes) {
+    if (!attribute.graph) continue;
+    std::set<std::string> inner;
+    for (const NodeProto& own : attribute.graph->nodes) inner.merge(names_read_by(own));
+    for (const ValueProto& output : attribute.graph->outputs) inner.insert(output.name);
+    for (const ValueProto& input : attribute.graph->inputs) inner.erase(input.name);
+    for (const TensorProto& tensor : attribute.graph->initializers) inner.erase(tensor.name);
+    for (const NodeProto& own : attribute.graph->nodes) {
+      for (const std::string& output : own.outputs) inner.erase(output);
+    }
+    names.merge(inner);
+  }
+  names.erase("");
+  return names;
+}
+
+std::vector<NodeProto> with_attributes(std::vector<NodeProto> nodes,
+                                       const std::map<std::string, AttributeProto>& given) {
+  for (NodeProto& node : nodes) {
+    std::erase_if(node.attributes, [&](const auto& entry) {
+      return !entry.second.reference.empty() && !given.contains(entry.second.reference);
+    });
+    for (auto& [key, attribute] : node.attributes) {
+      if (!attribute.reference.empty()) {
+        attribute = given.at(attribute.reference);
+      } else if (attribute.graph) {
+        attribute.graph = std::make_shared<GraphProto>(*attribute.graph);
+        attribute.graph->nodes = with_attributes(attribute.graph->nodes, given);
+      }
+    }
+  }
+  return nodes;
+}
+
+}  // namespace
+
+std::string label_of(const NodeProto& node) {
+  return node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name;
+}
+
+std::string full_name(const NodeProto& node) { return node.domain.empty() ? node.op : node.domain + "." + node.op; }
+
+std::vector<const NodeProto*> in_order(const std::vector<NodeProto>& nodes) {
+  std::unordered_map<std::string, size_t> producers;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const std::string& name : nodes[i].outputs) producers.emplace(name, i);
+  }
+  std::vector<int> waits(nodes.size());
+  std::vector<std::vector<size_t>> readers(nodes.size());
+  std::set<size_t> ready;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const std::string& name : names_read_by(nodes[i])) {
+      if (!producers.contains(name)) continue;
+      readers[producers.at(name)].push_back(i);
+      ++waits[i];
+    }
+    if (waits[i] == 0) ready.insert(i);
+  }
+  std::vector<const NodeProto*> order;
+  while (!ready.empty()) {
+    const size_t next = ready.extract(ready.begin()).value();
+    order.push_back(&nodes[next]);
+    for (size_t reader : readers[next]) {
+      if (--waits[reader] == 0) ready.insert(reader);
+    }
+  }
+  if (order.size() == nodes.size()) return order;
+  const NodeProto& stuck = nodes[std::ranges::find_if(waits, [](int count) { return count > 0; }) - waits.begin()];
+  fail("node {} ({}) waits for a cycle of nodes that read each other's results", quote(label_of(stuck)), stuck.op);
+}
+
+const FunctionProto* find_function(const ModelProto& model, const NodeProto& node) {
+  const auto found = std::ranges::find_if(model.functions, [&](const FunctionProto& f) {
+    return f.call.op == node.op && f.call.domain == node.domain && f.call.overload == node.overload;
+  });
+  return found == model.functions.end() ? nullptr : &*found;
+}
+
+std::vector<NodeProto> instantiate(const FunctionProto& function, const NodeProto& caller) {
+  std::map<std::string, AttributeProto> given = caller.attributes;
+  given.insert(function.call.attributes.begin(), function.call.attributes.end());
+  return with_attributes(function.nodes, given);
+}
+
+}  // namespace treadle::onnx

@@ -1,0 +1,22 @@
+#pragma once
+
+// The nodes of a file, made ready to import one after another.
+
+#include "onnx/reader.h"
+
+namespace treadle::onnx {
+
+/// What errors call it.
+std::string label_of(const NodeProto& node);
+/// Its op, after its domain and a dot unless that is the default one.
+std::string full_name(const NodeProto& node);
+
+/// Each after those whose results it reads, and otherwise as they are listed. A cycle is an `Error`.
+std::vector<const NodeProto*> in_order(const std::vector<NodeProto>& nodes);
+
+/// The function of the model that the node calls, or null.
+const FunctionProto* find_function(const ModelProto& model, const NodeProto& node);
+/// The function's nodes, with the caller's attributes in place of the references to them.
+std::vector<NodeProto> instantiate(const FunctionProto& function, const NodeProto& caller);
+
+}  // namespace treadle::onnx

@@ -1,0 +1,76 @@
+"""PyTorch's own OpInfo samples, beside eager mode. An op matches on every sample, or is refused; none is wrong.
+
+A few samples of each op are traced as one graph. TREADLE_OPINFO=all takes them all, and TREADLE_OPINFO_DTYPE another dtype.
+"""
+
+import os
+import warnings
+
+import pytest
+import torch
+import treadle as td
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+DTYPE = getattr(torch, os.environ.get("TREADLE_OPINFO_DTYPE", "float32"))
+MOST_SAMPLES = 10_000 if os.environ.get("TREADLE_OPINFO") == "all" else 4
+# Their results are unspecified, or depend on the memory around a tensor.
+UNSPECIFIED = ("empty", "new_empty", "resize", "as_strided.partial_views", "torch.ops.aten._flash", "jiterator")
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+OPS = [op for op in op_db if op.supported_dtypes("cpu") and not name_of(op).startswith(UNSPECIFIED)]
+
+
+def outcome(op):
+    """The reason for a refusal, or None."""
+    dtypes = op.supported_dtypes("cpu")
+    dtype = DTYPE if DTYPE in dtypes else torch.int64 if torch.int64 in dtypes else None
+    if dtype is None:
+        return "it takes no real numbers"
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs("cpu", dtype))
+    samples = samples[:: -(-len(samples) // MOST_SAMPLES) or 1]
+    if not samples:
+        return "it has no samples"
+    leaves, tree = pytree.tree_flatten([(sample.input, sample.args, sample.kwargs) for sample in samples])
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+    def function(*given):
+        rest = iter(given)
+        calls = pytree.tree_unflatten([next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], tree)
+        return [op(first, *args, **kwargs) for first, args, kwargs in calls]
+
+    try:
+        actual = td.compile(td.from_torch(function, tensors))(*tensors)
+    except td.Error as error:
+        assert "internal error" not in str(error)
+        return str(error)
+    actual = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, actual)
+    tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}
+    torch.testing.assert_close(actual, function(*tensors), equal_nan=True, **tolerance)
+    return None
+
+
+@pytest.fixture(scope="module")
+def matched():
+    return set()
+
+
+@pytest.mark.parametrize("op", OPS, ids=name_of)
+def test_op(op, matched):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        refusal = outcome(op)
+    if refusal:
+        print(f"REFUSED {name_of(op)}: {refusal[:300]!r}")
+    else:
+        matched.add(op.name)
+
+
+def test_enough_ops_match(matched):
+    print(f"{len(matched)} of {len({op.name for op in OPS})} ops match")
+    assert len(matched) >= 250
