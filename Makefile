@@ -11,7 +11,7 @@ export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build demo test lint format bench zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -47,6 +47,9 @@ bench: build .venv/test.done .venv/bench.done
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
 	$(BIN)/python bench/run.py
+
+zoo: build .venv/test.done
+	$(BIN)/python bench/zoo.py
 
 clean:
 	rm -rf build python/treadle/*.so

@@ -16,23 +16,30 @@ EXPORTS = ROOT / "build" / "models"
 SCORE_THRESHOLD = 0.012  # With it, the random Faster R-CNN keeps its most, 100 boxes.
 
 
-def export(module: Any, inputs: dict[str, Any], path: Path, axes: dict[int, str], *, dynamo: bool = False) -> Path:
-    """Exports a module's first result, with `axes` of every input dynamic. It is called with `inputs` by name."""
+def first_result(module: Any, names: list[str]) -> Any:
+    """A module that takes the arguments with these names by position, and gives one tensor."""
     import torch
 
     def forward(self: Any, *args: Any) -> Any:
-        result = self.inner(**dict(zip(inputs, args, strict=True)))
+        result = self.inner(**dict(zip(names, args, strict=True)))
         return result if isinstance(result, torch.Tensor) else result[0]
 
     wrapper = type("FirstResult", (torch.nn.Module,), {"forward": forward})()
     wrapper.inner = module
+    return wrapper.eval()
+
+
+def export(module: Any, inputs: dict[str, Any], path: Path, axes: dict[int, str], *, dynamo: bool = False) -> Path:
+    """Exports a module's first result, with `axes` of every input dynamic. It is called with `inputs` by name."""
+    import torch
+
     options: dict[str, Any] = {"opset_version": 17, "dynamic_axes": dict.fromkeys(inputs, axes)}
     if dynamo:
         options = {"dynamic_shapes": (tuple(axes for _ in inputs),), "verbose": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            wrapper.eval(),
+            first_result(module, list(inputs)),
             tuple(inputs.values()),
             path,
             input_names=list(inputs),
@@ -184,6 +191,28 @@ def whisper() -> Path:
         "whisper",
         lambda path: export(whisper_module(), {"input_features": torch.zeros(2, 80, 3000)}, path, {0: "batch"}),
     )
+
+
+def whisper_decoder_module() -> Any:
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained("openai/whisper-tiny", use_cache=False).decoder.eval()
+
+
+def whisper_decoder() -> Path:
+    """Takes input_ids and attention_mask, each (batch, 16), and encoder_hidden_states, (batch, 1500, 384)."""
+    import torch
+
+    inputs = {name: torch.ones(2, 16, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
+    inputs["encoder_hidden_states"] = torch.zeros(2, 1500, 384)
+    return exported("whisper_decoder", lambda path: export(whisper_decoder_module(), inputs, path, {0: "batch"}))
+
+
+def piper() -> Path:
+    """A voice, with its settings beside it."""
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    hf_hub_download("rhasspy/piper-voices", f"{name}.json")
+    return Path(hf_hub_download("rhasspy/piper-voices", name))
 
 
 def gpt2_module() -> Any:

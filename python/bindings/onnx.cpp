@@ -50,12 +50,14 @@ Values apply_from_python(GraphBuilder& g, const std::string& op, const Values& i
   return results;
 }
 
-/// `function` takes the inputs, null where one is left out, and the attributes. It gives fragments and their results.
+/// `function` takes the inputs (null where one is left out), the attributes, the count of outputs and the node's name.
+/// It gives fragments and their results.
 CustomImporter custom_importer(nb::handle function) {
   return [function](GraphBuilder& g, const NodeProto& node, const Values& inputs) {
     const nb::gil_scoped_acquire locked;
     const nb::object made =
-        function(nb::cast(inputs, nb::rv_policy::copy), attributes_to_python(node), node.outputs.size());
+        function(nb::cast(inputs, nb::rv_policy::copy), attributes_to_python(node), node.outputs.size(),
+                 to_python(node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name));
     Replay replay(g);
     replay.captures = true;
     for (Graph fragment : nb::cast<std::vector<Graph>>(made[0])) {

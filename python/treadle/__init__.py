@@ -7,11 +7,10 @@
 
 from treadle import ir, nn, sparse, vision
 from treadle._calls import CFunction, LLVMIntrinsic, call
-from treadle._compile import compile, from_onnx, from_torch, lower
 from treadle._compare import Comparison, compare
-from treadle._custom_ops import register_onnx_op
-from treadle._session import InferenceSession, SessionOptions
+from treadle._compile import compile, from_onnx, from_torch, lower
 from treadle._compute import compute, loops, reduce_axis, reducer
+from treadle._custom_ops import register_onnx_op
 from treadle._error import Error
 from treadle._graph import Graph, Node
 from treadle._indexing import (
@@ -108,6 +107,7 @@ from treadle._ops import (
 from treadle._registry import register
 from treadle._scan import associative_scan, cumprod, cumsum, scan
 from treadle._schedule import Loop, Schedule
+from treadle._session import InferenceSession, SessionOptions
 from treadle._signature import TensorInfo
 from treadle._sorting import argsort, sort, topk, unique
 from treadle._tensor import Tensor, constant, input
@@ -116,14 +116,10 @@ from treadle._trace import Trace
 __version__ = "0.1.0"
 __all__ = [
     "CFunction",
-    "Error",
     "Comparison",
-    "compare",
-    "from_torch",
-    "register_onnx_op",
-    "InferenceSession",
-    "SessionOptions",
+    "Error",
     "Graph",
+    "InferenceSession",
     "Intrinsic",
     "KernelProfile",
     "LLVMIntrinsic",
@@ -131,6 +127,7 @@ __all__ = [
     "Model",
     "Node",
     "Schedule",
+    "SessionOptions",
     "Tensor",
     "TensorInfo",
     "Trace",
@@ -151,6 +148,7 @@ __all__ = [
     "call",
     "ceil",
     "clip",
+    "compare",
     "compile",
     "compress",
     "compute",
@@ -168,6 +166,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "from_onnx",
+    "from_torch",
     "full",
     "gather_elements",
     "gather_nd",
@@ -211,6 +210,7 @@ __all__ = [
     "reduce_axis",
     "reducer",
     "register",
+    "register_onnx_op",
     "remainder",
     "repeat",
     "reshape",

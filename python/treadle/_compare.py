@@ -46,7 +46,11 @@ def _error(actual: Any, expected: Any) -> float:
         return 0 if actual is expected else np.inf
     a, b = (np.asarray(_arrays.from_torch(x) if _arrays.is_torch(x) else x).astype("f8") for x in (actual, expected))
     finite = np.isfinite(b)
-    if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(a[finite]).all():
+    if (
+        a.shape != b.shape
+        or not np.array_equal(a[~finite], b[~finite], equal_nan=True)
+        or not np.isfinite(a[finite]).all()
+    ):
         return np.inf
     return float(np.abs(a[finite] - b[finite]).max(initial=0) / (np.abs(b[finite]).max(initial=0) or 1))
 
@@ -71,7 +75,9 @@ def _beside_onnx_runtime(source: Any, inputs: Any, options: dict[str, Any]) -> l
     feeds = inputs if isinstance(inputs, Mapping) else dict(zip(plain._names, inputs, strict=False))
     finals = plain.run(feeds)
     is_path = isinstance(source, str | os.PathLike)
-    model = onnx.load(source) if is_path else onnx.load_from_string(getattr(source, "SerializeToString", lambda: source)())
+    model = (
+        onnx.load(source) if is_path else onnx.load_from_string(getattr(source, "SerializeToString", lambda: source)())
+    )
     read = {name for node in model.graph.node for name in node.input} | finals.keys()
     tensors = [(node, name) for node in _in_order(model.graph.node) for name in node.output if name and name in read]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for _, name in tensors if name not in finals)

@@ -15,8 +15,9 @@ from treadle._options import Hooks, Passes, Schedules, make_options
 from treadle._variants import Variants
 
 if TYPE_CHECKING:
-    import onnx
     from torch.export import ExportedProgram
+
+    import onnx
 
     OnnxModel: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 

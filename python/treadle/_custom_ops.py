@@ -36,16 +36,18 @@ def _attribute(value: Any) -> Any:
     return value[0].view(_arrays.numpy_dtype(value[1])) if isinstance(value, tuple) else value
 
 
-def _import(op: str, function: Callable[..., Any], values: list[Any], attributes: dict[str, Any], count: int) -> Any:
-    root = Step()
+def _import(
+    op: str, function: Callable[..., Any], values: list[Any], attributes: dict[str, Any], count: int, node: str
+) -> Any:
+    root, importer = Step(), f'node "{node}": the importer for {op}'
     inputs = [Tensor(value, root) if value else None for value in values]
     try:
         returned = function(*inputs, **{name: _attribute(value) for name, value in attributes.items()})
         results = [to_tensor(x) for x in (returned if isinstance(returned, tuple | list) else [returned])]
     except Exception as error:
-        raise Error(f"the importer for {op} raised {type(error).__name__}: {error}") from error
+        raise Error(f"{importer} raised {type(error).__name__}: {error}") from error
     if len(results) < count:
-        raise Error(f"the importer for {op} gave {len(results)} result(s), but the node has {count} outputs")
+        raise Error(f"{importer} gave {len(results)} result(s), but the node has {count} outputs")
     return [step.fragment for step in needed_steps(x._step for x in results) if step.fragment], [
         x._value for x in results
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -259,8 +259,11 @@ class Model:
     ) -> list[Any]:
         """By a variant that does without the assumption which `error` is about. If that fails too, `error` stands."""
         with contextlib.suppress(Error):
-            if self._variants and (model := self._variants.without_assumption(error, inputs, self._defaulted)):
-                return model._run(inputs, out, timeout)
+            for model, own in (
+                self._variants.without_assumption(error, inputs, self._defaulted) if self._variants else ()
+            ):
+                with contextlib.suppress(Error):
+                    return model._run(own, out, timeout)
         raise error
 
 

@@ -47,7 +47,9 @@ class InferenceSession:
         self._model = compile(path_or_bytes, threads=getattr(sess_options, "intra_op_num_threads", 0) or None)
         self._declared = onnx_source(path_or_bytes).declarations()
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
         """The named outputs, or with no names, all of them."""
         results = self._model.run(input_feed)
         if unknown := [name for name in output_names or () if name not in results]:
@@ -55,7 +57,9 @@ class InferenceSession:
         return [results[name] for name in output_names or self._model._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(*value) for value in self._declared["inputs"] if value[0] not in self._declared["initializers"]]
+        return [
+            _describe(*value) for value in self._declared["inputs"] if value[0] not in self._declared["initializers"]
+        ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return [_describe(*value) for value in self._declared["inputs"] if value[0] in self._declared["initializers"]]

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from treadle._native import native
 from treadle._signature import TensorInfo
 
 _MOST_KEPT = 64
+_LONGEST_VALUE = 64  # Of an input that a model may be compiled for.
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -72,14 +73,20 @@ class Variants:
         values, shapes = self._source.needs(self._import(**choices))
         return values, shapes
 
-    def without_assumption(self, error: Error, inputs: Mapping[str, Any], defaulted: frozenset[str]) -> Model | None:
+    def without_assumption(
+        self, error: Error, inputs: Mapping[str, Any], defaulted: frozenset[str]
+    ) -> Iterator[tuple[Model, Mapping[str, Any]]]:
+        """Variants that might not fail with `error`, the most general first, each with the inputs that it takes."""
         fed = defaulted.intersection(inputs)
         if re.match(r'input ".*": dimension ".*" is \d+ here, but', str(error)):
-            return self.get(fed=fed, ignores_names=True)
-        if "ranks are fixed at compile time" in str(error):
-            shapes = {name: tuple(value.shape) for name, value in inputs.items() if hasattr(value, "shape")}
-            return self.get(fed=fed, ignores_names=True, shapes=shapes)
-        return None
+            yield self.get(fed=fed, ignores_names=True), inputs
+        elif "ranks are fixed at compile time" in str(error):
+            arrays = {name: np.asarray(value) for name, value in inputs.items() if hasattr(value, "__array__")}
+            shapes = {name: array.shape for name, array in arrays.items()}
+            yield self.get(fed=fed, ignores_names=True, shapes=shapes), inputs
+            values = {name: a for name, a in arrays.items() if a.dtype.kind in "bi" and a.size <= _LONGEST_VALUE}
+            rest = {name: value for name, value in inputs.items() if name not in values}
+            yield self.get(fed=fed, ignores_names=True, shapes=shapes, values=values), rest
 
     @staticmethod
     def _key(choice: Any) -> Any:
@@ -161,7 +168,10 @@ class Deferred(Model):
                 more_values, more_shapes = self._source.needs(ignores_names=True, **choices)
                 if {*more_values} <= {*self._values} and {*more_shapes} <= {*self._shapes}:
                     raise
-                self._values, self._shapes = sorted({*self._values, *more_values}), sorted({*self._shapes, *more_shapes})
+                self._values, self._shapes = (
+                    sorted({*self._values, *more_values}),
+                    sorted({*self._shapes, *more_shapes}),
+                )
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Model, list[Any]]:
         model, rest = self._choose(inputs)

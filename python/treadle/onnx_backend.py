@@ -51,7 +51,12 @@ def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **option
 
 
 def run_node(
-    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, *, opset_version: int | None = None
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str = "CPU",
+    outputs_info: Any = None,
+    *,
+    opset_version: int | None = None,
 ) -> tuple[Any, ...]:
     helper = onnx.helper
     given = inputs.items() if isinstance(inputs, Mapping) else zip(filter(None, node.input), inputs, strict=True)
@@ -59,7 +64,10 @@ def run_node(
     graph = helper.make_graph(
         [node],
         node.op_type,
-        [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for name, a in feeds.items()],
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in feeds.items()
+        ],
         [onnx.ValueInfoProto(name=name) for name in node.output if name],
     )
     opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())

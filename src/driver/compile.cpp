@@ -36,7 +36,7 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   report(options, "folding constants");
   // A schedule sees the ops as they were written.
   const bool finds_patterns = !options.schedule;
-  if (finds_patterns) graph = find_quantized_products(std::move(graph));
+  if (finds_patterns) graph = refine_log_sums(find_quantized_products(std::move(graph)));
   graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   graph = fold_constants(std::move(graph), evaluate_jobs);
   if (finds_patterns) graph = merge_projections(find_attention(std::move(graph)));

@@ -26,6 +26,13 @@ Format format_of(DType dtype) {
 Expr word(int value) { return number(DType::I32, value); }
 Expr power_of_two(const Expr& exponent) { return bitcast(DType::F32, (exponent + 127) << 23); }
 
+Expr encode_integer(DType dtype, const Expr& e) {
+  const int count = 1 << bits_of(dtype);
+  const int least = dtype == DType::I4 || dtype == DType::I2 ? -count / 2 : 0;
+  const Expr whole = cast(DType::I32, e);
+  return (is_float(e->dtype) ? select((whole >= least) & (whole < least + count), whole, 0) : whole) & (count - 1);
+}
+
 Expr encode_exponent(const Expr& x, TinyRounding rounding) {
   using Mode = TinyRounding::Mode;
   const Expr bits = bitcast(DType::I32, x) & 0x7fffffff;
@@ -67,7 +74,7 @@ Expr from_tiny(const Expr& e) {
 }
 
 Expr to_tiny(DType dtype, const Expr& e, TinyRounding rounding) {
-  const Expr code = is_tiny_integer(dtype)   ? cast(DType::I32, e) & ((1 << bits_of(dtype)) - 1)
+  const Expr code = is_tiny_integer(dtype)   ? encode_integer(dtype, e)
                     : dtype == DType::F8E8M0 ? encode_exponent(cast(DType::F32, e), rounding)
                                              : encode(dtype, cast(DType::F32, e), rounding.saturates);
   return bitcast(dtype, cast(DType::U8, code));

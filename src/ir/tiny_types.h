@@ -15,7 +15,7 @@ struct TinyRounding {
   enum class Mode : uint8_t { Up, Down, Nearest } mode = Mode::Nearest;
 };
 
-/// Integers wrap.
+/// To an integer type, an integer wraps, and a float that is out of range becomes 0, as in ml_dtypes.
 Expr to_tiny(DType dtype, const Expr& e, TinyRounding rounding = {});
 
 }  // namespace treadle

@@ -134,6 +134,7 @@ Results import_get_element(const Call& c) {
   const Container* given = c.shared.containers.find(c[0]);
   if (!given) return c[0];
   if (given->present) c.g.require(c.g.element(given->present, 0), "the optional is empty");
+  if (!given->is_sequence) c.g.require(given->length() > 0, "the optional is empty");
   Container result = *given;
   result.is_optional = false;
   result.present = {};

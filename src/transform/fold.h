@@ -27,6 +27,10 @@ Graph find_attention(Graph graph);
 /// only its constant weights are quantized, they stay narrow in a sum of floats.
 Graph find_quantized_products(Graph graph);
 
+/// In the logarithm of a sum of exponentials, counts the terms that are exactly 1 apart from the rest. So a log-softmax
+/// that is spelled out keeps a log-probability near 0 from rounding to it, as the built-in one does.
+Graph refine_log_sums(Graph graph);
+
 /// Passes the constant float32 matrix of each large matrix product through int8.
 Graph quantize_weights(Graph graph);
 

@@ -34,6 +34,14 @@ def test_compile_then_run():
     assert treadle("run", "--input", "x.npy", "model.onnx").startswith(f"y: float32 (5, 30) [{(X @ W)[0, 0]:.3f}"[:-2])
 
 
+def test_check():
+    assert treadle("check", "model.onnx").startswith("model.onnx: supported (opset 20, ")
+    onnx.save(model_of([node("Odd", "x", name="first")], {"x": (2,)}), "odd.onnx")
+    assert 'unsupported op: Odd (node "first")' in treadle("check", "odd.onnx", code=1)
+    onnx.save(model_of([node("ReduceSum", "x axes")], {"x": (2,), "axes": ("int64", (1,))}), "axes.onnx")
+    assert 'depends on the value of "axes"' in treadle("check", "axes.onnx", code=1)
+
+
 @pytest.mark.parametrize("array", [np.asfortranarray(X), X.astype(">f4")], ids=["fortran", "big-endian"])
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
 def test_npy_variants(array, version):

@@ -4,9 +4,10 @@ import mmap
 
 import numpy as np
 import pytest
+import torch
 import treadle as td
 
-from support import assert_equal, check_op, f32, i64, model_of, node, normal
+from support import assert_equal, check_op, f32, i64, model_of, node, normal, op_results
 
 NAN = np.nan
 ONE_TO_FIVE = f32([1, 2, 3, 4, 5])
@@ -74,6 +75,22 @@ def test_integer_division(target):
     check_op("Mod", [i64([-(2**63), -5]), i64([-1, 2])], i64([0, 1]), target)
 
 
+def test_integer_division_from_pytorch(target):
+    def divide(a, b):
+        return a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b)
+
+    a, b = torch.tensor([-5, 5, -(2**63)]), torch.tensor([2, -2, -1])
+    model = td.compile(td.from_torch(divide, (a, b)), target=target)
+    # As buffers they are not computed with in the trace, where PyTorch's own division would crash.
+    module = type("Constants", (torch.nn.Module,), {"forward": lambda self: divide(self.a, self.b)})()
+    module.a, module.b = torch.nn.Buffer(a), torch.nn.Buffer(b)
+    folded = td.compile(td.from_torch(module), target=target)
+    expected = [[-3, -3, -(2**63)], [1, -1, 0], [-2, -2, -(2**63)], [-1, 1, 0]]
+    assert [x.tolist() for x in model(a, b)] == [x.tolist() for x in folded()] == expected
+    with pytest.raises(td.Error, match="integer division by zero"):
+        model(a, b * 0)
+
+
 @pytest.mark.parametrize("op", ["Div", "Mod"])
 def test_a_zero_divisor_is_an_error(op, target):
     named = {"a": i64([1, 2]), "b": i64([1, 0])}
@@ -94,6 +111,31 @@ def test_nan(target):
         check_op(f"Arg{op}", [f32([1, NAN, 3, NAN, 0])], i64([1]), target)
     check_op("MaxPool", [f32([[[NAN, 1, 2, NAN]]])], f32([[[NAN, NAN]]]), target, kernel_shape=[2], strides=[2])
     check_op("Mul", [f32([NAN, np.inf]), f32(0)], f32([NAN, NAN]), target, fixed=[1])
+
+
+@pytest.mark.parametrize(
+    ("op", "others", "attributes"),
+    [
+        *((op, [], {}) for op in ["Elu", "Selu", "Celu", "LeakyRelu", "HardSigmoid", "HardSwish", "Softplus", "Mish"]),
+        *((op, [], {}) for op in ["Softsign", "Sigmoid", "Gelu", "Sign", "GlobalMaxPool", "ReduceLogSumExp"]),
+        ("PRelu", [f32([0])], {}),
+        ("LpPool", [], {"kernel_shape": [2]}),
+        ("ScatterElements", [i64([[[0]]]), f32([[[5]]])], {"reduction": "max"}),
+        ("ScatterND", [i64([[0, 0, 0]]), f32([5])], {"reduction": "min"}),
+    ],
+)
+def test_no_op_drops_a_nan(op, others, attributes, target):
+    for result in op_results(op, [f32([[[NAN, 1]]]), *others], target, fixed=range(1, len(others) + 1), **attributes):
+        assert np.isnan(result.flat[0])
+
+
+def test_coordinates(target):
+    x, source = np.arange(9, dtype="f4").reshape(3, 3), [0, 0, 0, 1, 1, 2, 2]
+    options = {"mode": "nearest", "coordinate_transformation_mode": "half_pixel"}
+    check_op("Resize", [x, f32([]), f32([2.5, 2.5])], x[source][:, source], target, fixed=[1, 2], **options)
+    named = {"x": x, "scales": f32([2.5, 2.5])}
+    model = td.compile(model_of([node("Resize", ["x", "", "scales"], **options)], named), target=target)
+    assert_equal(model(**named), x[source][:, source])
 
 
 @pytest.mark.parametrize(

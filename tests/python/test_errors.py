@@ -10,7 +10,7 @@ import torch
 import treadle as td
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from support import assert_equal, f32, graph_of, i64, model_of, node, normal
 
 W = normal(300, 4)
@@ -83,15 +83,15 @@ def test_damaged_bytes_never_crash_the_importer():
 
 
 def test_unsupported_ops_are_listed_together():
-    arm = graph_of([node("Det", "x", "d", name="inner")], outputs="d")
+    arm = graph_of([node("Odd", "x", "d", name="inner")], outputs="d")
     nodes = [
-        node("Einsum", "x", "a", name="first"),
-        node("Einsum", "a", "b"),
+        node("Rare", "x", "a", name="first"),
+        node("Rare", "a", "b"),
         node("FusedThing", "b", "c", domain="com.example"),
         node("If", "c", then_branch=arm, else_branch=arm),
     ]
     expected = (
-        r'3 unsupported ops: Det \(node "inner" and 1 more\), Einsum \(node "first" and 1 more\), com.example.Fused'
+        r'3 unsupported ops: Odd \(node "inner" and 1 more\), Rare \(node "first" and 1 more\), com.example.Fused'
     )
     with pytest.raises(td.Error, match=expected):
         td.compile(model_of(nodes, {"x": (2,)}))
@@ -114,7 +114,6 @@ def test_unsupported_ops_are_listed_together():
         ([node("Add", "x x", axis=0)], 'attribute "axis" is not supported'),
         ([node("Transpose", "x", perm=[0, 0])], "name axis 0 twice"),
         ([node("Sqrt", "i")], "not defined on int64"),
-        ([node("ReduceSum", "x i")], '"i" decides ranks or axes'),
         ([node("Cast", "x", to=TensorProto.STRING)], "string is not supported"),
     ],
 )
@@ -123,10 +122,15 @@ def test_invalid_graphs(nodes, message):
         td.compile(model_of(nodes, {"x": (2, 3), "i": i64([0])}))
 
 
+def test_axes_from_an_input_cannot_be_imported_as_one_graph():
+    with pytest.raises(td.Error, match='"i" decides ranks or axes'):
+        td.from_onnx(model_of([node("ReduceSum", "x i")], {"x": (2, 3), "i": i64([0])}))
+
+
 def test_inputs_that_are_not_tensors():
     source = model_of([node("Identity", "x")])
-    source.graph.input.append(helper.make_tensor_sequence_value_info("x", TensorProto.FLOAT, [1]))
-    with pytest.raises(td.Error, match='input "x": it is a sequence'):
+    source.graph.input.add(name="x").type.map_type.key_type = TensorProto.INT64
+    with pytest.raises(td.Error, match='input "x": it is a map'):
         td.compile(source)
 
 

@@ -1,6 +1,7 @@
 """ONNX's own node tests, from the installed package, through `treadle.onnx_backend`."""
 
 import re
+import runpy
 import warnings
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import treadle as td
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 from treadle import _compiler, onnx_backend
 
 from onnx import TensorProto, numpy_helper
@@ -25,6 +27,10 @@ REFUSED = {
     "test_dequantizepacked_empty": "format",
 }
 
+# The expected values of these hold the rounding errors of NumPy's float32 or float16, by more than the tolerance. They
+# do not count as passed, and are held to the same model in float64 instead.
+ROUGH = {"test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16_expanded"}
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     CASES = load_model_tests(kind="node")
@@ -39,7 +45,9 @@ def nodes_of(graph):
 
 def is_of_a_refused_kind(case):
     graph = case.model.graph
-    return any(value.type.tensor_type.elem_type == TensorProto.STRING for value in [*graph.input, *graph.output]) or any(
+    return any(
+        value.type.tensor_type.elem_type == TensorProto.STRING for value in [*graph.input, *graph.output]
+    ) or any(
         node.domain in ("ai.onnx.ml", "ai.onnx.preview.training") or node.op_type in ("ImageDecoder", "TfIdfVectorizer")
         for node in graph.node
     )
@@ -72,12 +80,22 @@ def check(actual, expected, case):
         np.testing.assert_allclose(actual.astype("f8"), expected.astype("f8"), rtol=rtol, atol=case.atol)
 
 
-def run(case, call):
+def exact_results(case, feeds):
+    (plain,) = (other for other in CASES if other.name == case.name.removesuffix("_expanded"))
+    results = ReferenceEvaluator(plain.model).run(
+        None, {name: x.astype("f8") if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    )
+    return [result.astype(next(iter(feeds.values())).dtype) for result in results]
+
+
+def run(case, call, is_ours=True):
     names = [value.name for value in case.model.graph.input]
     for inputs, outputs in case.data_sets:
         feeds = dict(zip(names, map(as_value, inputs), strict=True))
         if case.name == OVERHANG_CASE:
             outputs = session_of(case.model).run(None, feeds)
+        if case.name in ROUGH and is_ours:
+            outputs = exact_results(case, feeds)
         for actual, expected in zip(call(feeds), outputs, strict=True):
             check(actual, as_value(expected), case)
 
@@ -94,7 +112,7 @@ def test_node(case):
 def passes_in_onnx_runtime(case):
     try:
         session = session_of(case.model)
-        run(case, lambda feeds: session.run(None, feeds))
+        run(case, lambda feeds: session.run(None, feeds), is_ours=False)
     except Exception:
         return False
     return True
@@ -103,11 +121,17 @@ def passes_in_onnx_runtime(case):
 def test_the_share_that_passes():
     """`test_node` holds each case that is not refused to its result."""
     counted = [case for case in CASES if not is_of_a_refused_kind(case) and not is_random(case)]
-    ours = sum(case.name not in REFUSED for case in counted)
+    ours = sum(case.name not in {*REFUSED, *ROUGH, OVERHANG_CASE} for case in counted)
     theirs = sum(passes_in_onnx_runtime(case) for case in CASES if not is_random(case))
     print(f"Of {len(CASES)} cases, {len(counted)} count. Treadle passes {ours}, and ONNX Runtime {theirs}.")
     assert ours >= 0.99 * len(counted)
     assert ours > theirs
+
+
+def test_the_docs_have_the_table_of_ops():
+    """tools/op_table.py writes it."""
+    tool = runpy.run_path(ROOT / "tools" / "op_table.py")
+    assert tool["PAGE"].read_text() == tool["page_with_table"]()
 
 
 def test_every_op_of_the_default_domain_is_supported_or_refused_by_name():

@@ -1,5 +1,6 @@
 """Symbolic and data-dependent shapes, and control flow."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -85,7 +86,8 @@ def test_an_exported_squeeze_takes_the_likely_branch_under_a_check():
     source = model_of(nodes, {"x": (3, "n")}, constants={"one": i64([1])})
     assert td.compile(source)(normal(3, 1)).shape == (3,)
     with pytest.raises(td.Error, match="ranks are fixed at compile time"):
-        td.compile(source)(normal(3, 2))
+        pickle.loads(pickle.dumps(td.compile(source)))(normal(3, 2))
+    assert td.compile(source)(normal(3, 2)).shape == (3, 2)
     assert td.compile(source, dims={"n": 2})(normal(3, 2)).shape == (3, 2)
 
 

@@ -1,6 +1,7 @@
 """PyTorch's own OpInfo samples, beside eager mode. An op matches on every sample, or is refused; none is wrong.
 
-A few samples of each op are traced as one graph. TREADLE_OPINFO=all takes them all, and TREADLE_OPINFO_DTYPE another dtype.
+A few samples of each op are traced as one graph. TREADLE_OPINFO=all takes them all, and TREADLE_OPINFO_DTYPE names
+another dtype.
 """
 
 import os
@@ -47,7 +48,6 @@ def outcome(op):
     try:
         actual = td.compile(td.from_torch(function, tensors))(*tensors)
     except td.Error as error:
-        assert "internal error" not in str(error)
         return str(error)
     actual = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, actual)
     tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}
@@ -66,6 +66,7 @@ def test_op(op, matched):
         warnings.simplefilter("ignore")
         refusal = outcome(op)
     if refusal:
+        assert "internal error" not in refusal
         print(f"REFUSED {name_of(op)}: {refusal[:300]!r}")
     else:
         matched.add(op.name)

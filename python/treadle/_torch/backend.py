@@ -28,7 +28,11 @@ def _like(result: Any, example: Any) -> Any:
         return result.item()
     result = torch.as_tensor(result)
     order = list(example.dim_order()) if result.ndim > 1 else []
-    return result if order == sorted(order) else torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+    return (
+        result
+        if order == sorted(order)
+        else torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+    )
 
 
 class _Compiled:
@@ -73,19 +77,27 @@ class _Compiled:
                 values[i] = arguments[i]
         results = conversion.run(self._module, [values[i] for i in range(len(nodes))])
         outputs = {f"output_{i}": x for i, x in enumerate(results) if isinstance(x, Tensor | Expr)}
-        model = compile(conversion.graph(outputs), **{"threads": torch.get_num_threads()} | self._options) if outputs else None
+        model = (
+            compile(conversion.graph(outputs), **{"threads": torch.get_num_threads()} | self._options)
+            if outputs
+            else None
+        )
         examples = [getattr(node, "meta", {}).get("val") for node in self._module.graph.output_node().args[0]]
         constants = [None if f"output_{i}" in outputs else x for i, x in enumerate(results)]
         self._watches = {i: Watch(arguments[i]) for i in fixed}
 
         def call(arguments: list[Any]) -> list[Any]:
             made = model.run({name: arguments[i] for name, i in fed.items()}) if model else {}
-            return [_like(made[f"output_{i}"], examples[i]) if f"output_{i}" in made else x for i, x in enumerate(constants)]
+            return [
+                _like(made[f"output_{i}"], examples[i]) if f"output_{i}" in made else x for i, x in enumerate(constants)
+            ]
 
         return call
 
 
-def backend(module: Any, example_inputs: list[Any], options: dict[str, Any] | None = None, mode: str | None = None) -> Any:
+def backend(
+    module: Any, example_inputs: list[Any], options: dict[str, Any] | None = None, mode: str | None = None
+) -> Any:
     """`options` are those of `td.compile`."""
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs):
         _warn("it computes no gradients, and these are on. For inference, call the model under torch.no_grad()")

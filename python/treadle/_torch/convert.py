@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-
 from treadle import _dtypes, _math, _ops
 from treadle._error import Error
 from treadle._expr import Expr, to_expr
@@ -58,16 +57,21 @@ def _settled(result: Any, example: Any) -> Any:
     if example.ndim == 0 and result.ndim > 0:
         result = result.reshape(())
     differs = result.ndim != example.ndim or any(
-        isinstance(own, int) and isinstance(size, int) and own != size for own, size in zip(result.shape, example.shape, strict=True)
+        isinstance(own, int) and isinstance(size, int) and own != size
+        for own, size in zip(result.shape, example.shape, strict=True)
     )
     if differs:
-        raise Error(f"this case is not supported: its result would have the shape {result.shape}, not {tuple(example.shape)}")
+        raise Error(
+            f"this case is not supported: its result would have the shape {result.shape}, not {tuple(example.shape)}"
+        )
     return _math.astype(result, _dtypes.dtype_name(example.dtype))
 
 
 def to_constant(tensor: Any, name: str) -> Tensor:
     """The kernels find a sparse tensor's zeros again. A clone keeps NumPy from getting hold of the tensor's memory."""
-    return constant(tensor.detach().clone() if tensor.layout == torch.strided else tensor.detach().to_dense(), name=name)
+    return constant(
+        tensor.detach().clone() if tensor.layout == torch.strided else tensor.detach().to_dense(), name=name
+    )
 
 
 def require_supported(module: Any) -> None:
@@ -97,7 +101,9 @@ class Conversion:
             self.inputs.append(input(name, (), dtype))
             return self._symbols.setdefault(example.node.expr, tensors.item(self.inputs[-1]))
         if example.device.type != "cpu" or example.layout != torch.strided:
-            raise Error(f'input "{name}" must be a dense tensor on the CPU, not a {example.layout} one on {example.device}')
+            raise Error(
+                f'input "{name}" must be a dense tensor on the CPU, not a {example.layout} one on {example.device}'
+            )
         dims = [size.node.expr if isinstance(size, torch.SymInt) else size for size in example.shape]
         dims = [int(size) if isinstance(size, int) or size.is_number else size for size in dims]
         names = [size if isinstance(size, int) else symbol_names.get(str(size), str(size)) for size in dims]
@@ -119,9 +125,13 @@ class Conversion:
                 if not size.is_Symbol and size.free_symbols <= plain.keys():
                     require(value == sizes.from_sympy(size, plain), f'dimension "{value}" is not {size}')
                 if size in ranges and ranges[size].lower.is_Integer and ranges[size].lower > 2:
-                    require(value >= int(ranges[size].lower), f'dimension "{value}" must be at least {ranges[size].lower}')
+                    require(
+                        value >= int(ranges[size].lower), f'dimension "{value}" must be at least {ranges[size].lower}'
+                    )
                 if size in ranges and ranges[size].upper.is_Integer:
-                    require(value <= int(ranges[size].upper), f'dimension "{value}" must be at most {ranges[size].upper}')
+                    require(
+                        value <= int(ranges[size].upper), f'dimension "{value}" must be at most {ranges[size].upper}'
+                    )
             for guard in guards:
                 if guard.free_symbols and guard.free_symbols <= plain.keys() and sizes.is_supported(guard):
                     is_small = functools.reduce(operator.or_, [plain[symbol] < 2 for symbol in guard.free_symbols])
@@ -157,7 +167,9 @@ class Conversion:
         if node.target is operator.getitem:
             result = arguments[0][arguments[1]]
             if result is None and node.users:
-                raise Error(f'node "{node.args[0].name}" ({node.args[0].target}): its result {arguments[1]} is not supported')
+                raise Error(
+                    f'node "{node.args[0].name}" ({node.args[0].target}): its result {arguments[1]} is not supported'
+                )
             return result
         if node.target is torch.ops.higher_order.cond:
             return self._branch(node, *arguments)
@@ -174,7 +186,9 @@ class Conversion:
         return result
 
     def _branch(self, node: Any, condition: Any, then: Any, otherwise: Any, operands: list[Any]) -> list[Tensor]:
-        condition = tensors.item(_math.astype(condition, "bool")) if isinstance(condition, Tensor) else to_expr(condition)
+        condition = (
+            tensors.item(_math.astype(condition, "bool")) if isinstance(condition, Tensor) else to_expr(condition)
+        )
         arms, outer_steps = [], []
         for module in (then, otherwise):
             first, checks, self._checks = Step().serial, self._checks, []

@@ -1,5 +1,6 @@
 """Importing by `torch.export`."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,8 @@ def _as_module(function: Any) -> Any:
     if not callable(function):
         raise Error(f"expected a PyTorch module, a function or an ExportedProgram, but got {type(function).__name__}")
     module = torch.nn.Module()
-    module.forward = function
+    # torch.export reads the signature, which a built-in function lacks.
+    module.forward = (lambda *args, **kwargs: function(*args, **kwargs)) if inspect.isbuiltin(function) else function
     return module
 
 
@@ -33,15 +35,19 @@ def _export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore", FutureWarning)
             if not isinstance(source, torch.export.ExportedProgram):
-                program = torch.export.export(_as_module(source), args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+                program = torch.export.export(
+                    _as_module(source), args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+                )
             program = program.run_decompositions(dict(decompositions()))
     except Error:
         raise
     except Exception as error:
         raise Error(f"torch.export cannot trace the module: {type(error).__name__}: {error}") from error
-    if changed := [spec.target for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]:
-        raise Error(f"the module changes {quoted(changed)} in place, which a compiled model cannot; call eval() on it, or clone")
     require_supported(program.graph_module)
+    if changed := [spec.target for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]:
+        raise Error(
+            f"the module changes {quoted(changed)} in place, which a compiled model cannot; call eval() on it, or clone"
+        )
     return program
 
 
@@ -68,7 +74,9 @@ def _symbol_names(program: Any, dynamic_shapes: Any) -> dict[str, str]:
     for name, argument in arguments.items():
         own = [next(examples) for _ in pytree.tree_leaves(argument)]
         dims = given.get(name) or {}
-        for axis, dim in (dims.items() if isinstance(dims, dict) else enumerate(dims)) if isinstance(argument, torch.Tensor) else ():
+        for axis, dim in (
+            (dims.items() if isinstance(dims, dict) else enumerate(dims)) if isinstance(argument, torch.Tensor) else ()
+        ):
             if hasattr(dim, "__name__"):
                 names[str(own[0].shape[axis])] = dim.__name__
     return names
@@ -112,7 +120,9 @@ def _graph_of(program: Any, conversion: Conversion, leaves: list[Leaf], results:
     ]
     graph = conversion.graph({leaf.name: result for leaf, result in zip(outputs, results, strict=True) if leaf.name})
     trees = [tree for group in program.call_spec.in_spec.children() for tree in group.children()]
-    graph._structure = Structure(tuple(_parameters(program)), tuple(trees), tuple(leaves), program.call_spec.out_spec, tuple(outputs))
+    graph._structure = Structure(
+        tuple(_parameters(program)), tuple(trees), tuple(leaves), program.call_spec.out_spec, tuple(outputs)
+    )
     return graph
 
 
@@ -123,15 +133,23 @@ def beside_pytorch(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
     conversion, leaves, results = _convert(program, {})
     graph = _graph_of(program, conversion, leaves, results)
     feeds = graph._structure.inputs(args, kwargs)
-    nodes = [n for n in program.graph.nodes if n.op == "call_function" and isinstance(conversion.values[n], Tensor) and n.users]
-    ours = compile(conversion.graph({n.name: conversion.values[n] for n in nodes}), **options).run(feeds) if nodes else {}
+    nodes = [
+        n
+        for n in program.graph.nodes
+        if n.op == "call_function" and isinstance(conversion.values[n], Tensor) and n.users
+    ]
+    ours = (
+        compile(conversion.graph({n.name: conversion.values[n] for n in nodes}), **options).run(feeds) if nodes else {}
+    )
     last = [node for node in program.graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
     finals = dict(zip(last, compile(graph, **options).run(feeds).values(), strict=True))
     interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
     with torch.no_grad():
         interpreter.run(
             *(
-                _weight(program, spec) if spec.kind != InputKind.USER_INPUT else feeds.get(node.name, node.meta.get("val"))
+                _weight(program, spec)
+                if spec.kind != InputKind.USER_INPUT
+                else feeds.get(node.name, node.meta.get("val"))
                 for spec, node in _placeholders(program)
             )
         )

@@ -7,7 +7,7 @@ from typing import Any
 from treadle import _dtypes, _indexing, _math, _ops, nn, vision
 from treadle._compute import compute, reduce_axis
 from treadle._error import Error
-from treadle._tensor import Tensor
+from treadle._tensor import Tensor, to_tensor
 from treadle._torch.table import as_tensor, converts, fixed, onnx_op, strict_indices, widened
 
 converts("mm bmm")(_ops.matmul)
@@ -32,7 +32,15 @@ def _per_axis(values: Any, rank: int) -> list[int]:
 
 @converts("convolution")
 def _convolution(
-    x: Tensor, weight: Tensor, bias: Any, stride: Any, pads: Any, dilation: Any, transposes: bool, extra: Any, groups: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    stride: Any,
+    pads: Any,
+    dilation: Any,
+    transposes: bool,
+    extra: Any,
+    groups: int,
 ) -> Any:
     rank = weight.ndim - 2
     stride, pads, dilation, extra = (_per_axis(values, rank) for values in (stride, pads, dilation, extra))
@@ -63,7 +71,9 @@ def _average_pool(rank: int, x: Tensor, size: Any, stride: Any, pads: Any, ceils
     size, stride, pads = (_per_axis(values, rank) for values in (size, stride or size, pads))
     image = as_tensor(_batched(x, rank), x.dtype if x.dtype in _dtypes.FLOATS else "float64")
     if by is None:
-        return _like(x, nn.avg_pool(image, size, stride=stride, padding=pads, ceil_mode=ceils, count_include_pad=counts))
+        return _like(
+            x, nn.avg_pool(image, size, stride=stride, padding=pads, ceil_mode=ceils, count_include_pad=counts)
+        )
     return _like(x, _ops.run_one("sum_pool", image, nn._window(image, size, stride, pads, 1, ceils)) / by)
 
 
@@ -127,11 +137,13 @@ def _interpolate(mode: str, x: Tensor, sizes: list[Any], aligns: bool, *scales: 
     if aligns or all(scale is None or float(scale).is_integer() for scale in scales):
         grid = "align_corners" if aligns else "half_pixel"
         return onnx_op("Resize", x, None, None, [*x.shape[:2], *sizes], mode=mode, coordinate_transformation_mode=grid)
-    resized = onnx_op("Resize", x, None, _ops.to_tensor([1.0, 1.0, *scales]), mode=mode)
+    resized = onnx_op("Resize", x, None, to_tensor([1.0, 1.0, *scales]), mode=mode)
     return resized.reshape(*x.shape[:2], *sizes)
 
 
-converts("upsample_linear1d.default upsample_bilinear2d.default upsample_trilinear3d.default")(partial(_interpolate, "linear"))
+converts("upsample_linear1d.default upsample_bilinear2d.default upsample_trilinear3d.default")(
+    partial(_interpolate, "linear")
+)
 converts("upsample_bicubic2d.default")(partial(_interpolate, "cubic"))
 
 
@@ -151,9 +163,7 @@ converts(" ".join(f"_upsample_nearest_exact{rank}d.default" for rank in "123"))(
 @converts("native_layer_norm")
 def _layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, eps: float) -> Any:
     x, scale = widened(x), widened(1 if weight is None else weight)
-    return _ops.run(
-        "layer_norm", "layer_norm", x, scale, nn._optional(bias, x.dtype), -len(shape), float(eps)
-    )
+    return _ops.run("layer_norm", "layer_norm", x, scale, nn._optional(bias, x.dtype), -len(shape), float(eps))
 
 
 def _or_full(x: Tensor | None, size: Any, value: int) -> Tensor:
@@ -168,7 +178,9 @@ def _statistics(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Any, An
 
 
 @converts("native_group_norm")
-def _group_norm(x: Tensor, weight: Any, bias: Any, images: Any, channels: Any, pixels: Any, groups: int, eps: float) -> Any:
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, images: Any, channels: Any, pixels: Any, groups: int, eps: float
+) -> Any:
     scale, shift = _or_full(weight, channels, 1), _or_full(bias, channels, 0)
     mean, _, inverse = _statistics(widened(x).reshape(images, groups, channels // groups * pixels), [2], eps)
     return onnx_op("GroupNormalization", x, scale, shift, num_groups=groups, epsilon=float(eps)), mean, inverse
@@ -187,7 +199,9 @@ def _batch_norm_by_own(x: Tensor, weight: Any, bias: Any, _: bool, momentum: flo
 
 
 @converts("scaled_dot_product_attention")
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, chance: float, is_causal: bool, scale: Any, shares: bool) -> Any:
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, chance: float, is_causal: bool, scale: Any, shares: bool
+) -> Any:
     if chance > 0:
         raise Error("dropout in attention is not supported; call eval() on the module")
     q, k, v = map(widened, (q, k, v))
@@ -205,7 +219,9 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, chance: float, is_cau
 
 def _repeat_heads(x: Tensor, heads: Any) -> Tensor:
     *batch, own, tokens, depth = x.shape
-    return _ops.broadcast_to(x[..., None, :, :], [*batch, own, heads // own, tokens, depth]).reshape(*batch, heads, tokens, depth)
+    return _ops.broadcast_to(x[..., None, :, :], [*batch, own, heads // own, tokens, depth]).reshape(
+        *batch, heads, tokens, depth
+    )
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
@@ -214,7 +230,17 @@ def _flash_attention(q: Tensor, k: Tensor, v: Tensor, chance: float, is_causal: 
 
 
 @converts("_embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, _: bool, mode: int, _sparse: bool, weights: Any, has_end: bool, skipped: int) -> Any:
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _: bool,
+    mode: int,
+    _sparse: bool,
+    weights: Any,
+    has_end: bool,
+    skipped: int,
+) -> Any:
     rows = _indexing.take(widened(table), strict_indices(indices), 0)
     rows = rows if weights is None else rows * weights[:, None]
     bounds = as_tensor(offsets, "int64")

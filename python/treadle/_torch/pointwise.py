@@ -43,6 +43,13 @@ def _power(a: Expr, b: Expr) -> Any:
     return choose((b < 0) & (abs(a) != 1), 0, result)
 
 
+def _hypotenuse(a: Expr, b: Expr) -> Expr:
+    """No square overflows, and an infinite side wins over NaN."""
+    long, short = _math.maximum(abs(a), abs(b)), _math.minimum(abs(a), abs(b))
+    length = choose(long == 0, 0, long * _math.sqrt((short / long) ** 2 + 1))
+    return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": lambda x: x if x.dtype == "bool" else abs(x),
     "neg": operator.neg,
@@ -51,7 +58,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": _math.reciprocal,
     "floor": _math.floor,
     "ceil": _math.ceil,
-    "round.default": _math.round,
+    "round.default prims.round": _math.round,
     "trunc": _truncate,
     "rsqrt": lambda x: 1 / _math.sqrt(x),
     "exp2": lambda x: _math.power(as_dtype(2, x.dtype), x),
@@ -62,7 +69,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardtanh": _math.clip,
     "leaky_relu": lambda x, slope: choose(x > 0, x, x * slope),
     "elu": lambda x, alpha, scale, inner: choose(x > 0, x, apply("expm1", x * inner) * alpha) * scale,
-    "mul": operator.mul,
+    "mul prims.mul": operator.mul,
     "div.Tensor div.Scalar true_divide prims.div": lambda a, b: a / b if a.dtype in _dtypes.FLOATS else _quotient(a, b),
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
@@ -72,7 +79,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "minimum min.other clamp_max": _math.minimum,
     "fmax": lambda a, b: choose((a > b) | (b != b), a, b),
     "fmin": lambda a, b: choose((a < b) | (b != b), a, b),
-    "hypot": lambda a, b: _math.sqrt(as_dtype(a, "float64") ** 2 + as_dtype(b, "float64") ** 2),
+    "hypot": _hypotenuse,
     "copysign": lambda a, b: choose(_is_negative(b), -abs(a), abs(a)),
     "bitwise_not": operator.invert,
     "bitwise_and": operator.and_,
@@ -101,8 +108,8 @@ def _register() -> None:
         converts(names)(partial(elementwise, function))
     for name, function in _TESTS.items():
         converts(name)(partial(_test, function))
-    for name, function in [("and", operator.and_), ("or", operator.or_), ("xor", operator.xor), ("not", operator.invert)]:
-        converts(f"logical_{name}")(partial(elementwise, function, dtype="bool"))
+    for name, logic in {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}.items():
+        converts(f"logical_{name}")(partial(elementwise, logic, dtype="bool"))
     converts("add")(partial(_add, operator.add))
     converts("sub")(partial(_add, operator.sub))
     converts("bitwise_left_shift __lshift__")(partial(_shift, "LEFT"))

@@ -28,8 +28,10 @@ class Structure:
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.parameters) or kwargs.keys() != set(self.parameters[len(args) :]):
             raise Error(f"the model takes the arguments that it was traced with: {quoted(self.parameters)}")
-        values = []
-        for name, tree, value in zip(self.parameters, self.trees, [*args, *map(kwargs.get, self.parameters[len(args) :])], strict=True):
+        values: list[Any] = []
+        for name, tree, value in zip(
+            self.parameters, self.trees, [*args, *map(kwargs.get, self.parameters[len(args) :])], strict=True
+        ):
             try:
                 values += [value] if tree.is_leaf() else tree.flatten_up_to(value)
             except ValueError as error:

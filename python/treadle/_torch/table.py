@@ -74,7 +74,9 @@ def onnx_op(op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
     with open_step(op) as step:
 
         def operand(x: Any) -> Any:
-            return step.builder.from_sizes(use_exprs(step, [*map(to_index, x)])) if isinstance(x, list) else use(step, x)
+            return (
+                step.builder.from_sizes(use_exprs(step, [*map(to_index, x)])) if isinstance(x, list) else use(step, x)
+            )
 
         given = {name: int(value) if isinstance(value, bool) else value for name, value in attributes.items()}
         values = native.apply_onnx(step.builder, op, [operand(x) for x in inputs], given, outputs)

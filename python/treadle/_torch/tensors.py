@@ -184,7 +184,9 @@ def _as_strided(x: Tensor, shape: list[Any], strides: list[Any], offset: Any) ->
 
 @converts("unfold")
 def _unfold(x: Tensor, dim: int, size: Any, step: Any) -> Any:
-    x, dim = at_least_1d(x), axis_of(x, dim)
+    if x.ndim == 0:
+        return x.reshape(1)[:size]
+    dim = axis_of(x, dim)
     shape = (*x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size)
     return compute(shape, lambda *i: x[(*i[:dim], i[dim] * step + i[-1], *i[dim + 1 : -1])])
 
@@ -219,6 +221,18 @@ def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, st
 @converts("select_scatter")
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Any:
     return _slice_scatter(x, _ops.expand_dims(source, axis_of(x, dim)), dim, index, None, 1)
+
+
+@converts("diagonal_scatter")
+def _diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Any:
+    row, column = axis_of(x, first), axis_of(x, second)
+
+    def element(*i: Any) -> Any:
+        rest = [index for axis, index in enumerate(i) if axis not in (row, column)]
+        new = as_dtype(source[(*rest, _math.minimum(i[row], i[column]))], x.dtype)
+        return _math.where(i[column] - i[row] == offset, new, x[i])
+
+    return x if _is_empty(source) else compute(x.shape, element)
 
 
 @converts("index_select")

@@ -1,4 +1,4 @@
-"""Random ONNX graphs. Each op is also evaluated in NumPy, for several sizes of the symbols at once.
+"""The ops of random ONNX graphs. Each op is also evaluated in NumPy, for several sizes of the symbols at once.
 
 An op joins the generator as a method of `Generator` whose name starts with `op_`.
 """
@@ -11,7 +11,7 @@ import torch
 import torchvision
 
 from onnx import helper, numpy_helper
-from support import graph_of, i64, model_of, node, onnx_type
+from support import graph_of, i64, node, onnx_type
 
 DTYPES = ["float32"] * 6 + ["float64", "float16", "int64", "int64", "int32", "int8", "uint8", "bool"]
 SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 16, 17, 33]
@@ -581,19 +581,3 @@ class Generator:
         }
         result = self.emit("If", [condition, x], lambda c, x: np.concatenate([x, x]) if c else -x, dtype=x.dtype)
         self.nodes[-1] = helper.make_node("If", [condition.name], [result.name], **arms)
-
-
-def random_graph(seed):
-    """Returns a model, its feeds for each call, and its outputs as `Value`s."""
-    g = Generator(seed)
-    ops = [getattr(g, name) for name in dir(g) if name.startswith("op_")]
-    count = g.pick([4, 8, 12, 20])
-    while len(g.nodes) < count:
-        try:
-            g.pick(ops if len(g.values) >= 2 else [g.op_input])()
-        except UnfitError:
-            continue
-    read = {name for n in g.nodes for name in n.input}
-    outputs = [v for v in g.values if v.name not in read or g.chance(0.1)]
-    feeds = [{name: arrays[call] for name, arrays in g.feeds.items()} for call in range(CALLS)]
-    return model_of(g.nodes, g.inputs, [v.name for v in outputs], g.constants), feeds, outputs

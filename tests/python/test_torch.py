@@ -1,0 +1,202 @@
+"""`td.from_torch`, and `torch.compile(backend="treadle")`."""
+
+import pickle
+import warnings
+
+import pytest
+import torch
+import torchvision
+import treadle as td
+from torch.export import Dim
+
+
+def check(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+class Selecting(torch.nn.Module):
+    def forward(self, x, mask):
+        rows = x[mask.any(1)]
+        return {"kept": x.masked_select(mask).cumsum(0), "where": mask.nonzero(), "rows": (rows * 2, rows.shape[0])}
+
+
+def test_shapes_that_are_dynamic_or_depend_on_data():
+    rows = Dim("rows", max=100)
+    example = torch.randn(4, 5), torch.randn(4, 5) > 0
+    model = td.compile(td.from_torch(Selecting(), example, dynamic_shapes=({0: rows}, {0: rows})))
+    assert model.inputs[0].shape == ("rows", 5)
+    for count, threshold in [(1, 0), (9, 1), (30, 9), (0, 0)]:
+        x = torch.randn(count, 5)
+        check(model(x, mask=x > threshold), Selecting()(x, x > threshold))
+    check(pickle.loads(pickle.dumps(model))(*example), Selecting()(*example))
+    with pytest.raises(td.Error, match='dimension "rows" must be at most 100'):
+        model(torch.zeros(101, 5), torch.zeros(101, 5) > 0)
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x + 1 if x.shape[0] % 2 == 0 else x - 1
+
+
+def test_what_the_trace_assumed_is_checked():
+    model = td.compile(td.from_torch(Branching(), (torch.zeros(4),), dynamic_shapes=({0: Dim.AUTO},)))
+    check(model(torch.zeros(6)), torch.ones(6))
+    with pytest.raises(td.Error, match=r"traced for sizes|Runtime assertion"):
+        model(torch.zeros(7))
+
+
+def test_cond():
+    weight = torch.randn(3, 3)
+
+    def function(x):
+        y = x.exp()
+        return torch.cond(x.sum() > 0, lambda y: y @ weight, lambda y: y.sin(), (y,)) + y
+
+    model = td.compile(td.from_torch(function, (torch.randn(2, 3),)))
+    for x in (torch.ones(2, 3), -torch.ones(2, 3)):
+        check(model(x), (x.exp() @ weight if x.sum() > 0 else x.exp().sin()) + x.exp())
+
+
+def test_torchvision_ops():
+    def function(image, boxes, scores):
+        ops = torchvision.ops
+        rois = torch.cat([torch.zeros_like(boxes[:, :1]), boxes], 1)[ops.nms(boxes, scores, 0.3)]
+        return ops.roi_align(image, rois, 3, 0.5, 2, True), ops.roi_pool(image, rois, (2, 3), 0.5)
+
+    corners = torch.rand(20, 2) * 20
+    arguments = torch.randn(1, 4, 16, 16), torch.cat([corners, corners + 9], 1), torch.rand(20)
+    check(td.compile(td.from_torch(function, arguments))(*arguments), function(*arguments))
+
+
+class Pruned(torch.nn.Module):
+    def __init__(self, layout):
+        super().__init__()
+        self.register_buffer("weight", (torch.randn(200, 300) * (torch.rand(200, 300) > 0.95)).to_sparse(layout=layout))
+
+    def forward(self, x):
+        return torch.sparse.mm(self.weight, x)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_weights(layout):
+    module, x = Pruned(layout), torch.randn(300, 64)
+    model = td.compile(td.from_torch(module, (x,)))
+    check(model(x), module(x))
+    assert any("sparse" in row.kernel for row in model.profile({"x": x}, runs=1))
+
+
+def test_an_exported_program_keeps_attention_whole():
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    x, hidden = torch.randn(2, 9, 32), torch.arange(9) >= torch.tensor([[9], [4]])
+    model = td.compile(torch.export.export(layer, (x,), {"src_key_padding_mask": hidden}))
+    check(model(x, src_key_padding_mask=hidden), layer(x, src_key_padding_mask=hidden))
+    assert any("attention" in row.kernel for row in model.profile({"src": x, "src_key_padding_mask": hidden}, runs=1))
+
+
+def test_what_cannot_be_imported_is_an_error():
+    x = torch.randn(4, 4)
+    with pytest.raises(td.Error, match=r'unsupported op.*aten.linalg_inv_ex.default \(node "'):
+        td.from_torch(torch.linalg.inv, (x,))
+    with pytest.raises(td.Error, match=r"changes .*running_mean.* call eval\(\)"):
+        td.from_torch(torch.nn.BatchNorm1d(4), (x,))
+    with pytest.raises(td.Error, match=r"give a module to td\.from_torch"):
+        td.compile(torch.nn.ReLU())
+    model = td.compile(td.from_torch(lambda x, n: x * n, (x, 3)))
+    with pytest.raises(td.Error, match="traced with the argument 3, and cannot take 4"):
+        model(x, 4)
+    lookup = td.compile(td.from_torch(torch.nn.Embedding(3, 2), (torch.tensor([1]),)))
+    with pytest.raises(td.Error, match="an index is negative"):
+        lookup(torch.tensor([-1]))
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Counts them, and makes any warning of Treadle's an error."""
+    from treadle._torch import backend
+
+    torch.compiler.reset()
+    calls = []
+    monkeypatch.setattr(backend, "compile", lambda *args, **options: calls.append(1) or td.compile(*args, **options))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Treadle")
+        yield calls
+
+
+def network():
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 1)
+    return torch.nn.Sequential(*layers).eval()
+
+
+def test_the_backend_follows_changing_shapes(compiles):
+    module = network()
+    fast = torch.compile(module, backend="treadle")
+    with torch.no_grad():
+        for batch in (2, 2, 3, 4, 5):
+            x = torch.randn(batch, 3, 8, 8).to(memory_format=torch.channels_last)
+            check(fast(x), module(x))
+            assert fast(x).stride() == module(x).stride()
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.load_state_dict(network().state_dict()),
+        lambda module: module.load_state_dict(network().state_dict(), assign=True),
+        lambda module: module[0].weight.mul_(2),
+        lambda module: module[3].weight.data[1, 2].add_(5),
+        lambda module: setattr(module[3].bias, "data", module[3].bias + 1),
+        lambda module: module[1].running_mean.add_(1),
+        lambda module: module[0].weight.detach().numpy().__iadd__(1),
+    ],
+)
+def test_changed_weights_never_give_a_stale_answer(change, compiles):
+    module, x = network(), torch.randn(1, 3, 8, 8)
+    fast = torch.compile(module, backend="treadle")
+    with torch.no_grad():
+        for _ in range(4):
+            check(fast(x), module(x))
+            check(fast(x), module(x))
+            change(module)
+    assert len(compiles) == 3
+
+
+def test_a_write_through_an_old_numpy_view_is_seen(compiles):
+    module, x = network(), torch.randn(1, 3, 8, 8)
+    view, fast = module[3].bias.detach().numpy(), torch.compile(module, backend="treadle")
+    with torch.no_grad():
+        fast(x)
+        view += 1
+        check(fast(x), module(x))
+
+
+def test_the_backend_passes_on_writes_to_its_arguments(compiles):
+    def function(x, scale):
+        x[0] += scale
+        return x[1:], x.sum()
+
+    x, y = torch.zeros(3), torch.zeros(3)
+    for scale in (1, 2, 3):
+        check(torch.compile(function, backend="treadle")(x, scale), function(y, scale))
+    check(x, y)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x: torch.linalg.inv(x) + 1, "aten.linalg_inv_ex"), (torch.nn.Linear(3, 3).eval(), "no_grad")],
+)
+def test_what_the_backend_cannot_compile_runs_in_pytorch(function, message):
+    torch.compiler.reset()
+    fast, x = torch.compile(function, backend="treadle"), torch.randn(3, 3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check(fast(x), function(x))
+    assert [message in str(warning.message) for warning in caught if "Treadle" in str(warning.message)] == [True]
+
+
+def test_compare_names_the_first_node_that_differs():
+    module, x = network(), torch.randn(1, 3, 8, 8)
+    assert td.compare(module, x)
+    result = td.compare(module, x, precision="bfloat16")
+    assert (bool(result), result.op) == (False, "aten.convolution.default")
