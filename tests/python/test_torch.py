@@ -170,6 +170,29 @@ def test_a_write_through_an_old_numpy_view_is_seen(compiles):
         check(fast(x), module(x))
 
 
+@pytest.mark.parametrize("writes_the_file", [False, True])
+def test_weights_mapped_from_a_file_are_read_only_after_a_write(writes_the_file, compiles, tmp_path, monkeypatch):
+    from treadle._torch import weights
+
+    path = tmp_path / "weights"
+    path.write_bytes(torch.ones(64, 64).numpy().tobytes())
+    module, x = torch.nn.Linear(64, 64), torch.randn(2, 64)
+    module.weight.data = torch.from_file(str(path), size=64 * 64).view(64, 64)
+    fast = torch.compile(module, backend="treadle")
+    with torch.no_grad():
+        fast(x)
+        with monkeypatch.context() as patch:
+            patch.setattr(weights, "_checksum", None)
+            check(fast(x), module(x))
+        if writes_the_file:
+            with open(path, "r+b") as file:
+                file.write(bytes(400))
+        else:
+            module.weight.detach().numpy()[63, 63] = 9
+        check(fast(x), module(x))
+    assert len(compiles) == 2
+
+
 def test_the_backend_passes_on_writes_to_its_arguments(compiles):
     def function(x, scale):
         x[0] += scale

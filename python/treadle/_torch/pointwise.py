@@ -108,8 +108,8 @@ def _register() -> None:
         converts(names)(partial(elementwise, function))
     for name, function in _TESTS.items():
         converts(name)(partial(_test, function))
-    for name, logic in {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}.items():
-        converts(f"logical_{name}")(partial(elementwise, logic, dtype="bool"))
+    for name, own in {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}.items():
+        converts(f"logical_{name}")(partial(elementwise, getattr(operator, own), dtype="bool"))
     converts("add")(partial(_add, operator.add))
     converts("sub")(partial(_add, operator.sub))
     converts("bitwise_left_shift __lshift__")(partial(_shift, "LEFT"))
