@@ -135,7 +135,8 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
   builder
       .def("mean", mean)
 
-      .def("sum_pool", sum_pool).def("max_pool", max_pool)
+      .def("sum_pool", sum_pool)
+      .def("max_pool", max_pool)
       .def("max_pool_positions", max_pool_positions)
       .def("average_pool", average_pool);
   builder.def("softmax", softmax)

@@ -80,8 +80,9 @@ Value resize_axis(GraphBuilder& g, const Value& x, const ResizedAxis& to, const 
   const Value totals = g.reduce("resize_table", {to.size}, Op::Add, {taps[0]},
                                 [&](Indices i, Indices k) { return weight(joined(k, i)); });
   const bool normalizes = how.antialiases || how.excludes_outside;
-  const Value weights =
-      table(g, "resize_table", taps, [&](Indices i) { return cast(x.dtype(), normalizes ? weight(i) / totals({i[1]}) : weight(i)); });
+  const Value weights = table(g, "resize_table", taps, [&](Indices i) {
+    return cast(x.dtype(), normalizes ? weight(i) / totals({i[1]}) : weight(i));
+  });
   const Value picks = table(g, "resize_table", taps, [&](Indices i) { return inside(position(i)); });
   const auto term = [&](Indices i, Indices k) {
     return weights({k[0], i[to.axis]}) * x(replaced(i, to.axis, picks({k[0], i[to.axis]})));

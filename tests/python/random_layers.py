@@ -18,7 +18,7 @@ class LayerGenerator(Generator):
             try:
                 model = model_of([node(op, names, **attributes)], feeds, opset=opset)
                 return ReferenceEvaluator(model).run(None, feeds)[0]
-            except (RuntimeError, TypeError) as error:
+            except (OverflowError, RuntimeError, TypeError) as error:
                 raise UnfitError from error
 
         return self.emit(op, operands, function, gain=gain, rounds=rounds, dtype=dtype, **attributes)

@@ -44,8 +44,12 @@ def assert_within(actual, expected, error, label):
 
 
 def by_onnx_runtime(model, feeds, values, call):
-    """None where it is no oracle: it lacks some dtypes, drops NaN, and mishandles empty tensors."""
+    """None where it is no oracle: it lacks some dtypes and pads, drops NaN, and mishandles empty tensors."""
     if not all(a.size and np.isfinite(a).all() for a in [*feeds.values(), *(v.arrays[call] for v in values)]):
+        return None
+    # Nor does it round a quotient to float16 before the next op.
+    halves = {v.name for v in values if v.dtype == np.float16}
+    if any(n.op_type == "Div" and n.output[0] in halves for n in model.graph.node):
         return None
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -54,7 +58,12 @@ def by_onnx_runtime(model, feeds, values, call):
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     except (FAULTS.NotImplemented, FAULTS.InvalidGraph, FAULTS.Fail):
         return None
-    return dict(zip((output.name for output in model.graph.output), session.run(None, feeds), strict=True))
+    try:
+        return dict(zip((output.name for output in model.graph.output), session.run(None, feeds), strict=True))
+    except FAULTS.InvalidArgument as error:
+        if "Pad reflect" not in str(error):
+            raise
+        return None
 
 
 @pytest.mark.parametrize("seed", SEEDS)
