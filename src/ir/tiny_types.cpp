@@ -60,7 +60,7 @@ Expr encode(DType dtype, const Expr& x, bool saturates) {
 
 Expr from_tiny(const Expr& e) {
   const int bits = bits_of(e->dtype);
-  const Expr code = cast(DType::I32, bitcast(DType::U8, e)) & ((1 << bits) - 1);
+  Expr code = cast(DType::I32, bitcast(DType::U8, e)) & ((1 << bits) - 1);
   if (e->dtype == DType::I4 || e->dtype == DType::I2) return (code << (32 - bits)) >> (32 - bits);
   if (is_tiny_integer(e->dtype)) return code;
   if (e->dtype == DType::F8E8M0) return select(eq(code, 255), kNan, bitcast(DType::F32, max(code << 23, 0x400000)));

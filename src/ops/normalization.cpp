@@ -119,7 +119,7 @@ Value log_sum_exp(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_d
   require_numeric(x);
   const Value wide = is_float(x.dtype()) ? widened(g, x) : astype(g, x, DType::F64);
   const Value peak = elementwise(g, "finite", {reduce(g, Op::Max, wide, axes, true)},
-                                 [](const Exprs& e) { return select(eq(e[0] - e[0], 0.0), e[0], 0.0); });
+                                 [](const Exprs& e) { return select(eq(e[0] * 0.0, 0.0), e[0], 0.0); });
   const Value total = reduce(g, Op::Add, primitive(g, "exp", Op::Exp, {subtract(g, wide, peak)}), axes, true);
   const Value result = astype(g, add(g, primitive(g, "log", Op::Log, {total}), peak), x.dtype());
   return keep_dims ? result : squeeze(g, result, axes);

@@ -36,7 +36,7 @@ Reader parameter(GraphBuilder& g, const Value& x, const Value& p, const Quantiza
     fits = fits & (eq(p.shape()[i], shape[i]) | (eq(p.shape()[i], 1) & (q.block == 0)));
   g.require(fits, "{} must have one element or the shape {}, but its shape is {}", {quote(p.name()), shape, p.shape()});
   return [=, &g, block = q.block](Indices i) {
-    if (known) return known;
+    if (known) return Expr(known);
     return p(block == 0 ? broadcast_indices(g, p.shape(), shape, {i[axis]}) : replaced(i, axis, i[axis] / block));
   };
 }

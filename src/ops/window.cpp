@@ -176,7 +176,7 @@ Value max_pool_positions(GraphBuilder& g, const Value& x, const Value& maxima, c
                          bool is_column_major) {
   const Geometry geometry(g, x, window);
   const Exprs sizes = part(x.shape(), 2);
-  const Value first =
+  Value first =
       g.reduce("max_pool_positions", maxima.shape(), Op::Min, to_exprs(geometry.size), [&](Indices i, Indices k) {
         Exprs at = geometry.source(i, i[1], k);
         Expr inside = true;

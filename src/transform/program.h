@@ -59,7 +59,7 @@ struct Program {
   std::unordered_map<Buffer, Placement> placements;
 
   /// The buffer that has the memory.
-  const Buffer& owner_of(const Buffer& buffer) const {
+  Buffer owner_of(const Buffer& buffer) const {
     return placements.contains(buffer) ? placements.at(buffer).whole : buffer;
   }
 };
