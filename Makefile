@@ -1,17 +1,24 @@
 # Each target sets up what it needs: system packages, .venv, and the build.
 
 PYTHON ?= python3
+PREFIX ?= /usr/local
 BIN := .venv/bin
-CXX_SOURCES = $(shell find src python tests -name '*.cpp' -o -name '*.h')
-# The linters of the same release as the LLVM in use.
+CXX_SOURCES = $(shell find include src python tests examples -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+# The linters and the Clang of the same release as the LLVM in use.
 LLVM_BIN = $(shell sed -n 's|^LLVM_DIR:[A-Z]*=\(.*\)/lib/cmake/llvm|\1/bin|p' build/CMakeCache.txt)
+
+WITH_CLANG = -DCMAKE_C_COMPILER=$(LLVM_BIN)/clang -DCMAKE_CXX_COMPILER=$(LLVM_BIN)/clang++
+RUNTIME_ONLY := -G Ninja -DTREADLE_COMPILER=OFF -DTREADLE_TESTS=ON
+INSTALLED := treadle treadle_compiler treadle_runtime treadle_runtime_static
+FUZZERS ?= onnx tdl npy ir
+SECONDS_EACH ?= 600
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test lint format bench zoo clean
+.PHONY: build install wheel demo test test-packages test-sanitizers test-threads fuzz sanitized lint format bench zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -23,10 +30,55 @@ build: build/build.ninja
 demo: build .venv/demo.done
 	$(BIN)/python examples/demo.py
 
+install: build/build.ninja
+	cmake --build build --target $(INSTALLED)
+	cmake --install build --prefix "$(PREFIX)"
+
+wheel: .venv/wheel.done
+	tools/install-packages.sh wheel
+	rm -rf build-wheel/dist
+	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build-wheel/dist . \
+	  -C build-dir=build-wheel -C cmake.define.TREADLE_STATIC_LLVM=ON
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build-wheel/dist/*.whl
+
 test: build .venv/test.done
-	cmake --build build --target treadle_tests
+	tools/install-packages.sh test
+	cmake --build build
+ifeq ($(shell uname -m),x86_64)
+	cmake -S . -B build-aarch64 $(RUNTIME_ONLY) --toolchain cmake/aarch64.cmake
+	cmake --build build-aarch64
+endif
 	build/tests/cpp/treadle_tests --gtest_brief=1
+	build/tests/runtime/runtime_tests --gtest_brief=1
 	$(BIN)/pytest -q -n auto --dist loadfile
+
+test-packages: wheel .venv/test.done
+	$(BIN)/pytest -q tests/packages
+
+sanitized: build .venv/test.done
+	tools/install-packages.sh sanitizers
+	cmake -S . -B build-asan -G Ninja -DTREADLE_TESTS=ON $(WITH_CLANG) -DTREADLE_SANITIZE=address,undefined \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	cmake --build build-asan --target treadle _runtime _compiler treadle_tests runtime_tests $(FUZZERS:%=fuzz_%)
+
+# Run `make test` first: some tests use the plain libraries.
+test-sanitizers: sanitized
+	build-asan/tests/cpp/treadle_tests --gtest_brief=1
+	build-asan/tests/runtime/runtime_tests --gtest_brief=1
+	tools/sanitized-python.sh -m pytest -q -n auto --dist loadfile
+
+test-threads: build/build.ninja
+	tools/install-packages.sh sanitizers
+	cmake -S . -B build-tsan $(RUNTIME_ONLY) $(WITH_CLANG) -DTREADLE_SANITIZE=thread
+	cmake --build build-tsan --target runtime_tests
+	build-tsan/tests/runtime/runtime_tests --gtest_brief=1
+
+fuzz: sanitized
+	$(BIN)/python tests/fuzz/seeds.py build-asan/corpus
+	for name in $(FUZZERS); do \
+	  build-asan/tests/fuzz/fuzz_$$name -max_total_time=$(SECONDS_EACH) -timeout=30 -max_len=32768 \
+	    -artifact_prefix=build-asan/$$name- build-asan/corpus/$$name || exit 1; \
+	done
 
 lint: build/build.ninja .venv/lint.done
 	tools/install-packages.sh lint
@@ -52,7 +104,7 @@ zoo: build .venv/test.done
 	$(BIN)/python bench/zoo.py
 
 clean:
-	rm -rf build python/treadle/*.so
+	rm -rf build build-* dist python/treadle/*.so
 
 .venv/system.done: tools/install-packages.sh
 	tools/install-packages.sh

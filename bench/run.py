@@ -14,6 +14,8 @@ from pathlib import Path
 SECTIONS = {
     "suite": "suite",
     "tuned": "suite",
+    "loading": "deploy",
+    "growth": "deploy",
     "precision": "precision",
     "irregular": "irregular",
     "scaling": "irregular",

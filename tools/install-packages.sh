@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian or Ubuntu packages that are missing. With "lint", also the linters that match the LLVM in use.
+# Installs the Debian or Ubuntu packages that are missing. An argument adds those for lint, test, wheel or sanitizers.
 set -euo pipefail
 
 if ! command -v apt-get >/dev/null; then
@@ -28,7 +28,13 @@ fi
 
 wanted=(g++ cmake ninja-build ccache python3-dev python3-venv "llvm-$llvm-dev" "liblld-$llvm-dev" "lld-$llvm"
   zlib1g-dev libzstd-dev libfmt-dev libcli11-dev libprotozero-dev libxxhash-dev libgtest-dev libgmock-dev)
-if [ "${1:-}" = lint ]; then wanted+=("clang-format-$llvm" "clang-tidy-$llvm"); fi
+case "${1:-}-$(uname -m)" in
+  lint-*) wanted+=("clang-format-$llvm" "clang-tidy-$llvm") ;;
+  test-x86_64) wanted+=(pkg-config qemu-user g++-aarch64-linux-gnu) ;;
+  test-*) wanted+=(pkg-config) ;;
+  wheel-*) wanted+=("libpolly-$llvm-dev") ;;
+  sanitizers-*) wanted+=("clang-$llvm" "libclang-rt-$llvm-dev") ;;
+esac
 
 missing=()
 for package in "${wanted[@]}"; do installed "$package" || missing+=("$package"); done

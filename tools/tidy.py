@@ -15,10 +15,10 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tread
 
 def with_headers(path: Path, found: dict[Path, bytes]) -> dict[Path, bytes]:
     """The contents of a file and of the project's headers that it includes."""
-    if path not in found and path.exists():
+    if path not in found and path.is_file():
         found[path] = path.read_bytes()
-        for name in re.findall(r'#include "(.+)"', found[path].decode()):
-            for folder in (path.parent, ROOT / "src", ROOT / "tests" / "cpp"):
+        for name in re.findall(r'#include ["<](.+)[">]', found[path].decode()):
+            for folder in (path.parent, ROOT / "src", ROOT / "include", ROOT / "tests" / "cpp"):
                 with_headers(folder / name, found)
     return found
 
@@ -42,7 +42,7 @@ def main(tidy: str) -> int:
 
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((ROOT / "build" / "compile_commands.json").read_text())
-    folders = [ROOT / name for name in ("src", "python", "tests")]
+    folders = [ROOT / name for name in ("src", "python", "tests", "examples")]
     own = {e["file"]: e for e in entries if any(Path(e["file"]).is_relative_to(folder) for folder in folders)}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(check, own.values())).count(False)

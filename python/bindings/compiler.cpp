@@ -2,8 +2,9 @@
 
 #include "compiler.h"
 
+#include "cli/cli.h"
 #include "driver/compile.h"
-#include "driver/limits.h"
+#include "driver/peaks.h"
 
 namespace treadle::python {
 namespace {
@@ -16,12 +17,8 @@ void create_options(CompileOptions* self, const std::string& target, const std::
                     const std::vector<std::pair<std::string, std::function<Stmt(Kernel)>>>& passes,
                     const std::map<std::string, CalleePointer>& hooks, const std::string& precision,
                     const std::string& weights) {
-  // Lets Ctrl-C stop a compile between its steps.
-  const auto check_signals = [](std::string_view, size_t, size_t) {
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
-  CompileOptions options{target, check_signals, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
+  const auto between_steps = [](std::string_view, size_t, size_t) { check_signals(); };
+  CompileOptions options{target, between_steps, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
   set_precision(options, precision, weights);
   new (self) CompileOptions(std::move(options));
   if (schedule) self->schedule = [schedule](Schedule& s) { s = schedule(s); };
@@ -47,6 +44,12 @@ nb::list run_interpreter(const Graph& graph, const nb::list& arrays) {
   for (const Tensor& result : interpret(graph, inputs))
     results.append(to_python(copy_to_tensor(TensorView::of(result))));
   return results;
+}
+
+int run_command(const std::vector<nb::bytes>& words) {
+  std::vector<const char*> arguments;
+  for (const nb::bytes& word : words) arguments.push_back(word.c_str());
+  return cli::main(static_cast<int>(arguments.size()), arguments.data());
 }
 
 }  // namespace
@@ -83,6 +86,7 @@ NB_MODULE(_compiler, m) {
                       const std::string& stage) { return to_python(show(graph, options, stage)); })
       .def("interpret", run_interpreter);
 
+  m.def("run_command", run_command);
   m.def("measure_peak_flops", measure_peak_flops, Unlocked());
   m.def("measure_bandwidth", measure_bandwidth, Unlocked());
 }

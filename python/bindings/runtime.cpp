@@ -49,7 +49,7 @@ class Arguments {
   }
 
   std::vector<TensorView> inputs;
-  RunOptions options;
+  RunOptions options{.poll = check_signals};
 
  private:
   TensorView hold(nb::handle array, const TensorInfo& info, bool is_output) {
@@ -102,7 +102,7 @@ nb::object call(const Model& model, const nb::tuple& arrays) {
   }
   const std::vector<Tensor> results = [&] {
     const nb::gil_scoped_release unlocked;
-    return model.run(inputs);
+    return model.run(inputs, {.poll = check_signals});
   }();
   if (results.size() == 1) return to_python(results[0]);
   nb::list all;
@@ -150,11 +150,12 @@ Scalar call_back(nb::handle function, std::span<const CallbackArgument> argument
 }
 
 /// The Python object that owns the model keeps `functions` alive, where the garbage collector can see them.
-void create_model(Model* model, const Image& image, std::optional<int64_t> threads, const nb::list& functions) {
+void create_model(Model* model, const Image& image, std::optional<int64_t> threads, std::optional<int64_t> memory_limit,
+                  const nb::list& functions) {
   std::vector<Callback> callbacks;
   for (nb::handle function : functions)
     callbacks.push_back(function.is_none() ? Callback() : std::bind_front(call_back, function));
-  new (model) Model(image, threads, std::move(callbacks));
+  new (model) Model(image, {threads, memory_limit}, std::move(callbacks));
 }
 
 std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -167,10 +168,10 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
 
   nb::class_<Image>(m, "Image")
       .def_static("load",
-                  [](const nb::bytes& path) {
+                  [](const nb::bytes& path, bool checks_weights) {
                     const std::string file = as_string(path);
                     const nb::gil_scoped_release unlocked;
-                    return load_image(file);
+                    return load_image(file, checks_weights ? Checks::All : Checks::AllButWeights);
                   })
       .def_static("from_bytes",
                   [](const nb::bytes& data) { return open_image(Bytes::copy({data.c_str(), data.size()})); })
@@ -205,7 +206,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
         [](const nb::bytes& path, const nb::bytes& data) { write_file(as_string(path), {as_string(data)}); });
 
   nb::class_<Model>(m, "Model")
-      .def("__init__", create_model, "image"_a, "threads"_a.none(), "functions"_a)
+      .def("__init__", create_model, "image"_a, "threads"_a.none(), "memory_limit"_a.none(), "functions"_a)
       .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none())
       .def("call", call)
       .def("profile", profile)

@@ -1,23 +1,15 @@
 #include "shared.h"
 
+#include <unistd.h>
+
+#include "support/dlpack.h"
 #include "support/error.h"
 
 namespace treadle::python {
 namespace {
 
-nb::dlpack::dtype to_dlpack(DType dtype) {
-  using Code = nb::dlpack::dtype_code;
-  Code code = is_signed(dtype) ? Code::Int : is_unsigned(dtype) ? Code::UInt : Code::Float;
-  if (dtype == DType::Bool) code = Code::Bool;
-  if (dtype == DType::BF16) code = Code::Bfloat;
-  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
-}
-
-DType from_dlpack(nb::dlpack::dtype type) {
-  for (auto dtype = DType::Bool; dtype <= DType::F64; dtype = static_cast<DType>(static_cast<int>(dtype) + 1)) {
-    if (to_dlpack(dtype) == type) return dtype;
-  }
-  fail("its dtype is not supported (DLPack code {}, {} bits)", type.code, type.bits);
+void set_error(const char* message) {
+  PyErr_SetObject(nb::module_::import_("treadle._error").attr("Error").ptr(), to_python(message).ptr());
 }
 
 }  // namespace
@@ -27,9 +19,20 @@ void translate_errors() {
     try {
       std::rethrow_exception(exception);
     } catch (const Error& error) {
-      PyErr_SetObject(nb::module_::import_("treadle._error").attr("Error").ptr(), to_python(error.what()).ptr());
+      set_error(error.what());
+    } catch (const std::bad_alloc& error) {
+      set_error(message_of(error));
+    } catch (const std::length_error& error) {
+      set_error(message_of(error));
     }
   });
+}
+
+void check_signals() {
+  // Only the main thread handles signals, and the others should not wait for the GIL in vain.
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 nb::str to_python(std::string_view text) {
@@ -40,7 +43,8 @@ nb::object to_python(const Tensor& tensor) {
   const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
   const nb::capsule owner(new Bytes(tensor.bytes), [](void* bytes) noexcept { delete static_cast<Bytes*>(bytes); });
   const DType dtype = tensor.dtype == DType::BF16 ? DType::U16 : is_tiny(tensor.dtype) ? DType::U8 : tensor.dtype;
-  return nb::ndarray<nb::numpy>(tensor.bytes.data(), shape.size(), shape.data(), owner, nullptr, to_dlpack(dtype))
+  const auto [code, bits] = to_dlpack(dtype);
+  return nb::ndarray<nb::numpy>(tensor.bytes.data(), shape.size(), shape.data(), owner, nullptr, {code, bits, 1})
       .cast();
 }
 
@@ -73,7 +77,9 @@ Borrowed borrow(nb::handle object, bool for_writing) {
   if (nb::ndarray<> writable; for_writing && !nb::try_cast(object, writable, false)) fail("the array is read-only");
   const auto& array = result.array;
   if (array.device_type() != nb::device::cpu::value) fail("it is not in the CPU's memory");
-  result.view = {named ? *named : from_dlpack(array.dtype()),
+  const nb::dlpack::dtype type = array.dtype();
+  if (type.bits < 8) fail("its elements are packed, {} bits each", type.bits);
+  result.view = {named ? *named : from_dlpack({type.code, type.bits}, type.lanes),
                  {array.shape_ptr(), array.shape_ptr() + array.ndim()},
                  {array.stride_ptr(), array.stride_ptr() + array.ndim()},
                  const_cast<void*>(array.data())};

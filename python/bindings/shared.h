@@ -11,8 +11,11 @@ namespace treadle::python {
 
 namespace nb = nanobind;
 
-/// Makes this module's `Error`s arrive as `treadle.Error`.
+/// Makes this module's `Error`s, and a lack of memory, arrive as `treadle.Error`.
 void translate_errors();
+
+/// Runs Python's signal handlers, and throws what they raise, as they do for Ctrl-C. Call it without the GIL.
+void check_signals();
 
 /// Text from a model file need not be valid UTF-8.
 nb::str to_python(std::string_view text);

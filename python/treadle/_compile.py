@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from treadle import _custom_ops
 from treadle._error import Error, as_integer, as_path
 from treadle._graph import Graph
-from treadle._model import Model
+from treadle._model import Model, Resources
 from treadle._native import native
 from treadle._options import Hooks, Passes, Schedules, make_options
 from treadle._variants import Variants
@@ -108,6 +108,7 @@ def compile(
     precision: str = "float32",
     weights: str | None = None,
     threads: int | None = None,
+    memory_limit: int | None = None,
     schedule: Schedules = None,
     passes: Passes = (),
     hooks: Hooks = None,
@@ -122,17 +123,18 @@ def compile(
         precision: With "bfloat16", matrix products and convolutions may round their factors to that.
         weights: With "int8", the constant weights of matrix products are stored in 8 bits.
         threads: How many threads a call uses. By default, one for each core that the process may use.
+        memory_limit: The most bytes that one call may allocate. By default, all that the process may.
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.
         passes: Functions from `td.ir.Kernel` to `td.ir.Kernel`, run on each kernel after it is scheduled.
         hooks: By a tensor's name, a function that gets it as a writable array once it is computed.
     """
-    pins = _pins(dims, shapes)
+    pins, resources = _pins(dims, shapes), Resources(threads, memory_limit)
     options, has_user_code = make_options(target, precision, weights, schedule, passes, hooks)
     source = _as_graph(source)
     if not isinstance(source, Graph):
-        return Variants(onnx_source(source), source, pins, options, has_user_code, threads).first()
+        return Variants(onnx_source(source), source, pins, options, has_user_code, resources).first()
     image, functions = _graph_of(source, pins).compile(options)
-    model = Model(image, functions, threads)
+    model = Model(image, functions, resources)
     model._structure = source._structure
     return model
 
@@ -146,6 +148,7 @@ def lower(
     precision: str = "float32",
     weights: str | None = None,
     threads: int | None = None,
+    memory_limit: int | None = None,
     schedule: Schedules = None,
     passes: Passes = (),
     hooks: Hooks = None,

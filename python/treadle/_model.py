@@ -33,6 +33,19 @@ class KernelProfile:
     bytes: int
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What each call of a model may use. None is all that the process may."""
+
+    threads: int | None = None
+    memory_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("threads", "memory_limit"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, as_integer(value, name))
+
+
 def require_mapping(value: object, what: str) -> None:
     if not isinstance(value, Mapping):
         raise Error(f"{what} must be a dict from names to arrays, not {type(value).__name__}")
@@ -58,7 +71,7 @@ class Model:
         self,
         image: _runtime.Image,
         functions: list[Any],
-        threads: int | None,
+        resources: Resources,
         variants: Variants | None = None,
     ) -> None:
         """Private. `functions` has the Python object, if any, behind each of the image's externals.
@@ -66,7 +79,7 @@ class Model:
         `variants` compiles its source again, for a call that breaks an assumption.
         """
         self._image = image
-        self._threads = None if threads is None else as_integer(threads, "threads")
+        self._resources = resources
         self._anonymous = [name for kind, name in image.externals if kind == _ANONYMOUS]
         if self._anonymous and not functions:
             raise Error(f"the model calls {quoted(self._anonymous)}, which only the process that compiled it had")
@@ -74,7 +87,7 @@ class Model:
             None if kind == _NATIVE else _registry.callback(name, function)
             for (kind, name), function in zip_longest(image.externals, functions)
         ]
-        self._native = _runtime.Model(image, self._threads, self._callbacks)
+        self._native = _runtime.Model(image, resources.threads, resources.memory_limit, self._callbacks)
         arrays = describe(image.inputs)
         self._input_places = {info.name: (info.dtype, f'input "{info.name}"') for info in arrays}
         self._sparse = find_sparse(image.inputs)
@@ -168,7 +181,8 @@ class Model:
         self._saveable_image().save(as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._saveable_image().to_bytes(), self._threads), {"_structure": self._structure}
+        data = self._saveable_image().to_bytes()
+        return _unpickle, (data, self._resources.threads, self._resources.memory_limit), {"_structure": self._structure}
 
     def __repr__(self) -> str:
         def show(tensors: tuple[TensorInfo, ...]) -> str:
@@ -267,11 +281,21 @@ class Model:
         raise error
 
 
-def _unpickle(data: bytes, threads: int | None) -> Model:
+def _unpickle(data: bytes, threads: int | None, memory_limit: int | None) -> Model:
     """Pickles name this function, so it keeps its name and arguments."""
-    return Model(_runtime.Image.from_bytes(data), [], threads)
+    return Model(_runtime.Image.from_bytes(data), [], Resources(threads, memory_limit))
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Loads a model that `Model.save` or `treadle compile` wrote. It holds native code: load only files you trust."""
-    return Model(_runtime.Image.load(as_path(path)), [], threads)
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    check_weights: bool = True,
+) -> Model:
+    """Loads a model that `Model.save` or `treadle compile` wrote. It holds native code: load only files you trust.
+
+    `threads` and `memory_limit` are as for `compile`. Without `check_weights`, damaged weights go unnoticed, but none
+    are read until a call needs them.
+    """
+    return Model(_runtime.Image.load(as_path(path), bool(check_weights)), [], Resources(threads, memory_limit))

@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle import _arrays, _custom_ops
 from treadle._error import Error, quoted
-from treadle._model import Model, require_mapping
+from treadle._model import Model, Resources, require_mapping
 from treadle._native import native
 from treadle._signature import TensorInfo
 
@@ -35,11 +35,13 @@ def _stamp(path: object) -> object:
 class Variants:
     """The models compiled from one source. Those not used for longest are dropped."""
 
-    def __init__(self, source: Any, path: object, pins: Any, options: Any, has_user_code: bool, threads: Any) -> None:
+    def __init__(
+        self, source: Any, path: object, pins: Any, options: Any, has_user_code: bool, resources: Resources
+    ) -> None:
         """`pins` is the caller's `dims` and `shapes`."""
         self._source, self._stamp = source, _stamp(path)
         self._path = path if self._stamp else None
-        self._pins, self._options, self._threads = pins, options, threads
+        self._pins, self._options, self._resources = pins, options, resources
         self._custom = _custom_ops.importers_for(source)
         self._has_user_code = has_user_code or bool(self._custom)
         self._models: OrderedDict[Any, Model] = OrderedDict()
@@ -48,7 +50,7 @@ class Variants:
     def first(self) -> Model:
         """The model that the caller gets."""
         try:
-            return Model(*self._compile(self._import()), self._threads, self)
+            return Model(*self._compile(self._import()), self._resources, self)
         except Error:
             values, shapes = self.needs()
             if not values and not shapes:
@@ -62,7 +64,7 @@ class Variants:
             if key not in self._models:
                 if _stamp(self._path) != self._stamp:
                     raise Error(f"{self._path!s}: the file has changed since it was compiled; compile it again")
-                self._models[key] = Model(*self._compile(self._import(**choices)), self._threads)
+                self._models[key] = Model(*self._compile(self._import(**choices)), self._resources)
                 if len(self._models) > _MOST_KEPT:
                     self._models.popitem(last=False)
             self._models.move_to_end(key)

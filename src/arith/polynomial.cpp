@@ -4,11 +4,13 @@
 #include <numeric>
 
 #include "ir/visit.h"
+#include "support/limits.h"
 
 namespace treadle {
 namespace {
 
 constexpr size_t kMostTerms = 64;
+constexpr size_t kHighestDegree = 2 * kMaxRank;
 constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
 
 bool atom_before(const Expr& a, const Expr& b) { return compare(a, b) < 0; }
@@ -97,6 +99,8 @@ Polynomial operator*(const Polynomial& a, const Polynomial& b) {
   Polynomial result;
   for (const Term& x : a.terms_) {
     for (const Term& y : b.terms_) {
+      if (!x.atoms.empty() && !y.atoms.empty() && x.atoms.size() + y.atoms.size() > kHighestDegree)
+        return Polynomial::atom(a.expr() * b.expr());
       Term term{wrapping_multiply(x.coefficient, y.coefficient), {}};
       std::ranges::merge(x.atoms, y.atoms, std::back_inserter(term.atoms), atom_before);
       result.add(std::move(term));

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "cli/loading.h"
-#include "driver/limits.h"
+#include "driver/peaks.h"
 #include "runtime/arguments.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -116,7 +116,7 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
 
 void bench_command(const Arguments& arguments) {
   const auto start = Clock::now();
-  const Model model(open_model(arguments), arguments.threads);
+  const Model model(open_model(arguments), {arguments.threads, arguments.memory_limit});
   model.require_runnable();
   const double ready = seconds_since(start);
   const std::vector<Tensor> inputs = complete_inputs(arguments, model.signature());

@@ -1,5 +1,7 @@
 #include "cli/cli.h"
 
+#include <treadle/treadle.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 
@@ -61,18 +63,21 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, con
     command.add_option("--threads", arguments.threads, "How many threads to use (default: one for each usable core)")
         ->type_name("N")
         ->check(CLI::Range(1, 1024));
+    command.add_option("--memory-limit", arguments.memory_limit, "The most bytes that a call may allocate")
+        ->type_name("BYTES")
+        ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
   }
   return command;
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, const char* const* argv) {
   // A write past the limit on file sizes should be an error to report, like any other.
   std::signal(SIGXFSZ, SIG_IGN);
   Arguments arguments;
   CLI::App app("Compiles ONNX models to fast native code, and runs them.", "treadle");
-  app.set_version_flag("--version", std::string("treadle ") + version());
+  app.set_version_flag("--version", std::string("treadle ") + treadle_version());
   app.footer("Exit codes: 0 on success, 1 if the work failed, 2 if the command line is wrong.");
   app.require_subcommand(0, 1);
 
@@ -83,6 +88,9 @@ int main(int argc, char** argv) {
   run.add_option("-o,--output", arguments.output,
                  "A folder for the results, one .npy file each (default: print a summary)")
       ->type_name("FOLDER");
+  run.add_option("--timeout", arguments.timeout, "Stop the call after this long")
+      ->type_name("SECONDS")
+      ->check(CLI::NonNegativeNumber.description(""));
   CLI::App& bench = add_command(app, arguments, "bench", "Time a model; inputs that are not given are made up", true);
   bench.add_flag("--profile", arguments.profile,
                  "List each kernel's time, share of the machine's limit and source nodes");
@@ -111,7 +119,7 @@ int main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   } catch (const std::exception& error) {
-    std::cerr << "treadle: error: " << error.what() << '\n';
+    std::cerr << "treadle: error: " << message_of(error) << '\n';
     return kFailed;
   }
 }

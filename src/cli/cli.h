@@ -9,7 +9,7 @@
 namespace treadle::cli {
 
 /// Returns the exit code: 0, 1 if the work failed, or 2 if the command line is wrong.
-int main(int argc, char** argv);
+int main(int argc, const char* const* argv);
 
 /// The flags of all the subcommands, as typed.
 struct Arguments {
@@ -22,6 +22,8 @@ struct Arguments {
   std::vector<std::string> inputs;
   std::string output;
   std::optional<int64_t> threads;
+  std::optional<int64_t> memory_limit;
+  std::optional<double> timeout;
   std::string stage = "graph";
   double seconds = 2;
   bool profile = false;

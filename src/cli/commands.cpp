@@ -59,7 +59,7 @@ void compile_command(const Arguments& arguments) {
 }
 
 void run_command(const Arguments& arguments) {
-  const Model model(open_model(arguments), arguments.threads);
+  const Model model(open_model(arguments), {arguments.threads, arguments.memory_limit});
   const Signature& signature = model.signature();
   const std::vector<std::optional<Tensor>> inputs = read_inputs(arguments, signature);
   std::vector<TensorView> views;
@@ -70,7 +70,7 @@ void run_command(const Arguments& arguments) {
            str(info.shape));
     views.push_back(TensorView::of(*input));
   }
-  const std::vector<Tensor> results = model.run(views);
+  const std::vector<Tensor> results = model.run(views, {.timeout = arguments.timeout});
 
   if (std::error_code error; !arguments.output.empty() && !fs::create_directories(arguments.output, error) && error) {
     fail("{}: cannot create the folder: {}", arguments.output, error.message());

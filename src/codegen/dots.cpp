@@ -10,7 +10,8 @@ namespace {
 /// Empty if the target has none for it.
 std::string extension_for(Op op, const Target& target) {
   for (const std::string& name : target.extensions) {
-    if ((op == Op::DotBytes && name.ends_with("vnni")) || (op == Op::DotBFloat16 && name.ends_with("bf16")))
+    if ((op == Op::DotBytes && name.ends_with("vnni")) || (op == Op::DotBFloat16 && name.ends_with("bf16")) ||
+        (op == Op::DotSignedBytes && name == "dotprod"))
       return name;
   }
   return "";
@@ -41,7 +42,8 @@ LlvmValue spell_out(const LlvmBuilder& b, Op op, int lanes, const LlvmValues& ar
       continue;
     }
     const auto term = [&](int bits) {
-      return LLVMBuildMul(b, LLVMBuildLShr(b, shifted(1, bits), word(24), ""),
+      const auto shift_left_factor = op == Op::DotSignedBytes ? LLVMBuildAShr : LLVMBuildLShr;
+      return LLVMBuildMul(b, shift_left_factor(b, shifted(1, bits), word(24), ""),
                           LLVMBuildAShr(b, shifted(2, bits), word(24), ""), "");
     };
     LlvmValue pair = LLVMBuildAdd(b, term(left), term(left + 8), "");
@@ -55,6 +57,12 @@ LlvmValue spell_out(const LlvmBuilder& b, Op op, int lanes, const LlvmValues& ar
 }  // namespace
 
 LlvmValue emit_dot(const LlvmBuilder& b, const Expr& e, const LlvmValues& args) {
+  if (e->op == Op::DotSignedBytes) {
+    if (e->lanes != 4 || !b.target().has_signed_byte_dots) return spell_out(b, e->op, e->lanes, args);
+    LLVMTypeRef bytes = b.type(DType::I8, 16);
+    return b.intrinsic("llvm.aarch64.neon.sdot", {LLVMTypeOf(args[0]), bytes},
+                       {args[0], LLVMBuildBitCast(b, args[1], bytes, ""), LLVMBuildBitCast(b, args[2], bytes, "")});
+  }
   const bool is_wide = b.target().cpu == "x86-64-v4";
   if (!b.target().triple.starts_with("x86") || e->lanes != (is_wide ? 16 : 8))
     return spell_out(b, e->op, e->lanes, args);
@@ -75,7 +83,9 @@ std::set<std::string> features_needed(const Kernel& kernel, const Target& target
   std::set<std::string> features;
   visit_exprs(kernel.body, [&](const Expr& e) {
     if (e->callee) features.insert(e->callee->features.begin(), e->callee->features.end());
-    if (e->op == Op::DotBytes || e->op == Op::DotBFloat16) features.insert(extension_for(e->op, target));
+    if (e->op >= Op::DotBytes && e->op <= Op::DotBFloat16) features.insert(extension_for(e->op, target));
+    // Lowering computes float16 in float32. With this, LLVM narrows the operations whose result stays the same.
+    if (e->dtype == DType::F16 && target.has_half_arithmetic) features.insert("fullfp16");
   });
   features.erase("");
   return features;

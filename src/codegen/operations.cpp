@@ -197,6 +197,7 @@ LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& 
     case Op::Compress: return emit_compress(b, e, args[0], args[1]);
     case Op::DotBytes:
     case Op::DotBytesSaturating:
+    case Op::DotSignedBytes:
     case Op::DotBFloat16: return emit_dot(b, e, args);
     case Op::Broadcast: return b.splat(args[0], e->lanes);
     case Op::Div:

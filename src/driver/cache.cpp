@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "runtime/model.h"
 #include "support/error.h"
 #include "support/file.h"
 #include "support/text.h"
@@ -38,9 +37,9 @@ Cache Cache::from_environment() {
 }
 
 std::optional<Image> Cache::find(const std::string& key) const {
-  if (!is_enabled()) return std::nullopt;
+  if (std::error_code ignored; !is_enabled() || !fs::is_regular_file(path_of(key), ignored)) return std::nullopt;
   try {
-    Image image = load_image(path_of(key));
+    Image image = open_image(read_file(path_of(key)));
     std::error_code ignored;
     fs::last_write_time(path_of(key), fs::file_time_type::clock::now(), ignored);
     return image;
@@ -62,15 +61,22 @@ void Cache::store(const std::string& key, const Image& image) const {
 }
 
 void Cache::trim() const {
-  std::vector<std::pair<fs::file_time_type, fs::directory_entry>> entries;
+  // Other processes add and remove files meanwhile, so any of them may be gone.
+  std::error_code error;
+  std::vector<std::pair<fs::file_time_type, fs::path>> entries;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    if (is_entry(entry.path())) entries.emplace_back(entry.last_write_time(), entry);
+    const fs::file_time_type time = entry.last_write_time(error);
+    if (error) continue;
+    if (is_entry(entry.path())) entries.emplace_back(time, entry.path());
+    const bool is_old = fs::file_time_type::clock::now() - time > std::chrono::hours(1);
+    if (is_old && entry.path().native().ends_with(kDraftSuffix)) fs::remove(entry.path(), error);
   }
   std::ranges::sort(entries, std::greater());
   int64_t total = 0;
-  for (const auto& [time, entry] : entries) {
-    total += static_cast<int64_t>(entry.file_size());
-    if (total > capacity_) fs::remove(entry.path());
+  for (const auto& [time, path] : entries) {
+    const auto size = static_cast<int64_t>(fs::file_size(path, error));
+    if (!error) total += size;
+    if (total > capacity_) fs::remove(path, error);
   }
 }
 

@@ -1,7 +1,6 @@
 #include "driver/compile.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "codegen/codegen.h"
 #include "driver/cache.h"
@@ -34,14 +33,15 @@ void require_all_scheduled(std::set<std::string> wanted, const std::vector<std::
 
 FusedGraph optimize(Graph graph, const CompileOptions& options) {
   report(options, "folding constants");
+  const int64_t budget = folding_budget(graph);
   // A schedule sees the ops as they were written.
   const bool finds_patterns = !options.schedule;
   if (finds_patterns) graph = refine_log_sums(find_quantized_products(std::move(graph)));
   graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
-  graph = fold_constants(std::move(graph), evaluate_jobs);
+  graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   if (finds_patterns) graph = merge_projections(find_attention(std::move(graph)));
   if (options.quantizes_weights) graph = find_quantized_products(quantize_weights(std::move(graph)));
-  graph = fold_constants(std::move(graph), evaluate_jobs);
+  graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   report(options, "fusing");
   FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
   if (!options.schedule) {
@@ -135,7 +135,7 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
 onnx::ModelProto read(const OnnxSource& source) {
   if (!source.path) return onnx::read_model(source.bytes, std::nullopt);
   const Bytes bytes = read_file(*source.path);
-  return at_source(source, [&] { return onnx::read_model(bytes, std::filesystem::path(*source.path).parent_path()); });
+  return at_source(source, [&] { return onnx::read_model(bytes, source.path); });
 }
 
 void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights) {

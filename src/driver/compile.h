@@ -64,6 +64,4 @@ constexpr std::string_view kStages[] = {"graph", "fused", "loops", "llvm", "asm"
 /// The model as text, at one of `kStages`.
 std::string show(const Graph& graph, const CompileOptions& options, std::string_view stage);
 
-const char* version();
-
 }  // namespace treadle

@@ -2,7 +2,7 @@
 
 #include "arith/estimate.h"
 #include "ir/interpreter.h"
-#include "runtime/cpus.h"
+#include "runtime/machine.h"
 
 namespace treadle {
 namespace {

@@ -75,6 +75,7 @@ class HostWriter {
   }
 
   void write(const Group& group) {
+    if (options_.progress) options_.progress("generating kernels", 0, 0);
     const auto constant_of = [&](const Buffer& buffer) {
       return fused_.constants.contains(buffer) ? fused_.constants.at(buffer).get() : nullptr;
     };
@@ -205,6 +206,7 @@ class HostWriter {
       for (const Handover* next : {&carried, &results}) give(*next, std::span(cycle.body->outputs).first(count));
       for (size_t i = count; i < cycle.results.size(); ++i)
         stack(cycle, results, i, first_stack + static_cast<int64_t>(i - count));
+      b_.add(evaluation(call(Service::kCheckpoint, DType::I32, {-1, 0, 0})));
       b_.set(proceeds, cycle.proceeds);
       b_.set(done, cycle.iteration + 1);
     });

@@ -9,7 +9,7 @@
 #include "ir/syntax.h"
 #include "lower/lower.h"
 #include "runtime/abi.h"
-#include "runtime/cpus.h"
+#include "runtime/machine.h"
 #include "support/error.h"
 
 namespace treadle {

@@ -91,6 +91,7 @@ Value GraphBuilder::from_elements(const Exprs& elements, DType dtype, const std:
 }
 
 Exprs GraphBuilder::settle_shape(const Exprs& shape) {
+  check_rank(shape.size());
   Exprs settled = facts().simplify(shape);
   std::vector<int64_t> fixed;
   Expr count = 1.0;

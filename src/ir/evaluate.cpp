@@ -101,10 +101,13 @@ Scalar dot(Op op, Scalar sum, Scalar a, Scalar b) {
     };
     return {.f = std::fma(half(a, 16), half(b, 16), std::fma(half(a, 0), half(b, 0), static_cast<float>(sum.f)))};
   }
-  const auto term = [&](int shift) { return static_cast<uint8_t>(a.i >> shift) * static_cast<int8_t>(b.i >> shift); };
+  const auto term = [&](int shift) {
+    const int64_t left = a.i >> shift;
+    return (op == Op::DotSignedBytes ? static_cast<int8_t>(left) : left & 255) * static_cast<int8_t>(b.i >> shift);
+  };
   for (int shift : {0, 16}) {
-    const int pair = term(shift) + term(shift + 8);
-    sum.i += op == Op::DotBytes ? pair : std::clamp(pair, -32768, 32767);
+    const int64_t pair = term(shift) + term(shift + 8);
+    sum.i += op == Op::DotBytesSaturating ? std::clamp<int64_t>(pair, -32768, 32767) : pair;
   }
   return normalize(DType::I32, sum);
 }

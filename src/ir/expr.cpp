@@ -95,7 +95,7 @@ Expr make_expr(ExprNode node) {
   node.newest = node.op == Op::Var ? next_serial() : 0;
   node.hash = mix(mix(static_cast<uint64_t>(node.op) * 16 + static_cast<uint64_t>(node.dtype), node.newest),
                   node.buffer ? node.buffer->serial : pattern_of(node));
-  node.size = 1;
+  node.size = node.depth = 1;
   node.may_wrap = introduces_wrapping(node);
   node.has_load = node.op == Op::Load || node.op == Op::MaskedLoad;
   node.has_check = node.op == Op::Check;
@@ -104,11 +104,14 @@ Expr make_expr(ExprNode node) {
     node.hash = mix(node.hash, arg->hash);
     node.newest = std::max(node.newest, arg->newest);
     node.size = std::min(node.size + arg->size, kSaturated);
+    node.depth = std::max(node.depth, arg->depth + 1);
     node.may_wrap |= arg->may_wrap;
     node.has_load |= arg->has_load;
     node.has_check |= arg->has_check;
     node.has_call |= arg->has_call;
   }
+  if (node.depth > kMaxExpressionDepth)
+    fail("an expression is nested more than {} deep; use a loop, or a tensor for a part of it", kMaxExpressionDepth);
   return Expr(std::make_shared<const ExprNode>(std::move(node)));
 }
 

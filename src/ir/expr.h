@@ -35,6 +35,7 @@ enum class Op : uint8_t {
   // (sum, a, b), all 32 bits wide: adds the products of the parts of a and b.
   DotBytes,            // Four unsigned bytes by four signed ones.
   DotBytesSaturating,  // The same, but the sum of each pair of products is clamped to int16.
+  DotSignedBytes,      // Four signed bytes by four signed ones.
   DotBFloat16,         // Two by two. Subnormal numbers may count as zero.
   Select,      // (condition, a, b): may evaluate both.
   If,          // (condition, a, b): evaluates only the chosen one.
@@ -113,6 +114,7 @@ struct ExprNode {
   uint64_t hash = 0;
   uint64_t newest = 0;    ///< The serial number of the most recently made variable in it.
   uint32_t size = 1;      ///< Nodes in the tree, saturating.
+  uint32_t depth = 1;     ///< At most `kMaxExpressionDepth`.
   bool may_wrap = false;  ///< Holds data or huge constants, so only the rules of modular arithmetic apply.
   bool has_load = false;
   bool has_check = false;

@@ -31,6 +31,7 @@ constexpr Operator kOperators[] = {
     {Op::Atanh, "atanh", 1}, {Op::Asin, "asin", 1}, {Op::Acos, "acos", 1}, {Op::Atan, "atan", 1},
     {Op::Tan, "tan", 1}, {Op::Atan2, "atan2", 2},
     {Op::DotBytes, "dot_bytes", 3}, {Op::DotBytesSaturating, "dot_bytes_saturating", 3},
+    {Op::DotSignedBytes, "dot_signed_bytes", 3},
     {Op::DotBFloat16, "dot_bfloat16", 3},
     {Op::PopCount, "popcount", 1}, {Op::TrailingZeros, "trailing_zeros", 1},
     {Op::Shuffle, "shuffle", 0}, {Op::PackBits, "pack_bits", 1}, {Op::Compress, "compress", 2},

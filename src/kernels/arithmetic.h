@@ -13,6 +13,7 @@ enum class Method : uint8_t {
   RoundedWeights,   ///< The same, with constant weights rounded to bfloat16.
   BFloat16,         ///< Dot products of two.
   Bytes,            ///< Dot products of four.
+  SignedBytes,      ///< The same, where both factors are signed.
   SaturatingBytes,  ///< Dot products that can overflow, by constant weights that are made safe for them.
   SplitBytes,       ///< Two of those for each step, by the halves of any weights.
 };

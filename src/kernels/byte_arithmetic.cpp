@@ -1,4 +1,4 @@
-// Quantized products. The instructions take unsigned bytes by signed ones, with no zero points, so
+// Quantized products. The instructions multiply bytes of fixed signs, with no zero points, so
 //
 //   sum (a - za) (b - zb) = sum a b - zb sum a - za sum (b - zb)
 //
@@ -114,10 +114,11 @@ std::optional<ConstantMatrix> constant_bytes(const Contraction& c, const Constan
 }
 
 Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& tiling, const ConstantOf& constant_of) {
-  const ByteFactor input = recentred(*as_byte_factor(c.a, c), DType::U8);
+  const DType row_type = method == Method::SignedBytes ? DType::I8 : DType::U8;
+  const ByteFactor input = recentred(*as_byte_factor(c.a, c), row_type);
   const ByteFactor weight = recentred(*as_byte_factor(c.b, c), DType::I8);
   Arithmetic m{.name = "int8_"};
-  add_rows(m, c, DType::U8);
+  add_rows(m, c, row_type);
   Exprs weights;
   for (int i = 0; i < 4; ++i) weights.push_back(at_depth(c, weight.bytes, m.depth[0].var * 4 + i));
   if (method == Method::SplitBytes) {
@@ -129,14 +130,16 @@ Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& ti
     m.extra_steps = other_halves(*constant_bytes(c, constant_of), *as_int(c.column.extent), tiling);
   }
   m.b.push_back(word_of(weights));
-  m.step = [op = method == Method::Bytes ? Op::DotBytes : Op::DotBytesSaturating](Expr sum, const Expr& a,
-                                                                                  const Exprs& b) {
+  const Op op = method == Method::Bytes         ? Op::DotBytes
+                : method == Method::SignedBytes ? Op::DotSignedBytes
+                                                : Op::DotBytesSaturating;
+  m.step = [op](Expr sum, const Expr& a, const Exprs& b) {
     for (const Expr& part : b) sum = apply(op, {sum, a, part});
     return sum;
   };
 
   Builder b;
-  const Buffer row = view_row(b, m, c, DType::U8);
+  const Buffer row = view_row(b, m, c, row_type);
   fill_row(b, row, c, input.bytes, tiling);
   Expr excess = number(DType::I32, 0);
   if (!is_int(weight.zero, 0)) {

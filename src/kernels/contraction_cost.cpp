@@ -26,7 +26,8 @@ Demand demand_of(const Contraction& c, Method method) {
     case Method::RoundedWeights: return {.weight_bytes = 2};
 
     case Method::BFloat16: return {.group = 2};
-    case Method::Bytes: return {.group = 4};
+    case Method::Bytes:
+    case Method::SignedBytes: return {.group = 4};
     default: return {.group = 4, .planes = method == Method::SplitBytes ? 2 : 1, .spare = 3};
   }
 }
@@ -47,6 +48,7 @@ double step_cycles(int64_t rows, int64_t vectors, Method method, const Demand& d
 Method choose_method(const Contraction& c, const ConstantOf& constant_of, const Target& target, Precision precision) {
   if (as_byte_factor(c.a, c) && as_byte_factor(c.b, c)) {
     if (target.has_byte_dots) return Method::Bytes;
+    if (target.has_signed_byte_dots) return Method::SignedBytes;
     if (!target.triple.starts_with("x86")) return Method::Plain;
     return c.b_is_constant && constant_bytes(c, constant_of) ? Method::SaturatingBytes : Method::SplitBytes;
   }

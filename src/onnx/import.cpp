@@ -11,7 +11,6 @@ namespace treadle::onnx {
 namespace {
 
 constexpr int64_t kNewestOpset = 29;
-constexpr int kDeepestCall = 64;
 /// A model is compiled for the value of an input only if that is as short as a list of axes.
 constexpr int64_t kLongestDecidingInput = 64;
 
@@ -23,14 +22,13 @@ constexpr std::string_view kHarmlessAttributes[] = {"broadcast", "consumed_input
                                                     "seed",      "stash_type"};
 
 void list_ops(const ModelProto& model, const std::vector<NodeProto>& nodes,
-              std::map<std::string, std::vector<std::string>>& ops, std::set<const FunctionProto*>& seen, int depth) {
-  if (depth > kDeepestCall) fail("functions and subgraphs are nested more than {} deep", kDeepestCall);
+              std::map<std::string, std::vector<std::string>>& ops, std::set<const FunctionProto*>& seen) {
   for (const NodeProto& node : nodes) {
     const FunctionProto* function = find_function(model, node);
     if (!function) ops[full_name(node)].push_back(label_of(node));
-    if (function && seen.insert(function).second) list_ops(model, function->nodes, ops, seen, depth + 1);
+    if (function && seen.insert(function).second) list_ops(model, function->nodes, ops, seen);
     for (const auto& [name, attribute] : node.attributes) {
-      if (attribute.graph) list_ops(model, attribute.graph->nodes, ops, seen, depth + 1);
+      if (attribute.graph) list_ops(model, attribute.graph->nodes, ops, seen);
     }
   }
 }
@@ -93,13 +91,22 @@ struct Session {
   Shared shared;
   std::unordered_map<Buffer, std::set<std::string>> sources;  ///< The model's inputs that each value depends on.
   int depth = 0;
+  /// A loop's body is imported again until its shapes settle, so nested loops multiply the work.
+  int64_t imports_left = 10'000 + (32 * count_nodes(model));
 };
 
 /// The values of one graph by name. A subgraph also sees those around it.
 class Scope {
  public:
   Scope(Session& session, GraphBuilder& builder, int64_t opset, const Scope* outer, std::string prefix = "")
-      : session_(session), g_(builder), opset_(opset), outer_(outer), prefix_(std::move(prefix)) {}
+      : session_(session), g_(builder), opset_(opset), outer_(outer), prefix_(std::move(prefix)) {
+    // A subgraph that is handed to a function can nest deeper than the file shows.
+    if (session.depth > kMaxNesting) fail("functions and subgraphs are nested more than {} deep", kMaxNesting);
+    ++session.depth;
+  }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() { --session_.depth; }
 
   void define(const std::string& name, const Value& value) {
     if (!values_.emplace(name, value).second) fail("the value {} is defined twice", quote(name));
@@ -150,7 +157,6 @@ class Scope {
   Values call_function(const FunctionProto& function, const NodeProto& node, const Values& inputs) {
     if (inputs.size() > function.call.inputs.size())
       fail("the function takes {} inputs, but gets {}", function.call.inputs.size(), inputs.size());
-    if (++session_.depth > kDeepestCall) fail("functions call each other more than {} deep", kDeepestCall);
     Scope scope(session_, g_, function.opset == 0 ? opset_ : function.opset, nullptr, prefix_ + label_of(node) + "/");
     for (size_t i = 0; i < function.call.inputs.size(); ++i) {
       if (i < inputs.size() && inputs[i]) {
@@ -160,7 +166,6 @@ class Scope {
       }
     }
     scope.import(instantiate(function, node));
-    --session_.depth;
     Values results;
     for (size_t i = 0; i < std::min(function.call.outputs.size(), node.outputs.size()); ++i)
       results.push_back(node.outputs[i].empty() ? Value() : scope.find(function.call.outputs[i]));
@@ -168,6 +173,7 @@ class Scope {
   }
 
   void import(const NodeProto& node) {
+    if (--session_.imports_left < 0) fail("the model's loops are nested too deeply to work out their shapes");
     Call call{
         g_, session_.shared, node, opset_, {}, [&](GraphBuilder& inner, const GraphProto& graph, const Values& inputs) {
           Scope scope(session_, inner, opset_, this, prefix_);
@@ -258,10 +264,11 @@ void note_needs(Session& session, const Values& inputs, Needs& needs) {
   }
 }
 
-bool has_default(const GraphProto& graph, const std::string& name) {
-  return std::ranges::count(graph.initializers, name, &TensorProto::name) > 0 ||
-         std::ranges::any_of(graph.sparse_initializers,
-                             [&](const SparseTensorProto& tensor) { return tensor.values.name == name; });
+std::set<std::string_view> initializer_names(const GraphProto& graph) {
+  std::set<std::string_view> names;
+  for (const TensorProto& tensor : graph.initializers) names.insert(tensor.name);
+  for (const SparseTensorProto& tensor : graph.sparse_initializers) names.insert(tensor.values.name);
+  return names;
 }
 
 }  // namespace
@@ -269,7 +276,8 @@ bool has_default(const GraphProto& graph, const std::string& name) {
 std::map<std::string, std::vector<std::string>> ops_in(const ModelProto& model) {
   std::map<std::string, std::vector<std::string>> ops;
   std::set<const FunctionProto*> seen;
-  list_ops(model, model.graph.nodes, ops, seen, 0);
+  count_nodes(model);  // Bounds the recursion.
+  list_ops(model, model.graph.nodes, ops, seen);
   return ops;
 }
 
@@ -286,8 +294,9 @@ Graph import_model(const ModelProto& model, const ImportOptions& options) {
   std::vector<const ValueProto*> fed;
   std::vector<std::string> defaulted;
   std::map<std::string, Expr> symbols;
+  const std::set<std::string_view> initializers = initializer_names(model.graph);
   for (const ValueProto& input : model.graph.inputs) {
-    if (has_default(model.graph, input.name) && std::ranges::count(options.fed_defaults, input.name) == 0) {
+    if (initializers.contains(input.name) && std::ranges::count(options.fed_defaults, input.name) == 0) {
       defaulted.push_back(input.name);
       continue;
     }

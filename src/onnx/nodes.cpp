@@ -47,6 +47,28 @@ std::vector<NodeProto> with_attributes(std::vector<NodeProto> nodes,
   return nodes;
 }
 
+struct NodeCounter {
+  const ModelProto& model;
+  std::map<std::pair<const FunctionProto*, int>, int64_t> known;  ///< By function and depth.
+
+  int64_t count(const std::vector<NodeProto>& nodes, int depth) {
+    if (depth > kMaxNesting) fail("functions and subgraphs are nested more than {} deep", kMaxNesting);
+    int64_t total = 0;
+    for (const NodeProto& node : nodes) {
+      ++total;
+      if (const FunctionProto* function = find_function(model, node)) {
+        const std::pair key(function, depth);
+        total += known.contains(key) ? known.at(key) : known[key] = count(function->nodes, depth + 1);
+      }
+      for (const auto& [name, attribute] : node.attributes)
+        total += attribute.graph ? count(attribute.graph->nodes, depth + 1) : 0;
+      if (total > kMaxNodes)
+        fail("with its functions written out, the model has more than {} nodes, which is the limit", kMaxNodes);
+    }
+    return total;
+  }
+};
+
 }  // namespace
 
 std::string label_of(const NodeProto& node) {
@@ -85,11 +107,12 @@ std::vector<const NodeProto*> in_order(const std::vector<NodeProto>& nodes) {
 }
 
 const FunctionProto* find_function(const ModelProto& model, const NodeProto& node) {
-  const auto found = std::ranges::find_if(model.functions, [&](const FunctionProto& f) {
-    return f.call.op == node.op && f.call.domain == node.domain && f.call.overload == node.overload;
-  });
-  return found == model.functions.end() ? nullptr : &*found;
+  if (model.functions.empty()) return nullptr;
+  const auto found = model.functions.find(node.callee());
+  return found == model.functions.end() ? nullptr : &found->second;
 }
+
+int64_t count_nodes(const ModelProto& model) { return NodeCounter{model}.count(model.graph.nodes, 0); }
 
 std::vector<NodeProto> instantiate(const FunctionProto& function, const NodeProto& caller) {
   std::map<std::string, AttributeProto> given = caller.attributes;

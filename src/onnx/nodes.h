@@ -16,6 +16,8 @@ std::vector<const NodeProto*> in_order(const std::vector<NodeProto>& nodes);
 
 /// The function of the model that the node calls, or null.
 const FunctionProto* find_function(const ModelProto& model, const NodeProto& node);
+/// With each call counted as the function's nodes too. Passing `kMaxNodes` or `kMaxNesting` is an `Error`.
+int64_t count_nodes(const ModelProto& model);
 /// The function's nodes, with the caller's attributes in place of the references to them.
 std::vector<NodeProto> instantiate(const FunctionProto& function, const NodeProto& caller);
 

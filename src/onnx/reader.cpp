@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <filesystem>
 #include <protozero/pbf_reader.hpp>
 
+#include "onnx/external_files.h"
 #include "support/error.h"
 #include "support/file.h"
 #include "support/text.h"
@@ -22,8 +22,6 @@ constexpr uint32_t number(uint32_t field) { return protozero::tag_and_type(field
 constexpr uint32_t nested(uint32_t field) { return protozero::tag_and_type(field, Wire::length_delimited); }
 constexpr uint32_t single(uint32_t field) { return protozero::tag_and_type(field, Wire::fixed32); }
 constexpr uint32_t twice(uint32_t field) { return protozero::tag_and_type(field, Wire::fixed64); }
-
-constexpr int kDeepestSubgraph = 64;
 
 template <class T, class Range>
 void append(std::vector<T>& items, const Range& range) {
@@ -45,6 +43,7 @@ void read_pair(pbf_reader in, std::map<std::string, std::string>& pairs) {
 
 void read_shape(pbf_reader in, std::vector<DimensionProto>& shape) {
   while (in.next(1, Wire::length_delimited)) {
+    if (shape.size() == kMaxRank) fail("a value has more than {} dimensions, which is the limit", kMaxRank);
     DimensionProto& dimension = shape.emplace_back();
     for (pbf_reader field = in.get_message(); field.next();) {
       switch (field.tag_and_type()) {
@@ -112,7 +111,7 @@ std::optional<int64_t> read_default_opset(pbf_reader in) {
 
 class Reader {
  public:
-  Reader(const Bytes& bytes, std::optional<std::string> folder) : folder_(std::move(folder)) { model_.bytes = bytes; }
+  Reader(const Bytes& bytes, std::optional<std::string> path) : path_(std::move(path)) { model_.bytes = bytes; }
 
   ModelProto read() {
     bool has_graph = false;
@@ -128,7 +127,11 @@ class Reader {
           has_opsets = true;
           break;
         case nested(14): read_pair(in.get_message(), model_.metadata); break;
-        case nested(25): model_.functions.push_back(read_function(in.get_message())); break;
+        case nested(25): {
+          FunctionProto function = read_function(in.get_message());
+          model_.functions.try_emplace(function.call.callee(), std::move(function));
+          break;
+        }
         case nested(2): model_.producer = in.get_string(); break;
         case nested(4): model_.domain = in.get_string(); break;
         case number(5): model_.version = in.get_int64(); break;
@@ -142,16 +145,29 @@ class Reader {
   }
 
  private:
+  /// A few bytes of the file can stand for hundreds in memory.
+  void count_entry() {
+    if (++entries_ > kMaxEntries)
+      fail("the model has more than {} attributes, tensors, inputs and outputs, which is the limit", kMaxEntries);
+  }
+
+  ValueProto read_declaration(pbf_reader in) {
+    count_entry();
+    return read_value(in);
+  }
+
+  static void add_operand(std::vector<std::string>& names, std::string name) {
+    if (std::ssize(names) == kMaxOperands)
+      fail("a node has more than {} inputs or outputs, which is the limit", kMaxOperands);
+    names.push_back(std::move(name));
+  }
+
   Bytes read_external(std::map<std::string, std::string> fields) {
     const std::string& location = fields["location"];
-    if (!folder_) fail("its data is in the file {}, so the model has to be given by its path", quote(location));
-    const std::filesystem::path relative = std::filesystem::path(location).lexically_normal();
-    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-      fail("its data is in {}, which is outside the model's folder", quote(location));
-    }
+    if (!path_) fail("its data is in the file {}, so the model has to be given by its path", quote(location));
     auto file = model_.external_files.find(location);
     if (file == model_.external_files.end())
-      file = model_.external_files.emplace(location, read_file(*folder_ / relative)).first;
+      file = model_.external_files.emplace(location, read_file(find_external_file(*path_, location))).first;
     const auto field = [&](const char* key, uint64_t otherwise) {
       const std::string& text = fields[key];
       if (text.empty() ||
@@ -170,6 +186,7 @@ class Reader {
   }
 
   TensorProto read_tensor(pbf_reader in) {
+    count_entry();
     TensorProto tensor;
     std::map<std::string, std::string> external;
     bool is_external = false;
@@ -204,6 +221,7 @@ class Reader {
   }
 
   SparseTensorProto read_sparse_tensor(pbf_reader in) {
+    count_entry();
     SparseTensorProto tensor;
     while (in.next()) {
       switch (in.tag_and_type()) {
@@ -218,6 +236,7 @@ class Reader {
   }
 
   void read_attribute(pbf_reader in, NodeProto& node) {
+    count_entry();
     std::string name;
     AttributeProto attribute;
     while (in.next()) {
@@ -251,11 +270,12 @@ class Reader {
   }
 
   NodeProto read_node(pbf_reader in) {
+    if (++nodes_ > kMaxNodes) fail("the model has more than {} nodes, which is the limit", kMaxNodes);
     NodeProto node;
     while (in.next()) {
       switch (in.tag_and_type()) {
-        case nested(1): node.inputs.push_back(in.get_string()); break;
-        case nested(2): node.outputs.push_back(in.get_string()); break;
+        case nested(1): add_operand(node.inputs, in.get_string()); break;
+        case nested(2): add_operand(node.outputs, in.get_string()); break;
         case nested(3): node.name = in.get_string(); break;
         case nested(4): node.op = in.get_string(); break;
         case nested(5): read_attribute(in.get_message(), node); break;
@@ -270,12 +290,13 @@ class Reader {
   }
 
   FunctionProto read_function(pbf_reader in) {
+    count_entry();
     FunctionProto function;
     while (in.next()) {
       switch (in.tag_and_type()) {
         case nested(1): function.call.op = in.get_string(); break;
-        case nested(4): function.call.inputs.push_back(in.get_string()); break;
-        case nested(5): function.call.outputs.push_back(in.get_string()); break;
+        case nested(4): add_operand(function.call.inputs, in.get_string()); break;
+        case nested(5): add_operand(function.call.outputs, in.get_string()); break;
         case nested(7): function.nodes.push_back(read_node(in.get_message())); break;
         case nested(9): function.opset = read_default_opset(in.get_message()).value_or(function.opset); break;
         case nested(10): function.call.domain = in.get_string(); break;
@@ -288,15 +309,15 @@ class Reader {
   }
 
   GraphProto read_graph(pbf_reader in) {
-    if (++depth_ > kDeepestSubgraph) fail("subgraphs are nested more than {} deep", kDeepestSubgraph);
+    if (++depth_ > kMaxNesting) fail("subgraphs are nested more than {} deep", kMaxNesting);
     GraphProto graph;
     while (in.next()) {
       switch (in.tag_and_type()) {
         case nested(1): graph.nodes.push_back(read_node(in.get_message())); break;
         case nested(2): graph.name = in.get_string(); break;
         case nested(5): graph.initializers.push_back(read_tensor(in.get_message())); break;
-        case nested(11): graph.inputs.push_back(read_value(in.get_message())); break;
-        case nested(12): graph.outputs.push_back(read_value(in.get_message())); break;
+        case nested(11): graph.inputs.push_back(read_declaration(in.get_message())); break;
+        case nested(12): graph.outputs.push_back(read_declaration(in.get_message())); break;
         case nested(15): graph.sparse_initializers.push_back(read_sparse_tensor(in.get_message())); break;
         default: in.skip();
       }
@@ -305,8 +326,10 @@ class Reader {
     return graph;
   }
 
-  std::optional<std::string> folder_;
+  std::optional<std::string> path_;
   ModelProto model_;
+  int64_t nodes_ = 0;
+  int64_t entries_ = 0;
   int depth_ = 0;
 };
 
@@ -329,12 +352,12 @@ const char* lookalike(std::string_view bytes) {
 
 }  // namespace
 
-ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& folder) {
+ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& path) {
   if (const char* what = lookalike(bytes.view())) fail("not an ONNX model: {}", what);
   // Every writer starts with the IR version, which tells a cut-off model from some other file.
   const bool starts_right = bytes.view().starts_with('\x08');
   try {
-    return Reader(bytes, folder).read();
+    return Reader(bytes, path).read();
   } catch (const protozero::end_of_buffer_exception&) {
     if (starts_right)
       fail("the ONNX model is truncated: the file ends, after {} bytes, in the middle of its data", bytes.size());

@@ -65,6 +65,9 @@ struct NodeProto {
   std::vector<std::string> outputs;
   std::map<std::string, AttributeProto> attributes;
   std::map<std::string, std::string> metadata;
+
+  /// What tells functions apart.
+  std::vector<std::string> callee() const { return {domain, op, overload}; }
 };
 
 struct GraphProto {
@@ -84,8 +87,8 @@ struct FunctionProto {
 
 struct ModelProto {
   GraphProto graph;
-  int64_t opset = 0;  ///< Of the default domain.
-  std::vector<FunctionProto> functions;
+  int64_t opset = 0;                                            ///< Of the default domain.
+  std::map<std::vector<std::string>, FunctionProto> functions;  ///< By `NodeProto::callee`.
   std::map<std::string, std::string> metadata;
   std::string producer;
   std::string domain;
@@ -95,9 +98,9 @@ struct ModelProto {
   std::map<std::string, Bytes> external_files;  ///< By the location that the model gives.
 };
 
-/// `folder` is where external data is looked for; a model given as bytes has none. If the bytes are something else
+/// External data is looked for beside `path`; a model given as bytes has none. If the bytes are something else
 /// that people mistake for a model, the error says what.
-ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& folder);
+ModelProto read_model(const Bytes& bytes, const std::optional<std::string>& path);
 
 /// An unsupported element type is an `Error`.
 DType dtype_of(int64_t type);

@@ -68,6 +68,9 @@ Tensor to_tensor(const TensorProto& proto) {
 Tensor to_tensor(const SparseTensorProto& proto) {
   const Tensor values = to_tensor(proto.values);
   return at_place("sparse tensor " + quote(proto.values.name), [&] {
+    if (element_count(proto.shape) * size_of(values.dtype) > kMaxExpandedBytes)
+      fail("with its zeros, the shape {} takes more than {} bytes, which is the limit", str(proto.shape),
+           kMaxExpandedBytes);
     Tensor dense = Tensor::allocate(values.dtype, proto.shape);
     std::fill_n(dense.bytes.data(), dense.bytes.size(), 0);
     if (values.count() == 0) return dense;

@@ -36,7 +36,8 @@ struct Table {
   void* (*output)(Context*, int64_t number, const int64_t* shape);
   /// Records an error. Each "{}" in `message` stands for one of `values`.
   void (*fail)(Context*, const char* message, const int64_t* values);
-  /// Follows each kernel, with the work that it did. Profiles and timeouts hang on it.
+  /// Follows each kernel, with the work that it did, and each iteration of a loop, with -1 for `kernel`. Profiles,
+  /// timeouts and interrupts hang on it.
   Status (*checkpoint)(Context*, int64_t kernel, int64_t flops, int64_t bytes);
   /// The address of the signature's external with this number, which is a C function.
   void* (*function)(Context*, int64_t number);

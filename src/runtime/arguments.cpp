@@ -41,11 +41,14 @@ size_t index_of(const std::vector<TensorInfo>& tensors, std::string_view name, s
   return found - tensors.begin();
 }
 
+void check_input_count(const Signature& signature, size_t count) {
+  if (count == signature.inputs.size()) return;
+  fail("the model takes {} input{} ({}), but got {}", signature.inputs.size(), signature.inputs.size() == 1 ? "" : "s",
+       names_of(signature.inputs), count);
+}
+
 void check_inputs(const Signature& signature, std::span<const TensorView> inputs) {
-  if (inputs.size() != signature.inputs.size()) {
-    fail("the model takes {} input{} ({}), but got {}", signature.inputs.size(),
-         signature.inputs.size() == 1 ? "" : "s", names_of(signature.inputs), inputs.size());
-  }
+  check_input_count(signature, inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const TensorInfo& expected = signature.inputs[i];
     const TensorView& given = inputs[i];

@@ -3,13 +3,15 @@
 #include <optional>
 #include <span>
 
-#include "runtime/image.h"
+#include "runtime/signature.h"
 #include "support/tensor.h"
 
 namespace treadle {
 
 /// The position of `name` among `tensors`. If it is absent, the error lists the names; `role` is "input" or "output".
 size_t index_of(const std::vector<TensorInfo>& tensors, std::string_view name, std::string_view role);
+
+void check_input_count(const Signature& signature, size_t count);
 
 /// Checks the count, dtypes and shapes of a call's inputs, and that each named dimension has one size.
 void check_inputs(const Signature& signature, std::span<const TensorView> inputs);

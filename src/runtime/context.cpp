@@ -12,6 +12,7 @@ namespace {
 /// A thread's scratch memory. Each level keeps its block, so a warm thread allocates nothing.
 struct ScratchStack {
   std::vector<Bytes> levels;
+  std::vector<int64_t> totals;  ///< The bytes in use up to each level.
   size_t depth = 0;
 };
 
@@ -39,27 +40,39 @@ void* block_at(std::vector<Bytes>& blocks, size_t index, int64_t size) {
   return blocks[index].data();
 }
 
+void check_memory(int64_t held, int64_t more, int64_t limit) {
+  if (more >= 0 && more <= limit - held) return;
+  fail("out of memory: the call needs at least {} bytes, but its limit is {}", static_cast<uint64_t>(held) + more,
+       limit);
+}
+
+/// From a clock that is cheap to read.
+int64_t coarse_milliseconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return (now.tv_sec * 1000) + (now.tv_nsec / 1'000'000);
+}
+
+constexpr int64_t kPollMilliseconds = 100;
+
 }  // namespace
 
 /// The functions of `abi::Table`. No exception may pass through generated code.
 struct Services {
   static Context& self(abi::Context* context) { return *static_cast<Context*>(context); }
 
-  static void record(abi::Context* context, const std::string& message) {
-    record(context, std::make_exception_ptr(Error(message)));
-  }
-
   static void record(abi::Context* context, const std::exception_ptr& error) {
     const std::scoped_lock lock(self(context).error_mutex_);
     if (!self(context).error_) self(context).error_ = error;
   }
 
-  template <class Allocate>
-  static void* guarded(abi::Context* context, Allocate allocate) {
+  /// Returns what `work` does, or null if it throws.
+  template <class Work>
+  static void* guarded(abi::Context* context, Work work) {
     try {
-      return allocate();
-    } catch (const std::exception& error) {
-      record(context, error.what());
+      return work();
+    } catch (...) {
+      record(context, std::current_exception());
       return nullptr;
     }
   }
@@ -84,7 +97,13 @@ struct Services {
 
   static void* scratch(abi::Context* context, int64_t bytes) {
     ScratchStack& stack = scratch_stack();
-    return guarded(context, [&] { return block_at(stack.levels, stack.depth++, bytes); });
+    return guarded(context, [&] {
+      const int64_t below = stack.depth == 0 ? 0 : stack.totals[stack.depth - 1];
+      check_memory(self(context).claimed_ + below, bytes, self(context).call_->memory_limit);
+      if (stack.totals.size() <= stack.depth) stack.totals.resize(stack.depth + 1);
+      stack.totals[stack.depth] = below + bytes;
+      return block_at(stack.levels, stack.depth++, bytes);
+    });
   }
 
   static void release(abi::Context* /*context*/, void* block) {
@@ -93,12 +112,23 @@ struct Services {
     }
   }
 
+  static void claim_segment(Context& c, int64_t number, int64_t bytes) {
+    if (std::ssize(c.claims_) <= number) c.claims_.resize(number + 1);
+    if (bytes <= c.claims_[number]) return;
+    c.claim(bytes - c.claims_[number]);
+    c.claims_[number] = bytes;
+  }
+
   static void* segment(abi::Context* context, int64_t number, int64_t bytes) {
-    return guarded(context, [&] { return block_at(self(context).segments_, number, bytes); });
+    return guarded(context, [&] {
+      claim_segment(self(context), number, bytes);
+      return block_at(self(context).segments_, number, bytes);
+    });
   }
 
   static void* grow(abi::Context* context, int64_t number, int64_t bytes) {
     return guarded(context, [&] {
+      claim_segment(self(context), number, bytes);
       std::vector<Bytes>& segments = self(context).segments_;
       const Bytes old = number < std::ssize(segments) ? segments[number] : Bytes();
       if (old.data() && bytes <= old.size()) return static_cast<void*>(old.data());
@@ -113,24 +143,33 @@ struct Services {
   }
 
   static void fail(abi::Context* context, const char* message, const int64_t* values) {
-    record(context, fill_message(message, values));
+    guarded(context, [&]() -> void* { throw Error(fill_message(message, values)); });
   }
 
-  static abi::Status checkpoint(abi::Context* context, int64_t kernel, int64_t flops, int64_t bytes) {
+  static void pass_checkpoint(Context& c, int64_t kernel, int64_t flops, int64_t bytes) {
     using Seconds = std::chrono::duration<double>;
-    Context& c = self(context);
     const Call& call = *c.call_;
-    if (!call.profile && !call.timeout) return 0;
+    if (const int64_t now = call.poll ? coarse_milliseconds() : 0; now > c.next_poll_) {
+      // The first checkpoint only starts the clock.
+      if (std::exchange(c.next_poll_, now + kPollMilliseconds) != 0) call.poll();
+    }
+    if (!call.profile && !call.timeout) return;
     const auto now = Context::Clock::now();
-    if (call.profile) {
-      KernelProfile& entry = (*call.profile)[kernel];
+    if (call.profile && kernel >= 0) {
+      KernelProfile& entry = call.profile->at(kernel);
       entry = {entry.calls + 1, entry.seconds + Seconds(now - c.last_checkpoint_).count(), entry.flops + flops,
                entry.bytes + bytes};
       c.last_checkpoint_ = now;
     }
-    if (!call.timeout || Seconds(now - c.start_).count() <= *call.timeout) return 0;
-    record(context, fmt::format("the call took longer than its timeout of {} s", *call.timeout));
-    return 1;
+    if (call.timeout && Seconds(now - c.start_).count() > *call.timeout)
+      treadle::fail("the call took longer than its timeout of {} s", *call.timeout);
+  }
+
+  static abi::Status checkpoint(abi::Context* context, int64_t kernel, int64_t flops, int64_t bytes) {
+    return guarded(context, [&] {
+             pass_checkpoint(self(context), kernel, flops, bytes);
+             return context;
+           }) == nullptr;
   }
 
   static void* function(abi::Context* context, int64_t number) {
@@ -138,13 +177,10 @@ struct Services {
   }
 
   static abi::Status callback(abi::Context* context, int64_t number, const int64_t* words, void* result) {
-    try {
-      self(context).call_->externals->call_back(number, words, result);
-      return 0;
-    } catch (...) {
-      record(context, std::current_exception());
-      return 1;
-    }
+    return guarded(context, [&] {
+             self(context).call_->externals->call_back(number, words, result);
+             return context;
+           }) == nullptr;
   }
 
   static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,  segment, output,
@@ -156,10 +192,21 @@ Context::Context(std::shared_ptr<ThreadPool> pool) : abi::Context{&Services::kTa
 void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
                   const Call& call) {
   call_ = &call;
+  claimed_ = next_poll_ = 0;
+  claims_.clear();
   if (call.profile || call.timeout) start_ = last_checkpoint_ = Clock::now();
   const abi::Status status = with_scratch([&] { return entry(this, inputs, dims, weights); });
   call_ = nullptr;
   if (status != 0) std::rethrow_exception(std::exchange(error_, nullptr));
+  // Calls of other shapes may each have left another segment large.
+  int64_t held = 0;
+  for (const Bytes& segment : segments_) held += segment.size();
+  if (held > call.memory_limit) segments_.clear();
+}
+
+void Context::claim(int64_t bytes) {
+  check_memory(claimed_, bytes, call_->memory_limit);
+  claimed_ += bytes;
 }
 
 }  // namespace treadle

@@ -28,6 +28,8 @@ struct Call {
   std::vector<KernelProfile>* profile = nullptr;  ///< If set, has an entry per kernel to add to.
   std::optional<double> timeout;                  ///< In seconds.
   const Externals* externals = nullptr;
+  int64_t memory_limit = INT64_MAX;  ///< On the arena, what `Context::claim` adds, and each thread's scratch.
+  void (*poll)() = nullptr;          ///< Called now and then on the calling thread. It ends the call by throwing.
 };
 
 /// Everything that generated code needs from the runtime. It serves one call at a time, and keeps its arena between
@@ -40,12 +42,18 @@ class Context : abi::Context {
   void run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
            const Call& call = {});
 
+  /// Counts memory toward the limit of the call that is running, and raises an `Error` if that is passed.
+  void claim(int64_t bytes);
+
  private:
   friend struct Services;
   using Clock = std::chrono::steady_clock;
 
   std::shared_ptr<ThreadPool> pool_;
   std::vector<Bytes> segments_;
+  std::vector<int64_t> claims_;  ///< The most that this call has asked of each segment.
+  int64_t claimed_ = 0;
+  int64_t next_poll_ = 0;
   const Call* call_ = nullptr;
   Clock::time_point start_;
   Clock::time_point last_checkpoint_;

@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "runtime/image.h"
+#include "runtime/signature.h"
 #include "support/tensor.h"
 
 namespace treadle {

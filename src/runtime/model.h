@@ -15,18 +15,25 @@ struct RunOptions {
   std::vector<std::optional<TensorView>> out;
   std::optional<double> timeout;                  ///< In seconds; checked between kernels.
   std::vector<KernelProfile>* profile = nullptr;  ///< Receives an entry per kernel of the signature.
+  void (*poll)() = nullptr;                       ///< See `Call::poll`.
+};
+
+/// What each call of a model may use. The defaults are all that the process may.
+struct Resources {
+  std::optional<int64_t> threads;
+  std::optional<int64_t> memory_limit;  ///< In bytes, for the outputs and all that lies between them and the inputs.
 };
 
 /// A loaded model. Any number of threads may run it at once.
 class Model {
  public:
-  /// With no thread count, it uses every CPU that it may. A model for another kind of CPU loads, but refuses to run.
+  /// A model for another kind of CPU can be inspected and saved, but refuses to run.
   /// `callbacks` has an entry for each external of the signature, which is null for a C function.
-  explicit Model(Image image, std::optional<int64_t> threads = {}, std::vector<Callback> callbacks = {});
+  explicit Model(Image image, const Resources& resources = {}, std::vector<Callback> callbacks = {});
 
   const Image& image() const { return image_; }
   const Signature& signature() const { return image_.signature; }
-  int threads() const { return pool_->threads(); }
+  int threads() const { return threads_; }
 
   /// Raises an `Error` if this machine cannot run the model.
   void require_runnable() const;
@@ -38,16 +45,17 @@ class Model {
   std::unique_ptr<Context> borrow_context() const;
 
   Image image_;
-  std::string obstacle_;  ///< What keeps this CPU from running the code, if anything.
+  int threads_;
+  int64_t memory_limit_;
   std::unique_ptr<Library> library_;
   std::unique_ptr<Externals> externals_;
-  std::shared_ptr<ThreadPool> pool_;
   std::shared_ptr<Recycler> recycler_;
-  mutable std::mutex mutex_;
+  // Under `fork_safe_mutex`.
+  mutable std::shared_ptr<ThreadPool> pool_;
   mutable std::vector<std::unique_ptr<Context>> idle_contexts_;
 };
 
-/// Opens and checks a .tdl file. Errors name the path.
-Image load_image(const std::string& path);
+/// Opens and checks a .tdl file, which this CPU must be able to run. Errors name the path.
+Image load_image(const std::string& path, Checks checks = Checks::All);
 
 }  // namespace treadle

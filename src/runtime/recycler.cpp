@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/forks.h"
+
 namespace treadle {
 
 Bytes Recycler::allocate(int64_t size) {
@@ -9,7 +11,7 @@ Bytes Recycler::allocate(int64_t size) {
   if (size < kSmall) return Bytes::allocate(size);
   Bytes block;
   {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(fork_safe_mutex(this));
     const auto fits =
         std::ranges::find_if(idle_, [&](const Bytes& b) { return b.size() >= size && b.size() / 2 <= size; });
     if (fits != idle_.end()) {
@@ -25,7 +27,8 @@ Bytes Recycler::allocate(int64_t size) {
 }
 
 void Recycler::take_back(Bytes block) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(fork_safe_mutex(this));
+  // There is room, so this cannot throw.
   idle_.insert(idle_.begin(), std::move(block));
   if (idle_.size() > capacity_) idle_.pop_back();
 }

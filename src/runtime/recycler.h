@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "support/bytes.h"
@@ -13,7 +12,7 @@ namespace treadle {
 class Recycler : public std::enable_shared_from_this<Recycler> {
  public:
   /// Keeps at most `capacity` idle buffers.
-  explicit Recycler(size_t capacity) : capacity_(capacity) {}
+  explicit Recycler(size_t capacity) : capacity_(capacity) { idle_.reserve(capacity + 1); }
 
   Bytes allocate(int64_t size);
 
@@ -21,7 +20,6 @@ class Recycler : public std::enable_shared_from_this<Recycler> {
   void take_back(Bytes block);
 
   size_t capacity_;
-  std::mutex mutex_;
   std::vector<Bytes> idle_;
 };
 

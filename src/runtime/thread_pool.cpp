@@ -11,6 +11,7 @@
 #include <mutex>
 #include <system_error>
 
+#include "runtime/forks.h"
 #include "support/error.h"
 
 namespace treadle {
@@ -42,7 +43,7 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads)
-    : shares_(threads), workers_(std::make_unique<std::vector<std::thread>>()), owner_(getpid()) {
+    : shares_(threads), workers_(std::make_unique<std::vector<std::thread>>()), forks_(fork_count()) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
   } catch (const std::system_error& error) {
@@ -52,13 +53,15 @@ ThreadPool::ThreadPool(int threads)
 }
 
 ThreadPool::~ThreadPool() {
-  if (getpid() == owner_) {
+  if (has_workers()) {
     stop();
   } else {
     // The workers do not exist in a forked child, so they can be neither joined nor destroyed.
     [[maybe_unused]] const auto* abandoned = workers_.release();
   }
 }
+
+bool ThreadPool::has_workers() const { return forks_ == fork_count(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
@@ -68,18 +71,17 @@ void ThreadPool::stop() {
 }
 
 std::shared_ptr<ThreadPool> ThreadPool::shared(int threads) {
-  static std::mutex mutex;
   static std::map<int, std::weak_ptr<ThreadPool>> pools;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(fork_safe_mutex(&pools));
   std::shared_ptr<ThreadPool> pool = pools[threads].lock();
-  if (!pool || pool->owner_ != getpid()) pools[threads] = pool = std::make_shared<ThreadPool>(threads);
+  if (!pool || !pool->has_workers()) pools[threads] = pool = std::make_shared<ThreadPool>(threads);
   return pool;
 }
 
 bool ThreadPool::run(Body body, void* state, int64_t count, int64_t grain) {
   if (count <= 0) return true;
   grain = std::max<int64_t>(grain, 1);
-  if (threads() == 1 || count < 2 * grain || busy_.exchange(true, std::memory_order_acquire)) {
+  if (threads() == 1 || count < 2 * grain || !has_workers() || busy_.exchange(true, std::memory_order_acquire)) {
     return body(state, 0, count);
   }
   body_ = body;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -30,6 +28,9 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
+  /// False in a forked child.
+  bool has_workers() const;
+
   /// Returns whether every piece succeeded. While the pool is busy with another loop, the caller runs this one alone.
   bool run(Body body, void* state, int64_t count, int64_t grain);
 
@@ -46,7 +47,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::unique_ptr<std::vector<std::thread>> workers_;
-  pid_t owner_;
+  uint32_t forks_;
   std::atomic<bool> busy_ = false;
 
   /// Odd while a loop is open. A worker may read the loop's fields only while it is counted in `inside_`.

@@ -5,13 +5,12 @@
 #include <string>
 #include <string_view>
 
+#include "support/limits.h"
+
 namespace treadle {
 
 /// Every buffer that Treadle allocates starts on a cache line.
 constexpr int64_t kAlignment = 64;
-
-/// No dimension, and no tensor's count of elements, may exceed this. It keeps index arithmetic from overflowing.
-constexpr int64_t kMaxSize = int64_t{1} << 47;
 
 constexpr int64_t ceil_divide(int64_t n, int64_t step) { return (n + step - 1) / step; }
 constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_divide(n, step) * step; }

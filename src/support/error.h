@@ -23,6 +23,12 @@ template <class... Args>
   throw Error("internal error (please report it): " + fmt::format(text, std::forward<Args>(args)...));
 }
 
+/// What to tell a user about any exception, those of the standard library included.
+inline const char* message_of(const std::exception& error) {
+  const bool is_memory = dynamic_cast<const std::bad_alloc*>(&error) || dynamic_cast<const std::length_error*>(&error);
+  return is_memory ? "out of memory" : error.what();
+}
+
 /// Runs `work`, and puts `place` in front of any error that it raises.
 template <class Work>
 decltype(auto) at_place(const std::string& place, Work&& work) {

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <random>
+#include <cstdlib>
 #include <system_error>
 
 #include "support/error.h"
@@ -47,6 +47,12 @@ std::string environment(const char* name) {
   return value ? value : "";
 }
 
+std::string real_path(const std::string& path) {
+  const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path.c_str(), nullptr), std::free);
+  if (!resolved) fail("{}: cannot open the file: {}", path, system_error());
+  return resolved.get();
+}
+
 Bytes read_file(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
@@ -75,20 +81,37 @@ bool write_all(int descriptor, std::string_view bytes) {
 }
 
 void write_file(const std::string& path, std::initializer_list<std::string_view> parts, Durability durability) {
+  struct stat old{};
+  const bool exists = stat(path.c_str(), &old) == 0;
+  const auto write_parts = [&](const Descriptor& file) {
+    return file.get() >= 0 && std::ranges::all_of(parts, [&](auto part) { return write_all(file.get(), part); });
+  };
   // A device or a pipe is written to, not replaced.
-  struct stat status{};
-  const bool special = stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode);
-  const std::string draft =
-      special ? path : fmt::format("{}.{:08x}.partial", path.substr(0, path.rfind('/') + 1), std::random_device()());
-  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CLOEXEC | (special ? 0 : O_CREAT | O_EXCL), 0666));
-  if (file.get() >= 0 && std::ranges::all_of(parts, [&](auto part) { return write_all(file.get(), part); }) &&
-      (special ||
-       ((durability == Durability::Cached || fsync(file.get()) == 0) && rename(draft.c_str(), path.c_str()) == 0))) {
-    return;
+  if (exists && !S_ISREG(old.st_mode)) {
+    if (write_parts(Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC)))) return;
+    fail("{}: cannot write the file: {}", path, system_error());
   }
-  const std::string cause = system_error();
-  if (!special && file.get() >= 0) unlink(draft.c_str());
-  fail("{}: cannot write the file: {}", path, cause);
+
+  const std::string target = exists ? real_path(path) : path;
+  const std::string folder = target.substr(0, target.rfind('/') + 1);
+  const std::string draft = fmt::format("{}.{:016x}{}", folder, random_bits(), kDraftSuffix);
+  const auto fill = [&](const Descriptor& file) {
+    if (exists && file.get() >= 0) fchmod(file.get(), old.st_mode & 0777);
+    return write_parts(file) && (durability == Durability::Cached || fsync(file.get()) == 0);
+  };
+  // A file with no name vanishes if the process is killed. Where the system has none, the draft has a name throughout.
+  const Descriptor nameless(open((folder + ".").c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  const std::string handle = fmt::format("/proc/self/fd/{}", nameless.get());
+  const bool is_drafted = (nameless.get() < 0 || fill(nameless)) &&
+                          (linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, draft.c_str(), AT_SYMLINK_FOLLOW) == 0 ||
+                           fill(Descriptor(open(draft.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666))));
+  if (!is_drafted || rename(draft.c_str(), target.c_str()) != 0) {
+    const std::string cause = system_error();
+    unlink(draft.c_str());
+    fail("{}: cannot write the file: {}", path, cause);
+  }
+  if (durability == Durability::Cached) return;
+  if (const Descriptor list(open((folder + ".").c_str(), O_RDONLY | O_CLOEXEC)); list.get() >= 0) fsync(list.get());
 }
 
 }  // namespace treadle

@@ -10,13 +10,20 @@ namespace treadle {
 /// The contents of a file: mapped read-only, or read if it is a pipe. Errors name the path.
 Bytes read_file(const std::string& path);
 
+/// The absolute path with every link followed. A missing file is an `Error`.
+std::string real_path(const std::string& path);
+
 /// Tells the system that the pages under `bytes` need not stay resident. Their contents are unaffected.
 void release_file_pages(const Bytes& bytes);
 
 /// Whether a write waits until the data is on the disk.
 enum class Durability : uint8_t { OnDisk, Cached };
 
-/// Writes a whole file or, on any failure, leaves what was at `path` untouched.
+/// How the name of a file that is still being written ends.
+constexpr std::string_view kDraftSuffix = ".treadle-partial";
+
+/// Writes a whole file or, on any failure, leaves what was at `path` untouched. A link at `path` stays, and so do the
+/// old file's permissions.
 void write_file(const std::string& path, std::initializer_list<std::string_view> parts,
                 Durability durability = Durability::OnDisk);
 

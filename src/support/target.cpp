@@ -1,10 +1,10 @@
 #include "support/target.h"
 
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
-#include <map>
 #include <vector>
 
 #include "support/error.h"
@@ -22,13 +22,16 @@ std::vector<Target> named_targets() {
 
 struct Extension {
   std::string_view name;
+  std::string_view feature;  ///< LLVM's name.
   std::string_view target;
   bool Target::* gives;
 };
 
-constexpr Extension kExtensions[] = {{"avx512vnni", "x86-64-v4", &Target::has_byte_dots},
-                                     {"avx512bf16", "x86-64-v4", &Target::has_bfloat16_dots},
-                                     {"avxvnni", "x86-64-v3", &Target::has_byte_dots}};
+constexpr Extension kExtensions[] = {{"avx512vnni", "avx512vnni", "x86-64-v4", &Target::has_byte_dots},
+                                     {"avx512bf16", "avx512bf16", "x86-64-v4", &Target::has_bfloat16_dots},
+                                     {"avxvnni", "avxvnni", "x86-64-v3", &Target::has_byte_dots},
+                                     {"dotprod", "dotprod", "aarch64-linux", &Target::has_signed_byte_dots},
+                                     {"fp16", "fullfp16", "aarch64-linux", &Target::has_half_arithmetic}};
 
 void extend(Target& target, std::string_view name) {
   if (name == "_wide") {
@@ -42,7 +45,7 @@ void extend(Target& target, std::string_view name) {
       fail("{} has no extension {}; the extensions are {}", target.name, quote(name),
            join(kExtensions, [](const Extension& e) { return fmt::format("{}+{}", e.target, e.name); }));
     }
-    target.extensions.emplace(name);
+    target.extensions.emplace(found->feature);
     target.*found->gives = true;
   }
 }
@@ -54,7 +57,7 @@ Target detect_target() {
     target.l1_bytes = std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), target.l1_bytes);
 
     for (const Extension& extension : kExtensions) {
-      if (extension.target == target.name && host_has_feature(std::string(extension.name)))
+      if (extension.target == target.name && host_has_feature(std::string(extension.feature)))
         extend(target, extension.name);
     }
     return target;
@@ -78,12 +81,18 @@ bool host_can_run(std::string_view name) {
 }
 
 bool host_has_feature(std::string feature) {
-  static const std::map<std::string, std::string> kLinuxNames = {
-      {"sse3", "pni"},  {"bmi", "bmi1"},        {"lzcnt", "abm"},       {"pclmul", "pclmulqdq"},
-      {"sha", "shani"}, {"dotprod", "asimddp"}, {"fullfp16", "asimdhp"}};
+#ifdef __aarch64__
+  if (feature == "dotprod") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (feature == "fullfp16") return getauxval(AT_HWCAP) & HWCAP_ASIMDHP;
+  if (feature == "neon") return true;
+#endif
+  constexpr std::pair<std::string_view, std::string_view> kLinuxNames[] = {
+      {"sse3", "pni"}, {"bmi", "bmi1"}, {"lzcnt", "abm"}, {"pclmul", "pclmulqdq"}, {"sha", "shani"}};
   const auto is_separator = [](char c) { return c == '_' || c == '-' || c == '.'; };
   std::erase_if(feature, is_separator);
-  if (kLinuxNames.contains(feature)) feature = kLinuxNames.at(feature);
+  for (const auto& [llvm_name, linux_name] : kLinuxNames) {
+    if (feature == llvm_name) feature = linux_name;
+  }
   std::ifstream info("/proc/cpuinfo");
   for (std::string line; std::getline(info, line);) {
     std::erase_if(line, is_separator);

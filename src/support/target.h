@@ -20,6 +20,8 @@ struct Target {
   std::set<std::string> extensions;
   bool has_byte_dots = false;
   bool has_bfloat16_dots = false;
+  bool has_signed_byte_dots = false;
+  bool has_half_arithmetic = false;
 
   /// Lanes of a vector of 32-bit elements.
   int lanes() const { return vector_bytes / 4; }

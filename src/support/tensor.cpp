@@ -50,6 +50,7 @@ void copy(const TensorView& view, const Tensor& tensor, bool to_view) {
 }  // namespace
 
 int64_t element_count(std::span<const int64_t> shape) {
+  check_rank(shape.size());
   int64_t count = 1;
   for (int64_t size : shape) {
     if (size < 0) fail("shape {} has a negative dimension", str(shape));

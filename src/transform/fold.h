@@ -38,6 +38,9 @@ Graph quantize_weights(Graph graph);
 Graph merge_projections(Graph graph);
 
 /// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
-Graph fold_constants(Graph graph, const Evaluator& evaluate);
+/// All the results together take at most `budget` bytes.
+Graph fold_constants(Graph graph, int64_t budget, const Evaluator& evaluate);
+/// Ample for unpacking a model's weights, but a bound on a chain of nodes that each double their input.
+int64_t folding_budget(const Graph& graph);
 
 }  // namespace treadle

@@ -8,6 +8,8 @@ namespace {
 
 class Folder {
  public:
+  explicit Folder(int64_t budget) : budget_(budget) {}
+
   Graph fold(Graph graph, bool may_be_skipped) {
     std::vector<Node> kept;
     for (Node& node : graph.nodes) {
@@ -43,6 +45,14 @@ class Folder {
     });
   }
 
+  bool can_afford(const Node& node) {
+    int64_t cost = 0;
+    for (const Value& output : node.outputs) cost += *as_int(product(output.shape())) * size_of(output.dtype());
+    if (cost > budget_) return false;
+    budget_ -= cost;
+    return true;
+  }
+
   /// A node that can fail is left alone in a subgraph, which may never run.
   bool add_job(Node& node, bool may_be_skipped) {
     if ((!node.as<Compute>() && !node.as<Loops>()) || has_effects(node) || !is_worth_folding(node)) return false;
@@ -54,7 +64,7 @@ class Folder {
     Job job{default_schedule(staged, host_), {}};
     bool can_fail = false;
     visit_exprs(job.kernel.body, [&](const Expr& e) { can_fail |= e->has_check; });
-    if (!job.kernel.scalars.empty() || (can_fail && may_be_skipped)) return false;
+    if (!job.kernel.scalars.empty() || (can_fail && may_be_skipped) || !can_afford(node)) return false;
 
     for (const Value& input : node.inputs) job.memory.push_back(operands_.emplace_back(input.constant)->bytes.data());
     for (const Value& output : node.outputs) {
@@ -66,15 +76,27 @@ class Folder {
   }
 
   Target host_ = find_target("native");
+  int64_t budget_;
   std::vector<Job> jobs_;
   std::vector<std::shared_ptr<const Tensor>> operands_;  ///< Kept alive until the jobs have run.
   std::unordered_map<Buffer, std::shared_ptr<const Tensor>> results_;
 };
 
+int64_t constant_bytes_read(const Graph& graph) {
+  int64_t bytes = 0;
+  for (const Node& node : graph.nodes) {
+    for (const Value& input : node.inputs) bytes += input.constant ? input.constant->bytes.size() : 0;
+    for (const auto& inner : subgraphs(node)) bytes += constant_bytes_read(*inner);
+  }
+  return bytes;
+}
+
 }  // namespace
 
-Graph fold_constants(Graph graph, const Evaluator& evaluate) {
-  Folder folder;
+int64_t folding_budget(const Graph& graph) { return (int64_t{64} << 20) + (64 * constant_bytes_read(graph)); }
+
+Graph fold_constants(Graph graph, int64_t budget, const Evaluator& evaluate) {
+  Folder folder(budget);
   graph = folder.fold(std::move(graph), false);
   evaluate(folder.jobs());
   return graph;

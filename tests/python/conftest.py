@@ -1,5 +1,6 @@
 import os
 
+import deployed
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -8,6 +9,21 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TREADLE_CACHE_MB"] = "0"
 
 
-@pytest.fixture(params=["native", "x86-64-v3"] if os.uname().machine == "x86_64" else ["native"])
-def target(request):
+LOCAL_TARGETS = ["native", "x86-64-v3"] if deployed.IS_X86 else ["native"]
+
+
+@pytest.fixture(params=LOCAL_TARGETS)
+def local_target(request):
+    """For what is too large to emulate."""
+    return request.param
+
+
+@pytest.fixture
+def emulation(monkeypatch):
+    """Makes models for AArch64 run under QEMU."""
+    monkeypatch.setattr("treadle._runtime.Model", deployed.model_for_any_cpu)
+
+
+@pytest.fixture(params=LOCAL_TARGETS + [deployed.ARM] * deployed.IS_X86)
+def target(request, emulation):
     return request.param

@@ -1,3 +1,11 @@
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
 import pytest
 import treadle as td
 
@@ -60,3 +68,58 @@ def test_the_size_is_bounded_and_other_files_stay(folder, monkeypatch):
         td.compile(adder(normal(100_000) + i))
     assert len(list(folder.iterdir())) == 3
     assert (folder / "mine.tdl").exists()
+
+
+def compile_in_another_process(path, limit=resource.RLIM_INFINITY, on_limit="SIG_IGN"):
+    """`limit` is on the size of files."""
+    program = f"""
+import resource, signal, treadle
+signal.signal(signal.SIGXFSZ, signal.{on_limit})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+for size in range(1, 9):
+    assert treadle.compile({str(path)!r}, dims={{"n": size}})([size] * size).sum() == size * (size + 1) * 50_000
+"""
+    return subprocess.Popen([sys.executable, "-c", program])
+
+
+@pytest.fixture
+def wide_adder(tmp_path):
+    onnx.save(adder(np.ones((50_000, 1), "f4")), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def test_processes_share_a_cache_that_is_too_small_for_them(folder, wide_adder, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_MB", "1")
+    assert [process.wait() for process in [compile_in_another_process(wide_adder) for _ in range(4)]] == [0] * 4
+    assert 0 < sum(entry.stat().st_size for entry in folder.iterdir()) <= 1 << 20
+    assert all(td.load(entry).inputs for entry in folder.iterdir())
+
+
+def test_a_full_disk_or_a_kill_leaves_no_entry(folder, wide_adder):
+    assert compile_in_another_process(wide_adder, 100_000).wait() == 0
+    assert compile_in_another_process(wide_adder, 100_000, "SIG_DFL").wait() == -signal.SIGXFSZ
+    assert not list(folder.glob("*.tdl"))
+
+
+def test_old_drafts_are_cleared_away(folder):
+    folder.mkdir()
+    for name, age in (("old", 7200), ("new", 0)):
+        (folder / f".{name}.treadle-partial").touch()
+        os.utime(folder / f".{name}.treadle-partial", (0, time.time() - age))
+    td.compile(adder(f32([1])))
+    assert [path.name for path in folder.glob(".*")] == [".new.treadle-partial"]
+
+
+def test_a_read_only_cache_is_read_and_costs_only_time(folder):
+    td.compile(adder(f32([1])))
+    (entry,) = folder.iterdir()
+    td.compile(td.from_onnx(adder(f32([5])))).save(entry)
+    folder.chmod(0o555)
+    # Root ignores permissions, unless it gives up its capabilities.
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    program = "import sys, treadle; print(treadle.compile(sys.stdin.buffer.read())([0])[0])"
+    for weight, expected in ((1, b"5.0\n"), (2, b"2.0\n")):
+        source = adder(f32([weight])).SerializeToString()
+        assert subprocess.check_output([*powerless, sys.executable, "-c", program], input=source) == expected
+    assert list(folder.iterdir()) == [entry]

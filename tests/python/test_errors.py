@@ -1,8 +1,7 @@
 """Bad input gets a `td.Error` that names the cause and the place."""
 
+import os
 import pickle
-import resource
-import signal
 
 import numpy as np
 import pytest
@@ -202,40 +201,22 @@ def test_bad_options(options, message):
         td.compile(SOURCE, **options)
 
 
-def test_damaged_compiled_models(model, tmp_path):
-    path = tmp_path / "model.tdl"
-    model.save(path)
-    data = path.read_bytes()
+def test_external_data_behind_links(tmp_path):
+    """Laid out as Hugging Face's cache is."""
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    source = onnx.ModelProto.FromString(SOURCE.SerializeToString())
+    onnx.save(source, blobs / "1a", save_as_external_data=True, location="weights")
+    (blobs / "weights").rename(blobs / "2b")
+    (snapshot / "model.onnx").symlink_to("../../blobs/1a")
+    (snapshot / "weights").symlink_to("../../blobs/2b")
+    assert_equal(td.compile(snapshot / "model.onnx")(X), td.compile(SOURCE)(X))
 
-    def flipped(position):
-        return data[:position] + bytes([data[position] ^ 0x40]) + data[position + 1 :]
-
-    cases = [
-        (data[:20], "truncated"),
-        (data[:-1], "truncated"),
-        (flipped(8), "newer Treadle"),
-        (flipped(900), "damaged"),
-    ]
-    for contents, message in [
-        *cases,
-        (flipped(len(data) - 9), "weights"),
-        (SOURCE.SerializeToString(), "compiled first"),
-    ]:
-        path.write_bytes(contents)
-        with pytest.raises(td.Error, match=f"model.tdl: .*{message}"):
-            td.load(path)
-
-
-def test_a_save_that_runs_out_of_space_keeps_the_old_file(model, tmp_path):
-    path = tmp_path / "model.tdl"
-    path.write_bytes(b"old")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(td.Error, match="cannot write the file"):
-            model.save(path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("model.tdl", b"old")]
+    (blobs / "2b").rename(tmp_path / "private")
+    (blobs / "2b").symlink_to("../private")
+    with pytest.raises(td.Error, match=r"a link to .*private, which is outside the model's folder"):
+        td.compile(snapshot / "model.onnx")
+    os.mkfifo(blobs / "weights")
+    with pytest.raises(td.Error, match="not a plain file"):
+        td.compile(blobs / "1a")

@@ -111,7 +111,9 @@ def test_each_step_of_the_tutorial(count):
     assert_close(fast_matmul.compile_steps(count)(a), a @ fast_matmul.WEIGHT)
 
 
-@pytest.mark.parametrize("page", ["onnx", "pytorch", "graphs", "irregular", "schedules", "passes", "tutorial"])
+@pytest.mark.parametrize(
+    "page", ["deploy", "onnx", "pytorch", "graphs", "irregular", "schedules", "passes", "tutorial"]
+)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), re.DOTALL)
     assert "assert" in "".join(snippets)

@@ -19,8 +19,8 @@ def tokens(batch, length, vocabulary=30522):
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": rng.integers(0, 2, (batch, length))}
 
 
-def test_resnet50(target):
-    model, session = td.compile(models.resnet50(), target=target), session_of(models.resnet50())
+def test_resnet50(local_target):
+    model, session = td.compile(models.resnet50(), target=local_target), session_of(models.resnet50())
     for batch in (1, 3):
         x = normal(batch, 3, 224, 224)
         assert_close(model(x), session.run(None, {"pixel_values": x})[0], 1e-4)
@@ -28,8 +28,8 @@ def test_resnet50(target):
         assert_close(model(x), models.resnet50_module()(torch.from_numpy(x)).logits.numpy(), 1e-4)
 
 
-def test_one_compile_of_minilm_serves_every_size(target):
-    model, session = td.compile(models.minilm(), target=target), session_of(models.minilm())
+def test_one_compile_of_minilm_serves_every_size(local_target):
+    model, session = td.compile(models.minilm(), target=local_target), session_of(models.minilm())
     sizes = [(1, 1), (8, 1), (1, 2), (2, 7), (3, 63), (4, 65), (5, 16), (6, 33), (7, 100), (1, 128), (1, 511), (8, 512)]
     for size in sizes:
         feeds = tokens(*size)

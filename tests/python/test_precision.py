@@ -6,6 +6,7 @@ import pytest
 import quantized
 import torch
 import treadle as td
+from deployed import ARM
 from onnx.reference import ReferenceEvaluator
 from treadle import _compiler
 
@@ -13,8 +14,8 @@ import onnx
 from support import assert_close, assert_equal, compiled, f32, kernels_run, model_of, node, normal, session_of
 
 
-@pytest.fixture(params=["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots"])
-def any_target(request):
+@pytest.fixture(params=["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots", ARM])
+def any_target(request, emulation):
     """With the kernels of CPUs that have dot products or wider registers, spelled out where this one has not."""
     return request.param
 
@@ -264,6 +265,7 @@ def test_unknown_options(options, message):
         ("x86-64-v4+avx512bf16", "vdpbf16ps"),
         ("x86-64-v4", "vpmaddubsw"),
         ("aarch64-linux", "fmla"),
+        ("aarch64-linux+dotprod", "sdot"),
     ],
 )
 def test_each_target_gets_its_own_instructions(other, instruction):

@@ -1,4 +1,4 @@
-#include "driver/limits.h"
+#include "driver/peaks.h"
 
 #include <algorithm>
 #include <chrono>

@@ -1,9 +1,11 @@
+#include <gtest/gtest.h>
+
 #include <filesystem>
 #include <fstream>
+#include <map>
 
-#include "runtime/cpus.h"
+#include "runtime/machine.h"
 #include "runtime/thread_pool.h"
-#include "testing.h"
 
 namespace treadle {
 namespace {
@@ -40,15 +42,28 @@ TEST(ThreadPool, ReportsAFailureAndCarriesOn) {
   expect_each_iteration_once(pool);
 }
 
-std::optional<int> quota_given(const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+template <class Read>
+auto read_given(const Files& files, Read read) {
   const std::filesystem::path root = ::testing::TempDir() + "treadle-cgroup-" + std::to_string(getpid());
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text;
   }
-  const auto quota = cgroup_cpu_quota(root / "self", root);
+  const auto quota = read(root / "self", root);
   std::filesystem::remove_all(root);
   return quota;
+}
+
+std::optional<int> quota_given(const Files& files) { return read_given(files, cgroup_cpu_quota); }
+
+TEST(Memory, TheTightestLimitAboveTheProcessCounts) {
+  EXPECT_EQ(read_given({{"self", "0::/a/b\n"}, {"a/b/memory.max", "max\n"}, {"a/memory.max", "8000000000\n"}},
+                       cgroup_memory_limit),
+            8000000000);
+  EXPECT_EQ(read_given({{"self", "3:memory:/a\n"}, {"memory/memory.limit_in_bytes", "4096\n"}}, cgroup_memory_limit),
+            4096);
 }
 
 TEST(Cpus, TheTightestQuotaAboveTheProcessCounts) {

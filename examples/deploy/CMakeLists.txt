@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.25)
+project(deploy LANGUAGES C CXX)
+
+if(NOT TARGET treadle::runtime)
+  find_package(treadle REQUIRED)
+endif()
+
+add_executable(run_model run_model.c)
+target_link_libraries(run_model PRIVATE treadle::runtime_static)
+
+if(TARGET treadle::compiler)
+  add_executable(compile_model compile_model.cpp)
+  target_compile_features(compile_model PRIVATE cxx_std_20)
+  target_link_libraries(compile_model PRIVATE treadle::compiler)
+endif()

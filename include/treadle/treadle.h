@@ -1,0 +1,124 @@
+// Treadle's C API: loads a compiled model (.tdl), describes it, and runs it.
+//
+// libtreadle_runtime has everything here but treadle_compile. libtreadle has all of it, and needs LLVM. Link one of
+// them.
+//
+// A function that fails returns NULL or a number other than 0, and treadle_last_error says why. Threads may share a
+// model. An options struct may be NULL; else zero it, set its `size` to its sizeof, and then the fields that you need.
+
+#ifndef TREADLE_TREADLE_H
+#define TREADLE_TREADLE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TREADLE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// NOLINTBEGIN(modernize-use-using, performance-enum-size): this is C.
+
+/// DLPack's commonest type codes. Its codes for floats of 8, 6 and 4 bits work too.
+enum { TREADLE_INT = 0, TREADLE_UINT = 1, TREADLE_FLOAT = 2, TREADLE_BFLOAT = 4, TREADLE_BOOL = 6 };
+enum { TREADLE_CPU = 1 };
+
+/// float32 is {TREADLE_FLOAT, 32, 1}, and bool {TREADLE_BOOL, 8, 1}. An element of under 8 bits takes a whole byte.
+typedef struct TreadleDType {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes;
+} TreadleDType;
+
+typedef struct TreadleDevice {
+  int32_t type;
+  int32_t id;
+} TreadleDevice;
+
+/// Laid out as DLPack's DLTensor.
+typedef struct TreadleTensor {
+  void* data;
+  TreadleDevice device;  ///< {TREADLE_CPU, 0}.
+  int32_t ndim;
+  TreadleDType dtype;
+  const int64_t* shape;
+  const int64_t* strides;  ///< In elements. NULL means row-major.
+  uint64_t byte_offset;
+} TreadleTensor;
+
+/// An input or output. It lives as long as its model, and may gain fields at its end.
+typedef struct TreadleTensorInfo {
+  const char* name;
+  TreadleDType dtype;
+  int32_t ndim;
+  const int64_t* shape;          ///< -1 where the size varies.
+  const char* const* dim_names;  ///< What each size that varies is called; "" for the others.
+} TreadleTensorInfo;
+
+typedef struct TreadleLoadOptions {
+  size_t size;
+  int64_t threads;            ///< For each call. 0 is one for each core that the process may use.
+  int64_t memory_limit;       ///< The most bytes that one call may allocate. 0 is all that the process may.
+  int64_t skip_weight_check;  ///< If not 0, damaged weights go unnoticed, but none are read until a call needs them.
+} TreadleLoadOptions;
+
+typedef struct TreadleRunOptions {
+  size_t size;
+  double timeout;  ///< In seconds, checked between kernels and loop iterations. 0 is none.
+  /// NULL, or an entry for each output: NULL, or your own array of the result's dtype and shape, to be filled.
+  const TreadleTensor* const* out;
+} TreadleRunOptions;
+
+typedef struct TreadleCompileOptions {
+  size_t size;
+  const char* target;     ///< NULL is "native".
+  const char* precision;  ///< NULL is "float32".
+  const char* weights;    ///< NULL, or "int8".
+  size_t dim_count;       ///< Pins so many symbolic dimensions, by name.
+  const char* const* dim_names;
+  const int64_t* dim_sizes;
+} TreadleCompileOptions;
+
+typedef struct TreadleModel TreadleModel;
+typedef struct TreadleResults TreadleResults;
+
+// NOLINTEND(modernize-use-using, performance-enum-size)
+
+/// As "0.1.0".
+TREADLE_API const char* treadle_version(void);
+/// The cause of this thread's last failure. It is valid until the next one.
+TREADLE_API const char* treadle_last_error(void);
+
+/// Maps a file and checks it. It holds native code, so load only files that you trust.
+TREADLE_API TreadleModel* treadle_load(const char* path, const TreadleLoadOptions* options);
+/// The same from the bytes of a file, which are copied.
+TREADLE_API TreadleModel* treadle_load_bytes(const void* bytes, size_t size, const TreadleLoadOptions* options);
+/// Compiles an ONNX file. A model for another kind of CPU can be saved, but not run.
+TREADLE_API TreadleModel* treadle_compile(const char* path, const TreadleCompileOptions* options,
+                                          const TreadleLoadOptions* load_options);
+/// If it fails, what was at `path` is untouched.
+TREADLE_API int treadle_save(const TreadleModel* model, const char* path);
+/// No call of the model may be running. Its results stay valid. NULL is allowed.
+TREADLE_API void treadle_model_free(TreadleModel* model);
+
+TREADLE_API size_t treadle_input_count(const TreadleModel* model);
+TREADLE_API size_t treadle_output_count(const TreadleModel* model);
+TREADLE_API const TreadleTensorInfo* treadle_input(const TreadleModel* model, size_t index);
+TREADLE_API const TreadleTensorInfo* treadle_output(const TreadleModel* model, size_t index);
+/// A value of the source model's metadata; NULL if it has no such key.
+TREADLE_API const char* treadle_metadata(const TreadleModel* model, const char* key);
+
+/// Takes the inputs in the model's order, and only reads them.
+TREADLE_API TreadleResults* treadle_run(const TreadleModel* model, const TreadleTensor* inputs, size_t input_count,
+                                        const TreadleRunOptions* options);
+/// A row-major output, valid until the results are freed; or the array that `out` gave for it.
+TREADLE_API const TreadleTensor* treadle_result(const TreadleResults* results, size_t index);
+/// NULL is allowed.
+TREADLE_API void treadle_results_free(TreadleResults* results);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // TREADLE_TREADLE_H

@@ -1,0 +1,22 @@
+// The part of the C API that needs the compiler.
+
+#include "runtime/c_api.h"
+
+#include "driver/compile.h"
+
+TreadleModel* treadle_compile(const char* path, const TreadleCompileOptions* options,
+                              const TreadleLoadOptions* load_options) {
+  using namespace treadle;
+  using namespace treadle::c_api;
+  return guarded([&] {
+    const TreadleCompileOptions chosen = read_options(options);
+    const TreadleLoadOptions load = read_options(load_options);
+    CompileOptions compiling{chosen.target ? chosen.target : "native"};
+    set_precision(compiling, chosen.precision ? chosen.precision : "float32", chosen.weights ? chosen.weights : "");
+    Pins pins;
+    for (size_t i = 0; i < chosen.dim_count; ++i)
+      pins.dims[given(given(chosen.dim_names, "dim_names")[i], "a dimension's name")] =
+          given(chosen.dim_sizes, "dim_sizes")[i];
+    return make_model(compile({.path = given(path, "path")}, {pins}, compiling), load);
+  });
+}

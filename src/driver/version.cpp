@@ -1,7 +1,0 @@
-#include "driver/compile.h"
-
-namespace treadle {
-
-const char* version() { return TREADLE_VERSION; }
-
-}  // namespace treadle

@@ -1,0 +1,92 @@
+#include "runtime/machine.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/sysinfo.h>
+
+#include <algorithm>
+#include <fstream>
+#include <set>
+
+namespace treadle {
+namespace {
+
+/// The quota on one cgroup. Both versions write something other than a positive number for "none".
+std::optional<int64_t> quota_of(const std::string& folder) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream(folder + "/cpu.max") >> quota >> period)) {
+    std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder + "/cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) return std::nullopt;
+  return (quota + period - 1) / period;
+}
+
+std::optional<int64_t> memory_limit_of(const std::string& folder) {
+  int64_t limit = 0;
+  if (!(std::ifstream(folder + "/memory.max") >> limit)) std::ifstream(folder + "/memory.limit_in_bytes") >> limit;
+  return limit > 0 ? std::optional(limit) : std::nullopt;
+}
+
+/// The least that `limit_of` gives for the process's cgroup of this controller, and those above it.
+std::optional<int64_t> tightest(const std::string& membership, const std::string& root, const std::string& controller,
+                                std::optional<int64_t> (*limit_of)(const std::string&)) {
+  std::optional<int64_t> least;
+  std::ifstream lines(membership);
+  for (std::string id, controllers, path;
+       std::getline(lines, id, ':') && std::getline(lines, controllers, ':') && std::getline(lines, path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
+    // A container may see its own cgroup as the root, under a path that does not exist for it, so go all the way up.
+    while (true) {
+      if (const auto limit = limit_of(fmt::format("{}/{}{}", root, controllers, path)))
+        least = std::min(*limit, least.value_or(*limit));
+      const size_t slash = path.rfind('/');
+      if (slash == std::string::npos) break;
+      path.resize(slash);
+    }
+  }
+  return least;
+}
+
+/// Two hardware threads of a core share its vector units, so they count once.
+int cores_in_affinity_mask() {
+  cpu_set_t mask[8] = {};
+  if (sched_getaffinity(0, sizeof mask, mask) != 0) return 1;
+  std::set<std::string> cores;
+  for (size_t cpu = 0; cpu < 8 * sizeof mask; ++cpu) {
+    if (!CPU_ISSET_S(cpu, sizeof mask, mask)) continue;
+    std::string siblings = std::to_string(cpu);
+    std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >> siblings;
+    cores.insert(siblings);
+  }
+  return std::max(1, static_cast<int>(cores.size()));
+}
+
+}  // namespace
+
+std::optional<int> cgroup_cpu_quota(const std::string& membership, const std::string& root) {
+  return tightest(membership, root, "cpu", quota_of);
+}
+
+std::optional<int64_t> cgroup_memory_limit(const std::string& membership, const std::string& root) {
+  return tightest(membership, root, "memory", memory_limit_of);
+}
+
+int64_t usable_memory() {
+  static const int64_t bytes = [] {
+    struct sysinfo system{};
+    const auto all = sysinfo(&system) == 0
+                         ? static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit)
+                         : INT64_MAX;
+    return std::min(all, cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup").value_or(all));
+  }();
+  return bytes;
+}
+
+int usable_cpus() {
+  const int cores = cores_in_affinity_mask();
+  return std::min(cores, cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(cores));
+}
+
+}  // namespace treadle

@@ -1,0 +1,64 @@
+#pragma once
+
+// What a compiled model takes, gives and needs.
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+
+namespace treadle {
+
+struct Dimension {
+  int64_t size = -1;  ///< Negative unless fixed.
+  std::string name;   ///< A symbol, or for an output an expression over symbols.
+};
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::F32;
+  std::vector<Dimension> shape;
+  /// If not empty, this input and the next two are the data, indices and row pointers of a sparse tensor of this shape.
+  std::vector<Dimension> sparse_shape;
+};
+
+struct KernelInfo {
+  std::string name;
+  std::vector<std::string> nodes;  ///< The nodes of the source model that it computes.
+};
+
+/// A user's function that the code calls.
+struct External {
+  enum class Kind : uint8_t { Anonymous, Registered, Native };
+  Kind kind = Kind::Anonymous;  ///< The first two are callbacks. An anonymous one lasts only as long as the process.
+  std::string name;
+  std::string library;
+};
+
+struct Signature {
+  std::string target;
+  std::vector<TensorInfo> inputs;
+  std::vector<TensorInfo> outputs;
+  std::vector<KernelInfo> kernels;
+  std::map<std::string, std::string> metadata;
+  /// Inputs of the source model that have a default value, which was compiled in as a constant.
+  std::vector<std::string> defaulted_inputs;
+  std::vector<External> externals;
+  std::vector<std::string> cpu_features;  ///< What the code needs beyond the target, by LLVM's names.
+};
+
+/// As "(batch, 3, 224, 224)".
+std::string str(const std::vector<Dimension>& shape);
+
+/// The target or the features that keep this CPU from running the code; empty if it can.
+std::string missing_from_cpu(const Signature& signature);
+/// Raises an `Error` unless that is empty.
+void require_runnable(const Signature& signature);
+
+/// As a protocol buffer, so that it can gain fields. docs/format.md lists them.
+std::string encode_signature(const Signature& signature);
+/// Bytes that are not a whole and consistent signature are an `Error`.
+Signature decode_signature(std::string_view bytes);
+
+}  // namespace treadle

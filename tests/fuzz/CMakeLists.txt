@@ -1,0 +1,13 @@
+# Without libFuzzer the targets are only compiled, so that they stay in step with the code.
+foreach(name onnx tdl npy ir)
+  if(TREADLE_FUZZ)
+    add_executable(fuzz_${name} ${name}.cpp)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cpp)
+  endif()
+endforeach()
+target_link_libraries(fuzz_onnx PRIVATE layer_onnx)
+target_link_libraries(fuzz_tdl PRIVATE layer_runtime)
+target_link_libraries(fuzz_npy PRIVATE layer_cli)
+target_link_libraries(fuzz_ir PRIVATE layer_ir)

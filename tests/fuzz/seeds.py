@@ -1,0 +1,52 @@
+"""Writes the fuzzers' first inputs, a folder for each."""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import treadle as td
+
+TESTS = Path(__file__).resolve().parent.parent
+sys.path.append(str(TESTS / "python"))
+
+
+def onnx_models():
+    from test_limits import functions, nested_loops
+    from test_random_graphs import random_graph
+
+    yield from (model.SerializeToString() for model in (functions(2, 2), nested_loops(2)))
+    for seed in range(1500):
+        yield random_graph(seed)[0].SerializeToString()
+
+
+def compiled_models():
+    import tdl
+
+    builds = [tdl.read(path.read_bytes())[0] for path in sorted((TESTS / "formats").glob("*.tdl"))]
+    for build in builds:
+        build.code, build.weights = b"", b"weights"
+    yield from (tdl.write(builds), tdl.write(builds[:1]))
+
+
+def arrays():
+    for dtype in ("?", "i1", ">i2", "<u8", "f2", ">f4", "f8", "c8", "U2"):
+        for version, shape in enumerate([(), (3, 0), (2, 3, 2)], 1):
+            np.lib.format.write_array(file := io.BytesIO(), np.ones(shape, dtype, "F"), (version, 0))
+            yield file.getvalue()
+
+
+def kernels():
+    x, w = td.input("x", ("n", 20)), np.ones((20, 9), "f4")
+    for y in (td.nn.softmax(x @ w), td.cumsum(x, 1), td.nonzero(x), td.sort(x), x.T, td.argmax(x, 1)):
+        yield from re.findall(rb"^kernel .*?^}", str(td.lower(td.Graph([x], [y]))).encode(), re.DOTALL | re.MULTILINE)
+
+
+if __name__ == "__main__":
+    for name, make in {"onnx": onnx_models, "tdl": compiled_models, "npy": arrays, "ir": kernels}.items():
+        folder = Path(sys.argv[1]) / name
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, data in enumerate(make()):
+            if len(data) < 16_000:
+                (folder / f"seed{number}").write_bytes(data)

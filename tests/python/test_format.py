@@ -1,0 +1,159 @@
+"""Saved models: the format, what loading checks, and how files are written."""
+
+import dataclasses
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import deployed
+import models
+import numpy as np
+import pytest
+import tdl
+import treadle as td
+
+from support import assert_equal, f32, i64, model_of, node, normal
+
+FORMATS = deployed.ROOT / "tests" / "formats"
+OWN, FOREIGN = ("x86-64-v3", "aarch64-linux")[:: 1 if deployed.IS_X86 else -1]
+SAVED = (FORMATS / f"1-{OWN}.tdl").read_bytes()
+SAVED_FOREIGN = (FORMATS / f"1-{FOREIGN}.tdl").read_bytes()
+
+
+def check_results(run):
+    """The files in tests/formats never change. Their model uses most of the runtime's table."""
+    x, weight = np.arange(-200, 800, dtype="f4"), np.arange(512, dtype="f4").reshape(16, 32)
+    positive, table, trail, first, noise = run(x, i64(3))
+    assert_equal(positive, x[x > 0])
+    assert_equal(table, np.tile(x[:, None], 16) @ weight)
+    assert_equal(trail, f32([1, 2, 3]))
+    assert_equal(first, f32([-200]))
+    assert len(set(noise)) == 4
+    assert ((noise >= 0) & (noise < 1)).all()
+    with pytest.raises(td.Error, match="out of range"):
+        run(x[:0], i64(1))
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(data, **options):
+        (tmp_path / "draft").write_bytes(data)
+        return td.load((tmp_path / "draft").rename(tmp_path / "model.tdl"), **options)
+
+    return load
+
+
+def test_format_1_loads_and_runs(load):
+    model = load(SAVED)
+    assert [(info.name, info.dtype, info.shape) for info in model.inputs] == [("x", "f4", ("n",)), ("steps", "i8", ())]
+    assert model.metadata == {"purpose": "format test"}
+    check_results(model)
+
+
+def test_one_file_serves_several_targets(load):
+    (own,), (foreign,) = tdl.read(SAVED), tdl.read(SAVED_FOREIGN)
+    both = tdl.write([dataclasses.replace(own, abi_version=99, code=b"from the future"), foreign, own])
+    check_results(load(both))
+    for data in (both, SAVED_FOREIGN) * deployed.IS_X86:
+        check_results(lambda *arrays, data=data: deployed.run_saved(deployed.emulator("cortex-a53"), data, arrays))
+
+
+def test_the_manual_describes_what_is_written(tmp_path):
+    td.compile(model_of([node("Add", "x w")], {"x": (1,)}, constants={"w": normal(3_000_000)})).save(tmp_path / "m")
+    data = (tmp_path / "m").read_bytes()
+    assert tdl.write(tdl.read(data)) == data
+
+
+def test_every_truncation_and_every_altered_byte_is_refused():
+    open_bytes = td._runtime.Image.from_bytes
+    for position in range(len(SAVED)):
+        with pytest.raises(td.Error, match="truncated" if position else "empty"):
+            open_bytes(SAVED[:position])
+        with pytest.raises(td.Error, match=r"damaged|newer Treadle|not a compiled"):
+            open_bytes(SAVED[:position] + bytes([SAVED[position] ^ (1 << position % 8)]) + SAVED[position + 1 :])
+
+
+def changed(**parts):
+    return tdl.write([dataclasses.replace(tdl.read(SAVED)[0], **parts)])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (SAVED + b"\n", "damaged: it has"),
+        (tdl.write(tdl.read(SAVED), version=2), "saved by a newer Treadle, in format 2"),
+        (changed(abi_version=99), "saved by a newer Treadle, for runtime interface 99"),
+        (SAVED_FOREIGN, f"compiled for {FOREIGN}, which this CPU cannot run"),
+        (changed(signature=tdl.read(SAVED)[0].signature + b"\x42\x05novel"), "compiled for novel, which this CPU"),
+        (changed(signature=b"\x12\x02\x10\x7e"), "damaged: .* unknown dtype 63"),
+        (changed(signature=b"\x12\x7f"), "damaged: its signature"),
+        (tdl.write([]), "damaged"),
+        (model_of([node("Relu", "x")], {"x": (1,)}).SerializeToString(), "compiled first"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_refusal_says_why(data, message, load):
+    with pytest.raises(td.Error, match=f"model.tdl: .*{message}"):
+        load(data)
+
+
+def test_only_the_check_of_the_weights_can_be_left_out(load):
+    damaged = SAVED[:-1] + bytes([SAVED[-1] ^ 1])
+    with pytest.raises(td.Error, match="weights do not match"):
+        load(damaged)
+    assert_equal(load(damaged, check_weights=False)(f32([1, -1]), 0)[0], f32([1]))
+    with pytest.raises(td.Error, match="code does not match"):
+        load(SAVED[:900] + bytes([SAVED[900] ^ 1]) + SAVED[901:], check_weights=False)
+
+
+def test_saves_are_reproducible(tmp_path):
+    """Across processes, core counts, and whatever else was compiled before."""
+    td.compile(models.minilm()).save(tmp_path / "first.tdl")
+    command = [os.path.join(sys.prefix, "bin", "treadle"), "compile", models.minilm(), "-o", tmp_path / "second.tdl"]
+    subprocess.run(["taskset", "-c", str(min(os.sched_getaffinity(0))), *command], check=True)
+    assert tdl.xxh3((tmp_path / "first.tdl").read_bytes()) == tdl.xxh3((tmp_path / "second.tdl").read_bytes())
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_save_that_runs_out_of_space_keeps_the_old_file(tmp_path):
+    model = td.load(FORMATS / f"1-{OWN}.tdl")
+    (tmp_path / "model.tdl").write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(td.Error, match=r"model.tdl: cannot write the file: File too large"):
+            model.save(tmp_path / "model.tdl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == {"model.tdl": b"old"}
+
+
+def test_a_kill_in_the_middle_of_a_save_keeps_the_old_file(tmp_path):
+    (tmp_path / "model.tdl").write_bytes(b"old")
+    program = f"""
+import resource, signal, treadle
+model = treadle.load({str(FORMATS / f"1-{OWN}.tdl")!r})
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+model.save("model.tdl")
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -signal.SIGXFSZ
+    assert (tmp_path / "model.tdl").read_bytes() == b"old"
+
+
+def test_a_save_keeps_links_and_permissions_and_a_running_model(tmp_path):
+    real, link = tmp_path / "real.tdl", tmp_path / "link.tdl"
+    real.write_bytes(SAVED)
+    real.chmod(0o600)
+    link.symlink_to("real.tdl")
+    running = td.load(link)
+    td.compile(model_of([node("Neg", "x")], {"x": (1,)})).save(link)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, len(contents(tmp_path))) == (True, 0o600, 2)
+    assert_equal(td.load(real)([1]), f32([-1]))
+    check_results(running)
