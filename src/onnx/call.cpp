@@ -11,7 +11,7 @@ namespace treadle::onnx {
 namespace {
 
 /// Such a vector has an entry per axis, or per output.
-constexpr int64_t kLongestVector = 1 << 16;
+constexpr int64_t kLongestVector = kMaxOperands;
 
 int64_t vector_length(const Call& c, const Value& value) {
   if (!is_signed(value.dtype()))

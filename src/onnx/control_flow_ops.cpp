@@ -101,7 +101,7 @@ Results import_scan(const Call& c) {
   Values operands;
   for (size_t i = has_batch ? 1 : 0; i < c.inputs.size(); ++i) operands.push_back(c[i]);
   const int64_t count = c.integer("num_scan_inputs");
-  const int64_t states = std::ssize(operands) - count;
+  const int64_t states = std::ssize(operands) - std::max<int64_t>(count, 0);
   if (count < 1 || states < 0 || states > std::ssize(c.node.outputs))
     fail("it cannot scan {} of its {} inputs", count, operands.size());
   const GraphProto& body = c.graph("body", operands.size(), c.node.outputs.size());

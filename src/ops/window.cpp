@@ -137,9 +137,9 @@ Window completed(Window window, size_t rank) {
 Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
            std::optional<DType> sum_dtype) {
   require_same_dtype({x, weight, sum_dtype ? Value() : bias});
+  const Geometry geometry = conv_geometry(g, x, weight.shape(), bias, std::move(window), groups);
   const Expr& outputs = weight.shape()[0];
   const Expr& group_inputs = weight.shape()[1];
-  const Geometry geometry = conv_geometry(g, x, weight.shape(), bias, std::move(window), groups);
   const Value padded = geometry.padded(g, x, number(x.dtype(), 0));
   // A depthwise kernel reads neighbouring channels together, so its weight is stored with them last.
   const bool is_depthwise = groups > 1 && is_int(group_inputs, 1);

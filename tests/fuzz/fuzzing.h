@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstdlib>
+#include <algorithm>
 #include <cstring>
 
 #include "support/bytes.h"
@@ -22,7 +22,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     treadle::fuzz(bytes);
   } catch (const treadle::Error& error) {
-    if (std::strstr(error.what(), "internal error (please report it)")) throw;
+    // libFuzzer watches strstr, and would learn to put these words into names.
+    if (std::ranges::search(std::string_view(error.what()), std::string_view("internal error (please report it)")))
+      throw;
   }
   return 0;
 }

@@ -13,12 +13,12 @@ sys.path.append(str(TESTS / "python"))
 
 
 def onnx_models():
+    from misused_ops import misused_model, valid_graph
     from test_limits import functions, nested_loops
-    from test_random_graphs import random_graph
 
     yield from (model.SerializeToString() for model in (functions(2, 2), nested_loops(2)))
-    for seed in range(1500):
-        yield random_graph(seed)[0].SerializeToString()
+    yield from map(valid_graph, range(1000))
+    yield from (misused_model(seed, 1000).SerializeToString() for seed in range(4000))
 
 
 def compiled_models():
@@ -38,6 +38,16 @@ def arrays():
 
 
 def kernels():
+    for path in sorted((TESTS / "cpp").glob("*.cpp")):
+        yield from re.findall(rb'R"\((\s*kernel .*?)\)"', path.read_bytes(), re.DOTALL)
+    for value in (
+        "shuffle(v, v, 0, 5, 2, 7)",
+        "compress(v, pack_bits(v < v))",
+        "masked(a[ramp<4>(0, 1)], broadcast<4>(true))",
+        'broadcast<4>(check("{}", n < 2, reduce_add(v), n))',
+        "bitcast<int32>(cast<float32>(cast<float8_e5m2>(v)))",
+    ):
+        yield f"kernel k(n: size, a: int32[n] strides(1)) {{ let v = a[ramp<4>(n, 1)] eval {value} }}".encode()
     x, w = td.input("x", ("n", 20)), np.ones((20, 9), "f4")
     for y in (td.nn.softmax(x @ w), td.cumsum(x, 1), td.nonzero(x), td.sort(x), x.T, td.argmax(x, 1)):
         yield from re.findall(rb"^kernel .*?^}", str(td.lower(td.Graph([x], [y]))).encode(), re.DOTALL | re.MULTILINE)
