@@ -199,6 +199,9 @@ class Parser {
 
   Buffer buffer_rest(const std::string& id, DType dtype) {
     const Exprs shape = exprs("[", "]");
+    for (const Expr& size : shape) {
+      if (size->dtype != DType::I64 || size->lanes != 1) fail("each dimension of {} must be one int64", quote(id));
+    }
     return buffers_.emplace_back(in_.accept("strides") ? make_strided_buffer(id, dtype, shape, operands(shape.size()))
                                                        : make_buffer(id, dtype, shape));
   }
@@ -322,6 +325,15 @@ class Parser {
     return result;
   }
 
+  static Expr converted(DType dtype, const Expr& e) {
+    // Such a cast is spelled out, with several copies of its operand.
+    constexpr uint32_t kLargestOperand = 1000;
+    if ((is_tiny(dtype) || is_tiny(e->dtype)) && e->size > kLargestOperand)
+      fail("the operand of a cast from {} to {} is too large; name it with let", str(e->dtype), str(dtype));
+    if (dtype == DType::Pointer || e->dtype == DType::Pointer) fail("a pointer can only be bitcast");
+    return cast(dtype, e);
+  }
+
   Expr templated(const std::string& id) {
     in_.expect("<");
     if (id == "ramp" || id == "broadcast") {
@@ -332,7 +344,8 @@ class Parser {
     }
     const DType dtype = dtype_named(name());
     in_.expect(">");
-    if (id != "call") return id == "cast" ? cast(dtype, operands(1)[0]) : bitcast(dtype, operands(1)[0]);
+    if (id == "bitcast") return bitcast(dtype, operands(1)[0]);
+    if (id == "cast") return converted(dtype, operands(1)[0]);
     const auto [service, args] = text_and_operands();
     return call(service.c_str(), dtype, args);
   }

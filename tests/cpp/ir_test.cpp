@@ -39,6 +39,8 @@ TEST(Text, KernelsThatDifferOnlyInNamesShareAFingerprint) {
 
 TEST(Text, ErrorsGiveTheLine) {
   EXPECT_EQ(error_of([] { parse_kernel("kernel k(x: int64[1]) {\n x[0] = j\n}"); }), "line 2: unknown variable \"j\"");
+  EXPECT_THAT(error_of([] { parse_kernel("kernel k(n: size, x: int64[n, n < 2]) {}"); }),
+              HasSubstr("must be one int64"));
   EXPECT_THAT(error_of([] { parse_kernel("kernel k(x: int64[1]) { x[0] = " + std::string(9999, '(')); }),
               HasSubstr("too deeply"));
 }
