@@ -15,7 +15,7 @@ constexpr size_t kMaxRank = 32;
 constexpr int64_t kMaxNodes = 200'000;
 /// The attributes, tensors, inputs and outputs of a model file, together.
 constexpr int64_t kMaxEntries = 1'000'000;
-/// The inputs, or the outputs, of one node; and the items of a sequence that are told apart at compile time.
+/// The inputs, or the outputs, of one node; and the length of a vector of sizes or axes.
 constexpr int64_t kMaxOperands = 4096;
 /// Of subgraphs and function calls.
 constexpr int kMaxNesting = 32;

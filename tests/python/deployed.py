@@ -1,5 +1,6 @@
 """Runs saved models with the C example: on this CPU, or on an emulated AArch64 one."""
 
+import functools
 import os
 import subprocess
 import tempfile
@@ -21,41 +22,66 @@ def plain_environment():
     return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
 
 
+def raise_failure(code, message):
+    assert code == 1, message
+    raise td.Error(message.strip().partition(": ")[2])
+
+
+def run_program(path, arguments):
+    """Returns the lines that it prints."""
+    done = subprocess.run([path, *arguments], capture_output=True, text=True, env=plain_environment())
+    if done.returncode:
+        raise_failure(done.returncode, done.stderr)
+    return done.stdout.splitlines()
+
+
+class Emulator:
+    """Like `run_program`, in a process that lasts until a failure."""
+
+    def __init__(self, cpu):
+        program = ROOT / "build-aarch64/tests/emulation/serve"
+        self._command = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", program]
+        self._process = None
+
+    def __call__(self, arguments):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        process = self._process or subprocess.Popen(self._command, text=True, env=plain_environment(), **pipes)
+        self._process, lines = None, []
+        print(*arguments, sep="\t", file=process.stdin, flush=True)
+        for line in process.stdout:
+            if line == "done\n":
+                self._process = process
+                return lines
+            lines.append(line)
+        message = process.communicate()[1]
+        return raise_failure(process.returncode, message)
+
+
+@functools.cache
 def emulator(cpu="cortex-a76"):
-    """The oldest Cortex with both extensions, by default."""
-    return [
-        "qemu-aarch64",
-        "-cpu",
-        cpu,
-        "-L",
-        "/usr/aarch64-linux-gnu",
-        ROOT / "build-aarch64/examples/deploy/run_model",
-    ]
+    """By default, a CPU with both extensions."""
+    return Emulator(cpu)
 
 
-def run_saved(command, data, arrays):
-    """NumPy's lacking dtypes come back as their bits."""
+def run_saved(example, data, arrays):
+    """`example` takes the C example's arguments. A dtype that NumPy lacks comes back as its bits."""
     with tempfile.TemporaryDirectory() as name:
-        folder, arguments = Path(name), []
-        (folder / "model.tdl").write_bytes(data)
+        folder = Path(name)
+        arguments = [folder / "model.tdl", folder]
+        arguments[0].write_bytes(data)
         for i, array in enumerate(arrays):
             (folder / f"in{i}").write_bytes(array.tobytes())
             arguments += [folder / f"in{i}", ",".join(map(str, array.shape))]
-        command = [*command, folder / "model.tdl", folder, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, env=plain_environment())
-        assert done.returncode in (0, 1), done.stderr
-        if done.returncode:
-            raise td.Error(done.stderr.strip().partition(": ")[2])
         results = []
-        for i, (line, output) in enumerate(
-            zip(done.stdout.splitlines(), _runtime.Image.from_bytes(data).outputs, strict=True)
-        ):
-            dtype = _arrays.numpy_dtype(output[1])
-            values = np.fromfile(
-                folder / f"{i}.bin", f"u{dtype.itemsize}" if output[1] in _arrays.EXTRA_DTYPES else dtype
-            )
-            results.append(values.reshape([int(size) for size in line.split(" ")[0].split(",") if size]))
+        for line, (_, dtype, *_) in zip(example(arguments), _runtime.Image.from_bytes(data).outputs, strict=True):
+            stored = f"u{_arrays.numpy_dtype(dtype).itemsize}" if dtype in _arrays.EXTRA_DTYPES else dtype
+            shape = [int(size) for size in line.split(" ")[0].split(",") if size]
+            results.append(np.fromfile(folder / f"{len(results)}.bin", stored).reshape(shape))
         return results
+
+
+def as_array(given):
+    return np.asarray(given[0] if isinstance(given, tuple) else given)
 
 
 class EmulatedModel:
@@ -68,11 +94,14 @@ class EmulatedModel:
         return None
 
     def run(self, inputs, out, timeout):
-        assert (out, timeout) == ([], None)
-        arrays = [np.asarray(array[0] if isinstance(array, tuple) else array) for array in inputs]
-        for array, given, (name, dtype, *_) in zip(arrays, inputs, self._image.inputs, strict=True):
-            assert (given[1] if isinstance(given, tuple) else array.dtype.name) == dtype, name
-        return run_saved(emulator(), self._image.to_bytes(), arrays)
+        assert timeout is None
+        for given, (name, dtype, *_) in zip(inputs, self._image.inputs, strict=True):
+            assert (given[1] if isinstance(given, tuple) else as_array(given).dtype.name) == dtype, name
+        results = run_saved(emulator(), self._image.to_bytes(), map(as_array, inputs))
+        for i, given in enumerate(out):
+            if given is not None:
+                as_array(given)[...], results[i] = results[i], None
+        return results
 
     def profile(self, inputs):
         """Every kernel of the model, with no times."""

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from functools import partial
 
 import deployed
 import detr
@@ -42,11 +43,11 @@ def built_by_cmake(prefix, tmp_path_factory):
 @pytest.fixture(scope="module", params=["static, by CMake", "shared, by pkg-config"])
 def run_model(request, prefix, built_by_cmake):
     if request.param.startswith("static"):
-        return built_by_cmake / "run_model"
+        return partial(deployed.run_program, built_by_cmake / "run_model")
     flags = output_of("pkg-config", "--cflags", "--libs", "treadle-runtime", PKG_CONFIG_PATH=prefix / "lib/pkgconfig")
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-Wl,-rpath,{prefix}/lib"]
     output_of("cc", *strict, EXAMPLES / "run_model.c", *flags.split(), "-o", built_by_cmake / "shared")
-    return built_by_cmake / "shared"
+    return partial(deployed.run_program, built_by_cmake / "shared")
 
 
 def saved(model):
@@ -72,7 +73,7 @@ def detector():
 def test_the_c_example_runs_detr(run_model, detector):
     pixels = detr.preprocess(detr.sample_photograph())[..., ::3, ::3]
     for actual, expected in zip(
-        deployed.run_saved([run_model], saved(detector), [pixels]), detector(pixels), strict=True
+        deployed.run_saved(run_model, saved(detector), [pixels]), detector(pixels), strict=True
     ):
         assert_equal(actual, expected)
 
@@ -80,14 +81,14 @@ def test_the_c_example_runs_detr(run_model, detector):
 def test_the_c_example_runs_masked_select(run_model):
     model, x = compiled(td.masked_select, ("float32", ("h", "w")), ("bool", ("h", "w"))), normal(300, 70)
     for mask in (x > 0, x > 99):
-        assert_equal(deployed.run_saved([run_model], saved(model), [x, mask])[0], x[mask])
+        assert_equal(deployed.run_saved(run_model, saved(model), [x, mask])[0], x[mask])
 
 
 def test_a_model_that_calls_python_is_refused_in_c(run_model):
     td.register("deployed.print", print)
     model = td.compile(model_of([node("Neg", "x")], {"x": (1,)}), hooks={"y": "deployed.print"})
     with pytest.raises(td.Error, match=r'calls the Python function "deployed.print", so it runs only from Python'):
-        deployed.run_saved([run_model], saved(model), [f32([1])])
+        deployed.run_saved(run_model, saved(model), [f32([1])])
 
 
 def test_the_cpp_example_compiles_saves_and_runs(built_by_cmake, tmp_path):

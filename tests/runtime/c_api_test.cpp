@@ -80,7 +80,7 @@ TEST_F(CApi, NamesWhatIsWrongWithACall) {
   const auto with = [&](auto change) {
     const TreadleTensor good = inputs[0];
     change(inputs[0]);
-    const std::string error = run();
+    std::string error = run();
     inputs[0] = good;
     return error;
   };

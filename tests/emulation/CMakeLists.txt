@@ -1,0 +1,5 @@
+add_library(example_as_function OBJECT ../../examples/deploy/run_model.c)
+target_compile_definitions(example_as_function PRIVATE main=run_model)
+target_link_libraries(example_as_function PUBLIC treadle::runtime_static)
+add_executable(serve serve.c)
+target_link_libraries(serve PRIVATE example_as_function)
