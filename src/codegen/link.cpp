@@ -2,6 +2,7 @@
 #include <llvm/Support/CrashRecoveryContext.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
@@ -44,6 +45,27 @@ class ScratchFolder {
   std::string path_;
 };
 
+/// lld installs signal handlers to clean up after itself, and leaves them there. One of them swallows SIGUSR1.
+class KeptSignalHandlers {
+ public:
+  KeptSignalHandlers() {
+    for (int number = 1; number < kSignals; ++number) sigaction(number, nullptr, &handlers_[number]);
+  }
+  KeptSignalHandlers(const KeptSignalHandlers&) = delete;
+  KeptSignalHandlers& operator=(const KeptSignalHandlers&) = delete;
+  ~KeptSignalHandlers() {
+    for (int number = 1; number < kSignals; ++number) {
+      struct sigaction now{};
+      sigaction(number, nullptr, &now);
+      if (now.sa_handler != handlers_[number].sa_handler) sigaction(number, &handlers_[number], nullptr);
+    }
+  }
+
+ private:
+  static constexpr int kSignals = 32;
+  struct sigaction handlers_[kSignals] = {};
+};
+
 void run_lld(const std::vector<std::string>& arguments) {
   std::vector<const char*> argv = {"ld.lld", "-shared", "--threads=1", "--no-mmap-output-file", "-z", "noexecstack"};
   for (const std::string& argument : arguments) argv.push_back(argument.c_str());
@@ -52,6 +74,7 @@ void run_lld(const std::vector<std::string>& arguments) {
   // lld keeps its state in globals, and calls exit on a fatal error unless crash recovery is on.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
+  const KeptSignalHandlers handlers;
   llvm::CrashRecoveryContext::Enable();
   const lld::Result result = lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}});
   llvm::CrashRecoveryContext::Disable();

@@ -153,6 +153,16 @@ def ctrl_c_stops_a_compile():
 
 
 @job
+def a_compile_leaves_the_programs_signal_handlers_alone():
+    received = []
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda number, frame: received.append(number))
+        check_call(selector(), 0, 5)
+        signal.raise_signal(number)
+        assert received.pop() == number
+
+
+@job
 def running_out_of_memory_is_an_error():
     x = td.input("x", ("n",))
     outer, sorter = (
