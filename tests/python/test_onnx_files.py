@@ -87,7 +87,7 @@ def test_a_function_that_calls_itself_is_an_error():
     model = parsed("""
         g (float[2] x) => (float[2] y) { y = own.F(x) }
         <domain: "own", opset_import: ["own": 1]> F(x) => (y) { y = own.F(x) }""")
-    with pytest.raises(td.Error, match="more than 64 deep"):
+    with pytest.raises(td.Error, match="more than 32 deep"):
         td.compile(model)
 
 
