@@ -65,7 +65,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("order", itertools.permutations(USES), ids=" ".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(USES)), ids=" ".join)
 def test_any_import_order(order, crowded):
     lines = [f"import {name}; {USES[name]}" for name in order] + [USES["treadle"], USES["numba"], "print('fine')"]
     assert run(crowded, "python", "-c", "\n".join([f"path = {str(models.minilm())!r}", *lines])) == "fine\n"

@@ -111,7 +111,7 @@ def test_only_the_check_of_the_weights_can_be_left_out(load):
 def test_saves_are_reproducible(tmp_path):
     """Across processes, core counts, and whatever else was compiled before."""
     td.compile(models.minilm()).save(tmp_path / "first.tdl")
-    command = [os.path.join(sys.prefix, "bin", "treadle"), "compile", models.minilm(), "-o", tmp_path / "second.tdl"]
+    command = [sys.executable, "-m", "treadle", "compile", models.minilm(), "-o", tmp_path / "second.tdl"]
     subprocess.run(["taskset", "-c", str(min(os.sched_getaffinity(0))), *command], check=True)
     assert tdl.xxh3((tmp_path / "first.tdl").read_bytes()) == tdl.xxh3((tmp_path / "second.tdl").read_bytes())
 
