@@ -11,6 +11,11 @@ from support import assert_all_equal, assert_equal, compiled, f32, i64, interpre
 DTYPES = ["bool", "int8", "uint8", "int16", "float16", "int32", "uint32", "float32", "int64", "uint64", "float64"]
 
 
+def in_order(x):
+    """With AVX-512, NumPy 2.4's default sort leaves float16 with many ties out of order."""
+    return np.sort(x, kind="stable")
+
+
 def orders(dtype, *shape):
     """Random, with many ties, with special values, all equal, and already in order either way."""
     rng = np.random.default_rng(shape)
@@ -20,8 +25,8 @@ def orders(dtype, *shape):
     else:
         x = rng.integers(0, 2**64, shape, "u8").astype(dtype) if dtype != "bool" else normal(*shape) > 0
         special = rng.choice([x.min(initial=0), x.max(initial=0)], shape).astype(dtype)
-    ties = rng.integers(-3, 3, shape).astype(dtype)
-    return [x, ties, np.where(rng.random(shape) < 0.2, special, x), np.ones_like(x), np.sort(x), np.sort(x)[..., ::-1]]
+    ties, rising = rng.integers(-3, 3, shape).astype(dtype), in_order(x)
+    return [x, ties, np.where(rng.random(shape) < 0.2, special, x), np.ones_like(x), rising, rising[..., ::-1]]
 
 
 def descending(x, axis=-1):
@@ -35,7 +40,7 @@ def test_sort(dtype, target):
     )
     for shape in [(0, 5), (5, 0), (3, 1), (700, 7), (9, 128), (3, 129), (1, 5000), (1, 70001)]:
         for x in orders(dtype, *shape):
-            assert_all_equal(model(x), [np.argsort(x, kind="stable"), descending(x), np.sort(x)])
+            assert_all_equal(model(x), [np.argsort(x, kind="stable"), descending(x), in_order(x)])
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, None])
