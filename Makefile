@@ -3,7 +3,7 @@
 PYTHON ?= python3
 PREFIX ?= /usr/local
 BIN := .venv/bin
-CXX_SOURCES = $(shell find include src python tests examples -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+CXX_SOURCES = $(shell find include src python tests examples bench -name '*.cu*' -o -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 # The linters and the Clang of the same release as the LLVM in use.
 LLVM_BIN = $(shell sed -n 's|^LLVM_DIR:[A-Z]*=\(.*\)/lib/cmake/llvm|\1/bin|p' build/CMakeCache.txt)
 
@@ -12,13 +12,15 @@ RUNTIME_ONLY := -G Ninja -DTREADLE_COMPILER=OFF -DTREADLE_TESTS=ON
 INSTALLED := treadle treadle_compiler treadle_runtime treadle_runtime_static
 FUZZERS ?= onnx tdl npy ir
 SECONDS_EACH ?= 600
+GPU_TESTS := kernels runtime schedules
+EMULATED_CUDA := CUDA_HOME="$(CURDIR)/build/tests/cuda" LD_LIBRARY_PATH="$(CURDIR)/build/tests/cuda"
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: build install wheel demo test test-packages test-sanitizers test-threads fuzz sanitized lint format bench zoo clean
+.PHONY: build install wheel demo test test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-gpu zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -43,6 +45,7 @@ wheel: .venv/wheel.done
 
 test: build .venv/test.done
 	tools/install-packages.sh test
+	cmake build
 	cmake --build build
 ifeq ($(shell uname -m),x86_64)
 	cmake -S . -B build-aarch64 $(RUNTIME_ONLY) --toolchain cmake/aarch64.cmake
@@ -51,6 +54,13 @@ endif
 	build/tests/cpp/treadle_tests --gtest_brief=1
 	build/tests/runtime/runtime_tests --gtest_brief=1
 	$(BIN)/pytest -q -n auto --dist loadfile
+	$(EMULATED_CUDA) TEST_GPU=cuda $(BIN)/pytest -q -n auto -k cuda $(GPU_TESTS:%=tests/python/test_gpu_%.py)
+
+# The tests that `make test` runs on OpenCL, on an NVIDIA GPU. With EMULATED=1 they need none.
+test-gpu: build .venv/test.done
+	cmake build
+	cmake --build build
+	$(if $(EMULATED),$(EMULATED_CUDA)) TEST_GPU=cuda $(BIN)/pytest -q -n 2 -k cuda
 
 test-packages: wheel .venv/test.done
 	$(BIN)/pytest -q tests/packages
@@ -82,6 +92,7 @@ fuzz: sanitized
 
 lint: build/build.ninja .venv/lint.done
 	tools/install-packages.sh lint
+	cmake build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -100,7 +111,11 @@ bench: build .venv/test.done .venv/bench.done
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
 	$(BIN)/python bench/run.py
 
+bench-gpu: build .venv/nvcc.done
+	$(BIN)/python bench/gpu.py
+
 zoo: build .venv/test.done
+	tools/install-packages.sh test
 	$(BIN)/python bench/zoo.py
 
 clean:

@@ -95,11 +95,21 @@ def piper() -> Row:
     return ["Piper, en_US-ljspeech-medium", f"{error:.0e}", "", race({"onnx": call}, rounds=5)["onnx"], "", ""]
 
 
+def detr_on_opencl() -> Row:
+    """Held to Treadle's own CPU code. PoCL runs it on the CPU too, so its time says nothing."""
+    case = CASES["detr"]
+    feeds = {"pixel_values": (photograph()[None] - 0.45) / 0.225}
+    ours, expected = (td.compile(models.detr(), target=target).run(feeds) for target in ("opencl", "native"))
+    error = max(relative_error(ours[name], expected[name], case.tolerance) for name in expected)
+    return [f"{case.title} on OpenCL", f"{error:.0e}", "", "", "", ""]
+
+
 ZOO: dict[str, Callable[[], Row]] = {
     **{name: partial(of_the_suite, name) for name in ("resnet50", "vit", "bert", "detr", "whisper")},
     "whisper_decoder": whisper_decoder,
     "gpt2": gpt2,
     "piper": piper,
+    "detr_on_opencl": detr_on_opencl,
 }
 
 

@@ -19,6 +19,7 @@ find_package(Threads REQUIRED)
 treadle_require_header(fmt/core.h fmt libfmt-dev)
 treadle_require_header(xxhash.h xxHash libxxhash-dev)
 treadle_require_header(protozero/pbf_reader.hpp protozero libprotozero-dev)
+treadle_require_header(CL/cl.h "OpenCL's headers" opencl-c-headers)
 
 if(TREADLE_COMPILER)
   treadle_require_header(CLI/CLI.hpp CLI11 libcli11-dev)

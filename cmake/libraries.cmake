@@ -39,7 +39,7 @@ file(CONFIGURE OUTPUT whole_runtime.cpp CONTENT "${runtime_sources}")
 add_library(whole_runtime OBJECT ${PROJECT_BINARY_DIR}/whole_runtime.cpp)
 target_include_directories(whole_runtime PRIVATE src include)
 target_compile_definitions(whole_runtime PRIVATE FMT_HEADER_ONLY TREADLE_VERSION="${PROJECT_VERSION}")
-target_compile_options(whole_runtime PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique;-Wno-subobject-linkage>")
+target_compile_options(whole_runtime PRIVATE -Os "$<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique;-Wno-subobject-linkage>")
 
 add_library(treadle_runtime SHARED $<TARGET_OBJECTS:whole_runtime>)
 target_link_libraries(treadle_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -17,5 +17,5 @@ function(treadle_module name layer)
   endif()
 endfunction()
 
-treadle_module(runtime runtime runtime.cpp)
+treadle_module(runtime runtime dlpack.cpp runtime.cpp)
 treadle_module(compiler cli compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp)

@@ -27,11 +27,12 @@ if [ -z "$llvm" ]; then
 fi
 
 wanted=(g++ cmake ninja-build ccache python3-dev python3-venv "llvm-$llvm-dev" "liblld-$llvm-dev" "lld-$llvm"
-  zlib1g-dev libzstd-dev libfmt-dev libcli11-dev libprotozero-dev libxxhash-dev libgtest-dev libgmock-dev)
+  zlib1g-dev libzstd-dev libfmt-dev libcli11-dev libprotozero-dev libxxhash-dev opencl-c-headers
+  libgtest-dev libgmock-dev)
 case "${1:-}-$(uname -m)" in
   lint-*) wanted+=("clang-format-$llvm" "clang-tidy-$llvm") ;;
-  test-x86_64) wanted+=(pkg-config qemu-user g++-aarch64-linux-gnu) ;;
-  test-*) wanted+=(pkg-config) ;;
+  test-x86_64) wanted+=(qemu-user g++-aarch64-linux-gnu) ;&
+  test-*) wanted+=(pkg-config pocl-opencl-icd ocl-icd-libopencl1 oclgrind) ;;
   wheel-*) wanted+=("libpolly-$llvm-dev") ;;
   sanitizers-*) wanted+=("clang-$llvm" "libclang-rt-$llvm-dev") ;;
 esac

@@ -22,7 +22,8 @@ extern "C" {
 
 /// DLPack's commonest type codes. Its codes for floats of 8, 6 and 4 bits work too.
 enum { TREADLE_INT = 0, TREADLE_UINT = 1, TREADLE_FLOAT = 2, TREADLE_BFLOAT = 4, TREADLE_BOOL = 6 };
-enum { TREADLE_CPU = 1 };
+/// DLPack's device types.
+enum { TREADLE_CPU = 1, TREADLE_CUDA = 2, TREADLE_OPENCL = 4 };
 
 /// float32 is {TREADLE_FLOAT, 32, 1}, and bool {TREADLE_BOOL, 8, 1}. An element of under 8 bits takes a whole byte.
 typedef struct TreadleDType {
@@ -38,8 +39,8 @@ typedef struct TreadleDevice {
 
 /// Laid out as DLPack's DLTensor.
 typedef struct TreadleTensor {
-  void* data;
-  TreadleDevice device;  ///< {TREADLE_CPU, 0}.
+  void* data;            ///< With OpenCL, a cl_mem.
+  TreadleDevice device;  ///< {TREADLE_CPU, 0}, or a GPU of the kind that the model was compiled for.
   int32_t ndim;
   TreadleDType dtype;
   const int64_t* shape;
@@ -68,6 +69,9 @@ typedef struct TreadleRunOptions {
   double timeout;  ///< In seconds, checked between kernels and loop iterations. 0 is none.
   /// NULL, or an entry for each output: NULL, or your own array of the result's dtype and shape, to be filled.
   const TreadleTensor* const* out;
+  /// A CUstream or a cl_command_queue for the call's work, which on the GPU may not have ended when the call returns.
+  /// With NULL it has.
+  void* stream;
 } TreadleRunOptions;
 
 typedef struct TreadleCompileOptions {
@@ -109,7 +113,7 @@ TREADLE_API const TreadleTensorInfo* treadle_output(const TreadleModel* model, s
 /// A value of the source model's metadata; NULL if it has no such key.
 TREADLE_API const char* treadle_metadata(const TreadleModel* model, const char* key);
 
-/// Takes the inputs in the model's order, and only reads them.
+/// Takes the inputs in the model's order, and only reads them. The results are on a GPU if an input is.
 TREADLE_API TreadleResults* treadle_run(const TreadleModel* model, const TreadleTensor* inputs, size_t input_count,
                                         const TreadleRunOptions* options);
 /// A row-major output, valid until the results are freed; or the array that `out` gave for it.

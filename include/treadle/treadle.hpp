@@ -138,7 +138,7 @@ class Model {
                        nullptr,
                        0});
     }
-    const TreadleRunOptions plain{sizeof plain, options.timeout, nullptr};
+    const TreadleRunOptions plain{sizeof plain, options.timeout, nullptr, nullptr};
     const std::shared_ptr<TreadleResults> owner(checked(treadle_run(get(), views.data(), views.size(), &plain)),
                                                 treadle_results_free);
     std::vector<Tensor> results;

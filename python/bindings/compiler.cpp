@@ -5,6 +5,7 @@
 #include "cli/cli.h"
 #include "driver/compile.h"
 #include "driver/peaks.h"
+#include "support/target.h"
 
 namespace treadle::python {
 namespace {
@@ -16,9 +17,10 @@ void create_options(CompileOptions* self, const std::string& target, const std::
                     const std::vector<std::string>& scheduled,
                     const std::vector<std::pair<std::string, std::function<Stmt(Kernel)>>>& passes,
                     const std::map<std::string, CalleePointer>& hooks, const std::string& precision,
-                    const std::string& weights) {
+                    const std::string& weights, const std::vector<std::string>& cuda_homes) {
   const auto between_steps = [](std::string_view, size_t, size_t) { check_signals(); };
   CompileOptions options{target, between_steps, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
+  options.cuda_homes = cuda_homes;
   set_precision(options, precision, weights);
   new (self) CompileOptions(std::move(options));
   if (schedule) self->schedule = [schedule](Schedule& s) { s = schedule(s); };
@@ -46,10 +48,10 @@ nb::list run_interpreter(const Graph& graph, const nb::list& arrays) {
   return results;
 }
 
-int run_command(const std::vector<nb::bytes>& words) {
+int run_command(const std::vector<nb::bytes>& words, const std::vector<std::string>& cuda_homes) {
   std::vector<const char*> arguments;
   for (const nb::bytes& word : words) arguments.push_back(word.c_str());
-  return cli::main(static_cast<int>(arguments.size()), arguments.data());
+  return cli::main(static_cast<int>(arguments.size()), arguments.data(), cuda_homes);
 }
 
 }  // namespace
@@ -67,7 +69,7 @@ NB_MODULE(_compiler, m) {
       nb::init<std::map<std::string, int64_t>, std::map<std::string, std::vector<int64_t>>>());
   nb::class_<CompileOptions>(m, "Options")
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
-           "precision"_a = "float32", "weights"_a = "");
+           "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>());
 
   nb::class_<Graph>(m, "Graph")
       .def_prop_ro(
@@ -87,6 +89,7 @@ NB_MODULE(_compiler, m) {
       .def("interpret", run_interpreter);
 
   m.def("run_command", run_command);
+  m.def("has_gpu", [](const std::string& target) { return find_target(target).has_gpu(); });
   m.def("measure_peak_flops", measure_peak_flops, Unlocked());
   m.def("measure_bandwidth", measure_bandwidth, Unlocked());
 }

@@ -16,7 +16,7 @@ using namespace nb::literals;
 
 constexpr std::string_view kLeaves[] = {"const", "var", "load", "address", "call", "check", "cast", "bitcast"};
 constexpr std::string_view kStmtKinds[] = {"block", "for",          "if",       "let",    "alloc", "view",
-                                           "store", "masked_store", "evaluate", "invoke", "while"};
+                                           "store", "masked_store", "evaluate", "invoke", "while", "atomic"};
 
 std::string_view name_of(Op op) {
   if (op <= Op::Bitcast) return kLeaves[static_cast<int>(op)];
@@ -126,6 +126,9 @@ void bind_statements(nb::module_& m) {
   m.def("let", let);
   m.def("alloc", alloc);
   m.def("store", store);
+  m.def("atomic", [](std::string_view op, const Buffer& buffer, const Exprs& indices, const Expr& value) {
+    return atomic(op_named(op), buffer, indices, value);
+  });
   m.def("evaluation", evaluation);
   m.def("substitute",
         [](const Stmt& s, const Exprs& vars, const Exprs& values) { return Substitution(vars, values)(s); });

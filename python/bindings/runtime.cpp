@@ -3,6 +3,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include <bit>
+
+#include "dlpack.h"
 #include "runtime/model.h"
 #include "shared.h"
 #include "support/error.h"
@@ -54,6 +57,7 @@ class Arguments {
  private:
   TensorView hold(nb::handle array, const TensorInfo& info, bool is_output) {
     try {
+      if (PyCapsule_CheckExact(array.ptr())) return view_of_capsule(array);
       return held_.emplace_back(borrow(array, is_output)).view;
     } catch (const Error& error) {
       fail("{} {}: {}", is_output ? "output" : "input", quote(info.name), error.what());
@@ -63,12 +67,16 @@ class Arguments {
   std::vector<Borrowed> held_;
 };
 
-nb::list run(const Model& model, const nb::list& inputs, const nb::list& out, std::optional<double> timeout) {
+nb::list run(const Model& model, const nb::list& inputs, const nb::list& out, std::optional<double> timeout,
+             uintptr_t stream) {
   Arguments arguments(model.signature(), inputs, out);
   arguments.options.timeout = timeout;
+  arguments.options.stream = std::bit_cast<void*>(stream);
   nb::list results;
-  for (const Tensor& tensor : arguments.run(model))
-    results.append(tensor.bytes.data() ? to_python(tensor) : nb::none());
+  for (Tensor& tensor : arguments.run(model))
+    results.append(!tensor.bytes.data()     ? nb::none()
+                   : tensor.device.is_gpu() ? nb::cast(std::move(tensor))
+                                            : to_python(tensor));
   return results;
 }
 
@@ -120,7 +128,8 @@ nb::list profile(const Model& model, const nb::list& inputs) {
     const KernelInfo& kernel = model.signature().kernels[i];
     if (entries[i].calls == 0) continue;
     rows.append(nb::make_tuple(kernel.name, nb::tuple(to_list(kernel.nodes)), entries[i].seconds, entries[i].flops,
-                               entries[i].bytes));
+                               entries[i].bytes,
+                               to_python(str(kernel.is_on_gpu ? model.signature().device : DeviceKind::Cpu))));
   }
   return rows;
 }
@@ -165,6 +174,7 @@ std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the macro's own signature.
   using namespace nb::literals;
   translate_errors();
+  bind_device_tensor(m);
 
   nb::class_<Image>(m, "Image")
       .def_static("load",
@@ -182,7 +192,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
              const nb::gil_scoped_release unlocked;
              write_file(file, {image.bytes.view()});
            })
-      .def_prop_ro("target", [](const Image& image) { return image.signature.target; })
+      .def_prop_ro("target", [](const Image& image) { return target_of(image.signature); })
       .def_prop_ro("inputs", [](const Image& image) { return describe(image.signature.inputs); })
       .def_prop_ro("outputs", [](const Image& image) { return describe(image.signature.outputs); })
       .def_prop_ro("defaulted_inputs", [](const Image& image) { return to_list(image.signature.defaulted_inputs); })
@@ -207,7 +217,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
 
   nb::class_<Model>(m, "Model")
       .def("__init__", create_model, "image"_a, "threads"_a.none(), "memory_limit"_a.none(), "functions"_a)
-      .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none())
+      .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a)
       .def("call", call)
       .def("profile", profile)
       .def_prop_ro("threads", &Model::threads);

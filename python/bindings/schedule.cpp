@@ -86,6 +86,14 @@ void bind_schedule(nb::module_& m) {
       .def("parallel", &Schedule::parallel)
       .def("vectorize", &Schedule::vectorize)
       .def("unroll", &Schedule::unroll)
+      .def("bind",
+           [](Schedule& s, const Expr& loop, const std::string& axis, bool is_atomic) {
+             const auto* found = std::ranges::find(syntax::kLoopKinds, axis);
+             const auto kind = static_cast<LoopKind>(found - syntax::kLoopKinds);
+             if (!is_bound(kind))
+               fail("bind({}, {}): an axis is blockIdx or threadIdx, and .x, .y or .z", loop->text, axis);
+             s.bind(loop, kind, is_atomic);
+           })
       .def("peel", &Schedule::peel)
       .def("decompose_reduction", &Schedule::decompose_reduction)
       .def("inline", &Schedule::inline_stage)

@@ -4,13 +4,14 @@ import os
 import signal
 import sys
 
+from treadle._devices import cuda_homes
 from treadle._native import native
 
 
 def _main() -> None:
     for number in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
-    sys.exit(native.run_command([os.fsencode(word) for word in sys.argv]))
+    sys.exit(native.run_command([os.fsencode(word) for word in sys.argv], cuda_homes()))
 
 
 if __name__ == "__main__":

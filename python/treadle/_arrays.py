@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from treadle import _devices, _runtime
+from treadle._devices import is_torch as is_torch
 from treadle._error import Error
 
 _PLAIN_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
@@ -24,11 +26,6 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
     extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return extra
-
-
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _from_python(value: Any, dtype: np.dtype[Any], place: str) -> Any:
@@ -54,9 +51,13 @@ def _share_numpy(array: Any, dtype: np.dtype[Any], place: str) -> Any:
     raise Error(f"{place}: expected dtype {dtype}, but got {array.dtype}")
 
 
-def _share_torch(tensor: Any, place: str) -> Any:
-    if tensor.device.type != "cpu" or str(tensor.layout) != "torch.strided":
-        raise Error(f"{place}: expected a dense tensor on the CPU, but got a {tensor.layout} one on {tensor.device}")
+def _share_torch(tensor: Any, place: str, stream: int) -> Any:
+    if tensor.device.type not in ("cpu", "cuda") or str(tensor.layout) != "torch.strided":
+        raise Error(
+            f"{place}: expected a dense tensor on the CPU or on CUDA, but got a {tensor.layout} one on {tensor.device}"
+        )
+    if tensor.is_cuda:
+        return _devices.to_capsule(tensor.detach(), stream, place)
     if (name := str(tensor.dtype).removeprefix("torch.")).startswith("float8"):
         return tensor.detach().view(sys.modules["torch"].uint8), name
     return tensor.detach()
@@ -73,12 +74,27 @@ def from_torch(tensor: Any) -> Any:
     )
 
 
-def to_input(value: Any, dtype: np.dtype[Any], place: str) -> Any:
+def to_host(value: Any, place: str, dtype: Any = None) -> Any:
+    """For an input whose values Python has to read."""
+    if is_torch(value):
+        return from_torch(value)
+    if _devices.is_on_gpu(value):
+        raise Error(f"{place}: its values are needed on the CPU, but it is on a GPU")
+    return np.asarray(value, None if hasattr(value, "dtype") else dtype)
+
+
+def to_input(value: Any, dtype: np.dtype[Any], place: str, stream: int = 0) -> Any:
     """What the runtime can borrow: `value` itself, wherever DLPack can describe it."""
     if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.flags.aligned:
         return value
     if is_torch(value):
-        return _share_torch(value.resolve_neg(), place)
+        plain = value.resolve_neg()
+        # The copy lives only as long as the call, which is long enough on the stream that made it.
+        if value.is_cuda and str(value.layout) == "torch.strided" and stream == _devices.stream_for(None, [value]):
+            plain = plain.contiguous()
+        return _share_torch(plain, place, stream)
+    if _devices.is_on_gpu(value):
+        return _devices.to_capsule(value, stream, place)
     if isinstance(value, np.ndarray | np.generic) or (hasattr(value, "__array__") and not hasattr(value, "__dlpack__")):
         array = np.asarray(value)
         if not (array.dtype.isnative and array.flags.aligned):
@@ -90,22 +106,25 @@ def to_input(value: Any, dtype: np.dtype[Any], place: str) -> Any:
     return _share_numpy(array, dtype, place)
 
 
-def to_destination(value: Any, dtype: np.dtype[Any], place: str) -> Any:
+def to_destination(value: Any, dtype: np.dtype[Any], place: str, stream: int) -> Any:
     """The same for an array that the runtime writes, so it is never a copy."""
     if is_torch(value):
         if value.is_neg():
             raise Error(f"{place}: the tensor is a negated view")
-        return _share_torch(value, place)
+        return _share_torch(value, place, stream)
     if isinstance(value, np.ndarray):
         if any(stride % value.itemsize for stride in value.strides):
             raise Error(f"{place}: the array's strides are not multiples of its element size")
         return _share_numpy(value, dtype, place)
     if not hasattr(value, "__dlpack__"):
         raise Error(f"{place}: expected an array to write to, but got {type(value).__name__}")
-    return value
+    return _devices.to_capsule(value, stream, place) if _devices.is_on_gpu(value) else value
 
 
-def from_output(array: Any, dtype: np.dtype[Any], as_torch: bool) -> Any:
+def from_output(array: Any, dtype: np.dtype[Any], as_torch: bool, stream: int = 0) -> Any:
+    if isinstance(array, _runtime.DeviceTensor):
+        shared = _devices.DeviceArray(array, dtype, stream)
+        return sys.modules["torch"].from_dlpack(shared) if as_torch else shared
     is_bits = array.dtype != dtype
     if not as_torch:
         return array.view(dtype) if is_bits else array

@@ -117,7 +117,7 @@ def compile(
 
     Args:
         source: An ONNX file's path, its bytes, an `onnx.ModelProto`, a `torch.export.ExportedProgram`, or a `Graph`.
-        target: "native", "x86-64-v3", "x86-64-v4" or "aarch64-linux"; extensions follow a "+".
+        target: "native", "x86-64-v3", "x86-64-v4", "aarch64-linux", "cuda" or "opencl"; extensions follow a "+".
         dims: Pins symbolic dimensions by name. The others stay symbolic, and one compile serves every size.
         shapes: Pins whole inputs by name.
         precision: With "bfloat16", matrix products and convolutions may round their factors to that.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import _arrays
+from treadle import _arrays, _devices
 from treadle._error import Error
 from treadle._signature import TensorInfo
 
@@ -33,6 +33,8 @@ class Container:
         return dict(zip((part.name for part in self.parts), [data, layout, np.array(not is_absent)], strict=True))
 
     def join(self, data: Any, layout: Any, present: Any) -> Any:
+        if isinstance(data, _devices.DeviceArray):
+            raise Error(f'output "{self.info.name}" is a sequence or an optional, so the inputs must be on the CPU')
         if not present:
             return None
         shapes = [(offset, sizes[:rank]) for offset, rank, *sizes in layout.tolist()]
@@ -40,8 +42,7 @@ class Container:
         return items[0] if self.info.format == "optional" else items
 
     def _item(self, value: Any) -> Any:
-        item = _arrays.from_torch(value) if _arrays.is_torch(value) else value
-        item = np.asarray(item, None if hasattr(item, "dtype") else self.info.dtype)
+        item = _arrays.to_host(value, f'input "{self.info.name}"', self.info.dtype)
         if item.dtype != self.info.dtype or item.ndim > _LAYOUT_WIDTH - 2:
             raise Error(
                 f'input "{self.info.name}": expected items of {self.info.dtype} with at most {_LAYOUT_WIDTH - 2} '

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from treadle import _arrays, _registry, _runtime
+from treadle import _arrays, _devices, _registry, _runtime
 from treadle._containers import find_containers
 from treadle._error import Error, as_integer, as_path, quoted
 from treadle._signature import TensorInfo, describe, find_sparse
@@ -31,6 +31,7 @@ class KernelProfile:
     seconds: float
     flops: int
     bytes: int
+    device: str  # "cpu", "cuda" or "opencl".
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Model:
         )
         self._defaulted = frozenset(image.defaulted_inputs)
         self._variants = variants
+        self._has_gpu = "+" in image.target
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -120,17 +122,24 @@ class Model:
         return self._image.metadata
 
     def run(
-        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, timeout: float | None = None
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
     ) -> dict[str, Any]:
         """Runs the model, and returns its outputs by name, in its order.
 
         Results are PyTorch tensors if an input is one, else NumPy arrays, and alias nothing. `out` holds the caller's
         own arrays for some outputs; they are filled and returned. `timeout`, in seconds, is checked between kernels.
+        Results stay on a GPU if an input is there. `stream` is a CUDA stream or an OpenCL queue for the call's work.
         """
         if (
             self._is_plain
             and out is None
             and timeout is None
+            and stream is None
             and type(inputs) is dict
             and inputs.keys() == self._input_places.keys()
         ):
@@ -140,7 +149,7 @@ class Model:
                 return dict(zip(self._output_names, self._run_again(error, inputs, None, None), strict=True))
             if result is not None:
                 return dict(zip(self._output_names, result if type(result) is tuple else [result], strict=True))
-        results = self._run(inputs, out, timeout)
+        results = self._run(inputs, out, timeout, stream)
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -172,7 +181,7 @@ class Model:
         """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""
         if as_integer(runs, "runs") < 1:
             raise Error(f"runs must be at least 1, not {runs}")
-        model, arrays = self._prepare(inputs)
+        model, arrays = self._prepare(inputs, 0)
         calls = [model._native.profile(arrays) for _ in range(runs)]
         return [KernelProfile(*sorted(rows, key=lambda row: row[2])[runs // 2]) for rows in zip(*calls, strict=True)]
 
@@ -226,7 +235,7 @@ class Model:
             )
         return self._variants.get(fed=fed)
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Model, list[Any]]:
+    def _prepare(self, inputs: Mapping[str, Any], stream: int) -> tuple[Model, list[Any]]:
         """The model that takes these inputs, and the arrays for it."""
         require_mapping(inputs, "the inputs")
         for name, whole in self._composites.items():
@@ -234,33 +243,42 @@ class Model:
                 inputs = {key: value for key, value in inputs.items() if key != name} | whole.split(inputs.get(name))
         model = self._variant_for(inputs)
         return model, [
-            _arrays.to_input(inputs[name], dtype, place) for name, (dtype, place) in model._input_places.items()
+            _arrays.to_input(inputs[name], dtype, place, stream) for name, (dtype, place) in model._input_places.items()
         ]
 
-    def _destinations(self, out: Mapping[str, Any]) -> list[Any]:
+    def _destinations(self, out: Mapping[str, Any], stream: int) -> list[Any]:
         require_mapping(out, "out")
         if unknown := [name for name in out if name not in self._output_names]:
             raise Error(f"the model has no output {quoted(unknown)}; its outputs are {quoted(self._output_names)}")
         if containers := out.keys() & self._containers.keys():
             raise Error(f"output {quoted(containers)} is a sequence or an optional, so out cannot hold it")
         return [
-            _arrays.to_destination(out[info.name], info.dtype, f'output "{info.name}"') if info.name in out else None
+            _arrays.to_destination(out[info.name], info.dtype, f'output "{info.name}"', stream)
+            if info.name in out
+            else None
             for info in self._output_arrays
         ]
 
-    def _run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None) -> list[Any]:
+    def _run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None, stream: Any = None
+    ) -> list[Any]:
         if timeout is not None:
             if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
                 raise Error(f"timeout must be a number of seconds, not {timeout!r}")
             timeout = float(timeout)
-        model, arrays = self._prepare(inputs)
+        require_mapping(inputs, "the inputs")
+        # Without a GPU there is no stream to find, and the runtime refuses one that is given.
+        queue = _devices.stream_for(stream, inputs.values()) if self._has_gpu or stream is not None else 0
+        model, arrays = self._prepare(inputs, queue)
         try:
-            results = model._native.run(arrays, [] if out is None else self._destinations(out), timeout)
+            results = model._native.run(arrays, [] if out is None else self._destinations(out, queue), timeout, queue)
         except Error as error:
-            return self._run_again(error, inputs, out, timeout)
+            return self._run_again(error, inputs, out, timeout, stream)
         as_torch = any(map(_arrays.is_torch, inputs.values()))
         parts = (
-            out[info.name] if out is not None and result is None else _arrays.from_output(result, info.dtype, as_torch)
+            out[info.name]
+            if out is not None and result is None
+            else _arrays.from_output(result, info.dtype, as_torch, queue)
             for info, result in zip(self._output_arrays, results, strict=True)
         )
         return [
@@ -269,7 +287,12 @@ class Model:
         ]
 
     def _run_again(
-        self, error: Error, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None
+        self,
+        error: Error,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
+        timeout: float | None,
+        stream: Any = None,
     ) -> list[Any]:
         """By a variant that does without the assumption which `error` is about. If that fails too, `error` stands."""
         with contextlib.suppress(Error):
@@ -277,7 +300,7 @@ class Model:
                 self._variants.without_assumption(error, inputs, self._defaulted) if self._variants else ()
             ):
                 with contextlib.suppress(Error):
-                    return model._run(own, out, timeout)
+                    return model._run(own, out, timeout, stream)
         raise error
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from treadle import ir
 from treadle._calls import callee_of
+from treadle._devices import cuda_homes
 from treadle._error import Error
 from treadle._expr import kernel_scope
 from treadle._native import native
@@ -23,9 +24,11 @@ def _by_name(functions: Any, what: str, *also: type) -> dict[str, Any]:
     return {key.name if isinstance(key, Tensor) else str(key): function for key, function in functions.items()}
 
 
-def _scheduler(for_all: ScheduleFunction | None, by_name: dict[str, ScheduleFunction]) -> Callable[[Any], Any]:
+def _scheduler(
+    for_all: ScheduleFunction | None, by_name: dict[str, ScheduleFunction], has_gpu: bool
+) -> Callable[[Any], Any]:
     def run(kernel: Any) -> Any:
-        schedule = Schedule(kernel)
+        schedule = Schedule(kernel, has_gpu)
         for function in [for_all] if for_all else [f for name, f in by_name.items() if name in schedule.stages]:
             function(schedule)
         return schedule._schedule
@@ -63,7 +66,9 @@ def make_options(
         raise Error(f"passes must be a list of functions, not {passes!r}")
     wrapped = [_pass(function) for function in passes]
     callees = {name: callee_of(f, False) for name, f in _by_name({} if hooks is None else hooks, "hooks", str).items()}
-    scheduler = _scheduler(for_all, by_name) if for_all or by_name else None
+    scheduler = _scheduler(for_all, by_name, native.has_gpu(str(target))) if for_all or by_name else None
     words = str(precision), "" if weights is None else str(weights) or '""'
-    options = native.Options(str(target), scheduler, list(by_name), wrapped, callees, *words)
+    options = native.Options(
+        str(target), scheduler, list(by_name), wrapped, callees, *words, cuda_homes() if "cuda" in str(target) else []
+    )
     return options, bool(scheduler or wrapped or callees)

@@ -22,6 +22,7 @@ _STEPS = {
     "parallel": ("loop",),
     "vectorize": ("loop",),
     "unroll": ("loop",),
+    "bind": ("loop", "axis", "atomic"),
     "peel": ("loop", "first", "last"),
     "inline": ("stage",),
     "compute_at": ("stage", "loop"),
@@ -73,9 +74,9 @@ class Schedule:
 
     __module__ = "treadle"
 
-    def __init__(self, schedule: Any) -> None:
+    def __init__(self, schedule: Any, has_gpu: bool) -> None:
         """Private: `td.compile` hands one to your function."""
-        self._schedule = schedule
+        self._schedule, self._has_gpu = schedule, has_gpu
         self._steps: list[dict[str, Any]] = []
 
     @property
@@ -127,9 +128,12 @@ class Schedule:
     def unroll(self, loop: Loop | str) -> None:
         self._step("unroll", self._place(loop))
 
-    def bind(self, loop: Loop | str, axis: str) -> None:
-        """Binds a loop to a GPU's blocks or threads, which no CPU target has."""
-        raise Error(f"bind({self._place(loop)[2]}, {axis}): the target is a CPU, which has no {axis}; use parallel")
+    def bind(self, loop: Loop | str, axis: str, *, atomic: bool = False) -> None:
+        """Gives a loop's iterations to a GPU's blocks or threads: "blockIdx.x" to "threadIdx.z".
+
+        With `atomic` it may be a reduction, whose terms then join the result in any order.
+        """
+        self._step("bind", self._place(loop), str(axis), bool(atomic))
 
     def peel(self, loop: Loop | str, *, first: int = 0, last: int = 0) -> None:
         """Runs the first and the last iterations as loops of their own, so that guards vanish from the rest."""
@@ -259,6 +263,10 @@ class Schedule:
 
         if op == "vectorize" and self._find(values[0]).is_reduction:
             raise Error(f'vectorize({values[0][2]}): loop "{values[0][2]}" is a reduction; use rfactor first')
+        if op == "bind" and not self._has_gpu:
+            raise Error(
+                f"bind({values[0][2]}, {values[1]}): the target is a CPU, which has no {values[1]}; use parallel"
+            )
         arguments = dict(zip(_STEPS[op], values, strict=True))
         result = getattr(self._schedule, op)(*(resolve(key, value) for key, value in arguments.items()))
         self._steps.append({"op": op, **arguments})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from treadle import _dtypes
 from treadle._error import Error
@@ -14,7 +14,18 @@ from treadle._expr import VARIES, Expr, apply, kernel_scope, loop_variable, nati
 from treadle._native import native
 from treadle._view import View
 
-LoopKind = Literal["serial", "parallel", "vectorized", "unrolled"]
+LoopKind = Literal[
+    "serial",
+    "parallel",
+    "vectorized",
+    "unrolled",
+    "blockIdx.x",
+    "blockIdx.y",
+    "blockIdx.z",
+    "threadIdx.x",
+    "threadIdx.y",
+    "threadIdx.z",
+]
 
 
 def _variable(expr: Any) -> Any:
@@ -24,8 +35,8 @@ def _variable(expr: Any) -> Any:
 
 
 def _loop(var: Any, extent: Any, kind: str, body: Any) -> Any:
-    if kind not in ("serial", "parallel", "vectorized", "unrolled"):
-        raise Error(f"a loop is serial, parallel, vectorized or unrolled, not {kind!r}")
+    if kind not in get_args(LoopKind):
+        raise Error(f"a loop is serial, parallel, vectorized, unrolled or bound, as to threadIdx.x, not {kind!r}")
     mark = "serial" if kind in ("serial", "unrolled") else ""
     return native.for_loop(var, extent, mark, "" if kind == "serial" else kind, body)
 
@@ -58,7 +69,7 @@ class Block(Stmt):
 
 
 class For(Stmt):
-    """`var` runs from 0 up to `extent`. A parallel or vectorized loop promises that its iterations are independent."""
+    """`var` runs from 0 up to `extent`. A parallel, vectorized or bound loop promises independent iterations."""
 
     __module__ = "treadle.ir"
 
@@ -275,8 +286,21 @@ def let(value: Any, *, name: str = "t") -> Any:
     return wrap(var, sources=[VARIES])
 
 
+def atomic(buffer: View, indices: Iterable[Any], value: Any, *, op: Literal["+", "min", "max"] = "+") -> None:
+    """Folds a value into an element in one step, so iterations that run at once may share the element."""
+    if op not in ("+", "min", "max"):
+        raise Error(f'an atomic update is "+", "min" or "max", not {op!r}')
+    if not isinstance(buffer, View):
+        raise Error(f"an atomic update needs a buffer, but got {type(buffer).__name__}")
+    store, sources = record(lambda: buffer.__setitem__(tuple(indices), value))
+    emit_native(native.atomic(op, store.buffer, store.args[1:], store.args[0]), sources=sources)
+
+
 def alloc(shape: Any, dtype: Any, *, name: str = "scratch") -> View:
-    """Zeroed memory for the rest of the block, private to the thread. The shape `()` makes a variable: `v[()] = x`."""
+    """Zeroed memory for the rest of the block, private to the iteration. The shape `()` makes a variable: `v[()] = x`.
+
+    So between a GPU's block loops and its thread loops, it is shared by the threads.
+    """
     sizes = to_shape(shape)
     buffer = native.buffer(name, _dtypes.dtype_name(dtype), natives(apply("max", size, to_index(0)) for size in sizes))
     emit_native(native.alloc(buffer), sizes)

@@ -83,7 +83,11 @@ class Variants:
         if re.match(r'input ".*": dimension ".*" is \d+ here, but', str(error)):
             yield self.get(fed=fed, ignores_names=True), inputs
         elif "ranks are fixed at compile time" in str(error):
-            arrays = {name: np.asarray(value) for name, value in inputs.items() if hasattr(value, "__array__")}
+            arrays = {
+                name: _arrays.to_host(value, f'input "{name}"')
+                for name, value in inputs.items()
+                if hasattr(value, "__array__")
+            }
             shapes = {name: array.shape for name, array in arrays.items()}
             yield self.get(fed=fed, ignores_names=True, shapes=shapes), inputs
             values = {name: a for name, a in arrays.items() if a.dtype.kind in "bi" and a.size <= _LONGEST_VALUE}
@@ -150,7 +154,7 @@ class Deferred(Model):
 
     def _value_of(self, name: str, value: Any) -> Any:
         dtype = self._declared[name].dtype
-        array = np.asarray(value, None if hasattr(value, "dtype") else dtype)
+        array = _arrays.to_host(value, f'input "{name}"', dtype)
         if array.dtype != dtype:
             raise Error(f'input "{name}": expected dtype {dtype}, but got {array.dtype}')
         return array
@@ -175,11 +179,13 @@ class Deferred(Model):
                     sorted({*self._shapes, *more_shapes}),
                 )
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Model, list[Any]]:
+    def _prepare(self, inputs: Mapping[str, Any], stream: int) -> tuple[Model, list[Any]]:
         model, rest = self._choose(inputs)
-        return model._prepare(rest)
+        return model._prepare(rest, stream)
 
-    def _run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None) -> list[Any]:
+    def _run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None, stream: Any = None
+    ) -> list[Any]:
         require_mapping(inputs, "the inputs")
         model, rest = self._choose(inputs)
-        return model._run(rest, out, timeout)
+        return model._run(rest, out, timeout, stream)

@@ -33,9 +33,9 @@ class Checker {
   Stmt check(const Stmt& s, Scope scope) const {
     Exprs args = check(s->args, scope);
     Stmts body;
-    if (s->kind == StmtKind::Store) {
+    if (is_update(s)) {
       const Exprs indices = check_access(s->buffer, {args.begin() + 1, args.end()}, scope, "writes");
-      return store(s->buffer, indices, args[0]);
+      return with_target(s, s->buffer, indices, args[0]);
     }
     if (s->kind == StmtKind::While) scope = scope.under(true);
     if (s->kind == StmtKind::For) {

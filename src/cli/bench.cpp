@@ -66,6 +66,15 @@ class Limits {
 
   double peak_flops() const { return flops_; }
 
+  /// The nearer limit, for these rates per second and this size of data.
+  std::string share_of(double flops, double bytes, int64_t size) {
+    const double of_peak = flops / flops_;
+    const double of_bandwidth = bytes / bandwidth(size);
+    return fmt::format("{:5.0f}% {:<7}", 100 * std::max(of_peak, of_bandwidth),
+                       of_peak > of_bandwidth ? "compute" : "memory");
+  }
+
+ private:
   /// Bandwidth depends on which cache the data fits in, so it is measured at about the kernel's own size.
   double bandwidth(int64_t bytes) {
     const auto size = static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(bytes, 128 << 10, 256 << 20)));
@@ -74,7 +83,6 @@ class Limits {
     return known;
   }
 
- private:
   const Model& model_;
   double flops_;
   std::map<int64_t, double> bandwidths_;
@@ -95,20 +103,22 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return profile[i].seconds; });
 
-  Limits limits(model);
-  fmt::print("\nmeasured FMA peak: {:.0f} GFLOP/s\n\n", limits.peak_flops() / 1e9);
-  fmt::print("{:>9} {:>6} {:>8} {:>7} {:>14}  {:<32} {}\n", "ms", "time", "GFLOP/s", "GB/s", "of limit", "kernel",
-             "nodes");
+  // A GPU's limits are not measured. That column then says where each kernel runs.
+  const DeviceKind device = model.signature().device;
+  std::optional<Limits> limits;
+  if (device == DeviceKind::Cpu)
+    fmt::print("\nmeasured FMA peak: {:.0f} GFLOP/s\n", limits.emplace(model).peak_flops() / 1e9);
+  fmt::print("\n{:>9} {:>6} {:>8} {:>7} {:>14}  {:<32} {}\n", "ms", "time", "GFLOP/s", "GB/s",
+             limits ? "of limit" : "runs on", "kernel", "nodes");
   for (size_t i : order) {
     const KernelProfile& p = profile[i];
     if (p.calls == 0) continue;
     const double flops = static_cast<double>(p.flops) / p.seconds;
     const double bytes = static_cast<double>(p.bytes) / p.seconds;
-    const double of_peak = flops / limits.peak_flops();
-    const double of_bandwidth = bytes / limits.bandwidth(p.bytes);
-    fmt::print("{:9.4f} {:5.1f}% {:8.1f} {:7.1f} {:5.0f}% {:<7}  {:<32} {}\n", p.seconds * 1e3, 100 * p.seconds / total,
-               flops / 1e9, bytes / 1e9, 100 * std::max(of_peak, of_bandwidth),
-               of_peak > of_bandwidth ? "compute" : "memory", kernels[i].name, join(kernels[i].nodes));
+    const std::string remark = limits ? limits->share_of(flops, bytes, p.bytes)
+                                      : std::string(str(kernels[i].is_on_gpu ? device : DeviceKind::Cpu));
+    fmt::print("{:9.4f} {:5.1f}% {:8.1f} {:7.1f} {:>14}  {:<32} {}\n", p.seconds * 1e3, 100 * p.seconds / total,
+               flops / 1e9, bytes / 1e9, remark, kernels[i].name, join(kernels[i].nodes));
   }
 }
 
@@ -137,7 +147,7 @@ void bench_command(const Arguments& arguments) {
   };
   measure(arguments.seconds / 8, 1);
   const std::vector<double> samples = measure(arguments.seconds, 3);
-  fmt::print("ready in {:.2f} s, for {}\n", ready, model.signature().target);
+  fmt::print("ready in {:.2f} s, for {}\n", ready, target_of(model.signature()));
   fmt::print("median {:.4g} ms (10% to 90%: {:.4g} to {:.4g} ms) over {} runs on {} thread{}\n", quantile(samples, 0.5),
              quantile(samples, 0.1), quantile(samples, 0.9), samples.size(), model.threads(),
              model.threads() == 1 ? "" : "s");

@@ -46,7 +46,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, con
       ->required();
   command
       .add_option("--target", arguments.target,
-                  "The CPU to generate code for: native, x86-64-v3, x86-64-v4 or aarch64-linux")
+                  "What to generate code for: native, x86-64-v3, x86-64-v4, aarch64-linux, cuda or opencl")
       ->check(target_fault)
       ->capture_default_str();
   command.add_option("--precision", arguments.precision, "What products may round their factors to")
@@ -72,10 +72,10 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, con
 
 }  // namespace
 
-int main(int argc, const char* const* argv) {
+int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes) {
   // A write past the limit on file sizes should be an error to report, like any other.
   std::signal(SIGXFSZ, SIG_IGN);
-  Arguments arguments;
+  Arguments arguments{.cuda_homes = std::move(cuda_homes)};
   CLI::App app("Compiles ONNX models to fast native code, and runs them.", "treadle");
   app.set_version_flag("--version", std::string("treadle ") + treadle_version());
   app.footer("Exit codes: 0 on success, 1 if the work failed, 2 if the command line is wrong.");

@@ -9,7 +9,7 @@
 namespace treadle::cli {
 
 /// Returns the exit code: 0, 1 if the work failed, or 2 if the command line is wrong.
-int main(int argc, const char* const* argv);
+int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes = {});
 
 /// The flags of all the subcommands, as typed.
 struct Arguments {
@@ -27,6 +27,7 @@ struct Arguments {
   std::string stage = "graph";
   double seconds = 2;
   bool profile = false;
+  std::vector<std::string> cuda_homes;  ///< Not a flag: see `CompileOptions`.
 };
 
 void compile_command(const Arguments& arguments);

@@ -55,7 +55,7 @@ void compile_command(const Arguments& arguments) {
     fail("{}: this is the model itself; choose another output", path);
   write_file(path, {image.bytes.view()});
   fmt::print(stderr, "wrote {} ({:.1f} MB, for {})\n", path, static_cast<double>(image.bytes.size()) / 1e6,
-             image.signature.target);
+             target_of(image.signature));
 }
 
 void run_command(const Arguments& arguments) {

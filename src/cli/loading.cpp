@@ -83,7 +83,7 @@ Pins parse_pins(const Arguments& arguments) {
 }
 
 CompileOptions parse_options(const Arguments& arguments) {
-  CompileOptions options{arguments.target};
+  CompileOptions options{.target = arguments.target, .cuda_homes = arguments.cuda_homes};
   set_precision(options, arguments.precision, arguments.weights);
   return options;
 }
@@ -103,9 +103,11 @@ Image open_model(const Arguments& arguments) {
     Image image = load_image(arguments.model);
     if (arguments.precision != "float32" || !arguments.weights.empty())
       fail("{}: it is already compiled, so its precision cannot change", arguments.model);
-    if (arguments.target != "native" && find_target(arguments.target).name != image.signature.target) {
-      fail("{}: it is already compiled, for {}", arguments.model, image.signature.target);
-    }
+    const Target wanted = find_target(arguments.target);
+    const bool names_cpu = arguments.target.starts_with(wanted.name);
+    if (arguments.target != "native" &&
+        (wanted.device != image.signature.device || (names_cpu && wanted.name != image.signature.target)))
+      fail("{}: it is already compiled, for {}", arguments.model, target_of(image.signature));
     return image;
   }
   Image image = compile_model(arguments);

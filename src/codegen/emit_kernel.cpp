@@ -147,6 +147,17 @@ class FunctionEmitter {
     if (name == Service::kOutput) return require_memory(offsetof(abi::Table, output), args);
     if (name == Service::kCheckpoint)
       return require_success(service(offsetof(abi::Table, checkpoint), status_type(), args));
+    if (name == Service::kLaunch) return require_success(service(offsetof(abi::Table, launch), status_type(), args));
+    if (name == Service::kCopy) return require_success(service(offsetof(abi::Table, copy), status_type(), args));
+    if (name == Service::kClear) return require_success(service(offsetof(abi::Table, clear), status_type(), args));
+    if (name == Service::kDeviceScratch) return require_memory(offsetof(abi::Table, device_scratch), args);
+    if (name == Service::kDeviceWeights) return require_memory(offsetof(abi::Table, device_weights), args);
+    if (name == Service::kFetch) {
+      LlvmValue slot = b_.stack_slot(b_.type(DType::I64));
+      require_success(service(offsetof(abi::Table, copy), status_type(),
+                              {slot, args[0], b_.integer(size_of(e->dtype)), b_.integer(abi::kToHost)}));
+      return b_.load(e->dtype, 1, slot, nullptr);
+    }
     const auto flag = [&](int value) { return b_.integer(value, DType::I32); };
     if (name == Service::kStream) {
       b_.stream(args[1], args[0], e[1]->lanes * size_of(e[1]->dtype));
@@ -263,6 +274,7 @@ class FunctionEmitter {
         b_.store(s->buffer->dtype, s->args[0]->lanes, value, pointer_to(s->buffer, s->args[1]), mask);
         break;
       }
+      case StmtKind::Atomic: emit_atomic(s); break;
       case StmtKind::Evaluate: emit(s->args[0]); break;
       case StmtKind::Invoke: {
         LlvmValues args = emit(s->args);
@@ -271,6 +283,28 @@ class FunctionEmitter {
         break;
       }
     }
+  }
+
+  /// Compares and swaps until no other thread has come between.
+  void emit_atomic(const Stmt& s) {
+    const DType dtype = s->buffer->dtype;
+    const DType word = size_of(dtype) == 4 ? DType::U32 : DType::U64;
+    LlvmValue term = emit(s->args[0]);
+    LlvmValue place = pointer_to(s->buffer, s->args[1]);
+    LLVMBasicBlockRef attempt = b_.new_block("attempt");
+    LLVMBasicBlockRef after = b_.new_block("swapped");
+    LLVMBuildBr(b_, attempt);
+    b_.move_to(attempt);
+    LlvmValue held = b_.load(word, 1, place, nullptr);
+    constexpr LLVMAtomicOrdering kRelaxed = LLVMAtomicOrderingMonotonic;
+    LLVMSetOrdering(held, kRelaxed);
+    const Expr any = variable("any", dtype, Sort::Data);
+    LlvmValue next =
+        emit_operation(b_, apply(s->op, {any, any}), {LLVMBuildBitCast(b_, held, b_.type(dtype), ""), term});
+    LlvmValue outcome =
+        LLVMBuildAtomicCmpXchg(b_, place, held, LLVMBuildBitCast(b_, next, b_.type(word), ""), kRelaxed, kRelaxed, 0);
+    LLVMBuildCondBr(b_, LLVMBuildExtractValue(b_, outcome, 1, ""), after, attempt);
+    b_.move_to(after);
   }
 
   void emit_scope(const Stmts& stmts) {

@@ -102,7 +102,7 @@ class Operations {
       case Op::Fma:
         return intrinsic("llvm.fma", x);
         // The rest have the names of their functions in C.
-      default: return library(std::string(std::ranges::find(syntax::kOperators, op, &syntax::Operator::op)->text), x);
+      default: return library(std::string(syntax::text_of(op)), x);
     }
   }
 

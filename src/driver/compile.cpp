@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "codegen/codegen.h"
+#include "codegen/gpu.h"
 #include "driver/cache.h"
 #include "driver/evaluator.h"
+#include "driver/gpu_code.h"
 #include "driver/host.h"
 #include "ir/printer.h"
 #include "lower/lower.h"
@@ -46,7 +48,8 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
   if (!options.schedule) {
     // A user's pass is promised the results of each kernel.
-    if (options.passes.empty()) fused.program = block_layers(std::move(fused.program), find_target(options.target));
+    const Target target = find_target(options.target);
+    if (options.passes.empty() && !target.has_gpu()) fused.program = block_layers(std::move(fused.program), target);
     return fused;
   }
   std::vector<std::string> stages;
@@ -56,6 +59,16 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   });
   require_all_scheduled(options.scheduled_tensors, stages);
   return fused;
+}
+
+/// Leaves in the module what the host does for each of its GPU kernels.
+std::vector<Launch> take_launches(Module& module, const Target& target) {
+  std::vector<Launch> launches;
+  for (const size_t i : module.on_gpu) {
+    Kernel& kernel = module.kernels[i];
+    kernel = at_place("kernel " + quote(kernel.name), [&] { return outline_launches(kernel, target, launches); });
+  }
+  return launches;
 }
 
 std::vector<Dimension> dimensions_of(const Exprs& shape, Printer& printer) {
@@ -96,10 +109,12 @@ auto at_source(const OnnxSource& source, Work work) {
 
 /// Everything that the compiled model depends on.
 std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const CompileOptions& options) {
+  const Target target = resolve_target(options);
   std::string key =
-      fmt::format("{} {} {} {} {} {}", source_digest(), llvm_version(), str(find_target(options.target)),
+      fmt::format("{} {} {} {} {} {}", source_digest(), llvm_version(), str(target),
                   static_cast<int>(options.precision), options.quantizes_weights, digest(model.bytes.view()));
   release_file_pages(model.bytes);
+  if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
   for (const auto& [location, bytes] : model.external_files) {
     key += fmt::format(" file {} {}", quote(location), digest(bytes.view()));
     release_file_pages(bytes);
@@ -147,12 +162,16 @@ void set_precision(CompileOptions& options, std::string_view precision, std::str
 }
 
 Compiled compile(const Graph& source, const CompileOptions& options) {
-  const Target target = find_target(options.target);
+  const Target target = resolve_target(options);
+  if (target.has_gpu() && options.precision != Precision::Float32)
+    fail("a GPU has no kernels for the precision bfloat16");
   const Graph graph = with_hooks(source, options.hooks);
-  const Module module = assemble(graph, optimize(graph, options), target, options);
+  Module module = assemble(graph, optimize(graph, options), target, options);
+  Signature signature = signature_of(graph, target, module);
+  add_gpu_code(signature, take_launches(module, target), target, options);
   const std::string code = build_library(module.kernels, target, options.progress);
   report(options, "packing weights");
-  Image image = create_image(signature_of(graph, target, module), code, module.weights.size());
+  Image image = create_image(signature, code, module.weights.size());
   module.weights.fill(image.weights.data(), evaluate_jobs);
   seal(image);
   return {std::move(image), module.callees};
@@ -185,8 +204,12 @@ std::string show(const Graph& source, const CompileOptions& options, std::string
   if (stage == "graph") return str(graph);
   const FusedGraph fused = optimize(graph, options);
   if (stage == "fused") return str(fused.program);
+  if (stage == "gpu" && !target.has_gpu()) fail("the stage gpu needs the target cuda or opencl");
+  Module module = assemble(graph, fused, target, options);
+  const std::vector<Launch> launches = stage == "loops" ? std::vector<Launch>() : take_launches(module, target);
+  if (stage == "gpu") return generate_source(launches, target.device);
   return join(
-      assemble(graph, fused, target, options).kernels,
+      module.kernels,
       [&](const Kernel& kernel) {
         if (stage == "loops") return str(kernel);
         return generate_code(lower(kernel, target), target, stage == "llvm" ? CodeFormat::Llvm : CodeFormat::Assembly);

@@ -31,7 +31,8 @@ struct CompileOptions {
   /// By tensor: a callback that gets it, writable, once it is computed.
   std::map<std::string, std::shared_ptr<const Callee>> hooks;
   Precision precision = Precision::Float32;
-  bool quantizes_weights = false;  ///< Stores the constant factor of each large float32 matrix product as int8.
+  bool quantizes_weights = false;       ///< Stores the constant factor of each large float32 matrix product as int8.
+  std::vector<std::string> cuda_homes;  ///< Toolkits to try before the system's.
 };
 
 /// Sets the last two from the words that users give for them. An empty `weights` leaves them as they are.
@@ -59,7 +60,7 @@ Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const
 Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import);
 
 /// The stages that `show` can print, in the pipeline's order.
-constexpr std::string_view kStages[] = {"graph", "fused", "loops", "llvm", "asm"};
+constexpr std::string_view kStages[] = {"graph", "fused", "loops", "gpu", "llvm", "asm"};
 
 /// The model as text, at one of `kStages`.
 std::string show(const Graph& graph, const CompileOptions& options, std::string_view stage);

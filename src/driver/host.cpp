@@ -6,6 +6,9 @@
 #include "driver/library.h"
 #include "driver/user_passes.h"
 #include "ir/builder.h"
+#include "kernels/gpu.h"
+#include "lower/lower.h"
+#include "runtime/abi.h"
 #include "support/text.h"
 
 namespace treadle {
@@ -26,17 +29,34 @@ class HostWriter {
     }
     for (size_t i = 0; i < inputs.size(); ++i)
       places_[fused_.program.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
+    if (target_.has_gpu())
+      device_weights_ = b_.view("weights", DType::U8, {kMaxSize}, call(Service::kDeviceWeights, DType::Pointer, {}));
     write(fused_.program, true, {});
+    module_.on_gpu = kernels_.on_gpu();
     const Buffer weights = make_buffer("weights", DType::U8, {module_.weights.size()});
     module_.kernels = kernels_.finish(pointers, dims, weights, replace_buffer(b_.finish(), weights_, weights));
     return std::move(module_);
   }
 
  private:
+  /// Of a buffer among the weights, which a model with a GPU has in both memories.
+  std::optional<int64_t> offset_of(const Buffer& buffer) {
+    if (fused_.constants.contains(buffer)) return module_.weights.add(fused_.constants.at(buffer));
+    return prepared_.contains(buffer) ? std::optional(prepared_.at(buffer)) : std::nullopt;
+  }
+
   Expr place_of(const Buffer& buffer) {
-    const auto constant = fused_.constants.find(buffer);
-    return constant == fused_.constants.end() ? places_.at(buffer)
-                                              : address(weights_, {module_.weights.add(constant->second)});
+    const auto offset = offset_of(buffer);
+    return offset ? address(target_.has_gpu() ? device_weights_ : weights_, {*offset}) : places_.at(buffer);
+  }
+
+  Expr inside(const Expr& pointer, DType dtype, const Expr& offset) {
+    return address(b_.view("whole", dtype, {kMaxSize}, pointer), {offset});
+  }
+
+  void copy(const Expr& to, const Expr& from, const Buffer& buffer, abi::Direction direction) {
+    b_.add(evaluation(
+        call(Service::kCopy, DType::I32, {to, from, product(buffer->shape) * size_of(buffer->dtype), int{direction}})));
   }
 
   /// With a `turn`, which is 0 or 1, there are two segments to take turns with.
@@ -74,42 +94,86 @@ class HostWriter {
                      }));
   }
 
-  void write(const Group& group) {
-    if (options_.progress) options_.progress("generating kernels", 0, 0);
+  /// A group's kernel after the user's passes, and whether it is for the GPU.
+  std::pair<Implementation, bool> implement_group(const Group& group) {
     const auto constant_of = [&](const Buffer& buffer) {
       return fused_.constants.contains(buffer) ? fused_.constants.at(buffer).get() : nullptr;
     };
-    const auto [implemented, preparations, tables, flops] =
-        group.schedule ? implement(*group.schedule, constant_of, target_)
-        : group.bands  ? implement(*group.bands, constant_of, target_, options_.precision)
-                       : implement(group.kernel, constant_of, target_, options_.precision);
-    for (const auto& [buffer, table] : tables)
-      places_[buffer] = address(weights_, {module_.weights.add(std::make_shared<const Tensor>(table))});
-    const Kernel kernel =
-        number_callees(group.is_hook ? implemented : run_user_passes(implemented, options_.passes, group.results));
-    module_.cpu_features.merge(features_needed(kernel, target_));
-    for (const Preparation& preparation : preparations) {
+    // A pass may add a call, which moves the kernel to the CPU. Only the forms that OpenCL has run there too.
+    Target portable = target_;
+    if (!options_.passes.empty()) portable.device = DeviceKind::OpenCl;
+    const auto for_gpu =
+        target_.has_gpu() && !group.schedule ? implement_for_gpu(group.kernel, constant_of, portable) : std::nullopt;
+    Implementation made = for_gpu          ? *for_gpu
+                          : group.schedule ? implement(*group.schedule, constant_of, target_)
+                          : group.bands    ? implement(*group.bands, constant_of, target_, options_.precision)
+                                           : implement(group.kernel, constant_of, target_, options_.precision);
+    const bool is_meant_for_gpu = for_gpu || (target_.has_gpu() && has_loop(made.kernel.body, is_bound));
+    if (!group.is_hook) made.kernel = run_user_passes(made.kernel, options_.passes, group.results);
+    const bool is_on_gpu = is_meant_for_gpu && fits_gpu(made.kernel, target_);
+    if (is_on_gpu && !options_.passes.empty()) made.kernel.body = spread_top_loops(made.kernel.body);
+    made.kernel = number_callees(made.kernel);
+    return {std::move(made), is_on_gpu};
+  }
+
+  /// Runs a CPU kernel on copies of the GPU's buffers.
+  void invoke_on_copies(const std::string& name, const Kernel& kernel, const Group& group, const Program& program) {
+    const auto is_result = [&](const Buffer& buffer) { return std::ranges::count(group.results, buffer) > 0; };
+    std::unordered_map<Buffer, Expr> copies;
+    std::vector<Buffer> written;
+    Exprs args = kernel.scalars;
+    for (const Buffer& buffer : kernel.buffers) {
+      if (const auto offset = offset_of(buffer)) {
+        args.push_back(address(weights_, {*offset}));
+        continue;
+      }
+      const Buffer owner = program.owner_of(buffer);
+      Expr& own = copies[owner];
+      if (!own) {
+        own = address(b_.alloc(owner->name, owner->dtype, {product(owner->shape)}), {0});
+        if (!is_result(owner)) copy(own, place_of(owner), owner, abi::kToHost);
+      }
+      if (is_result(buffer) && std::ranges::count(written, owner) == 0) written.push_back(owner);
+      args.push_back(owner == buffer ? own : inside(own, owner->dtype, program.placements.at(buffer).offset));
+    }
+    b_.add(invoke(name, args));
+    for (const Buffer& owner : written) copy(place_of(owner), copies.at(owner), owner, abi::kToDevice);
+  }
+
+  void write(const Group& group, const Program& program) {
+    if (options_.progress) options_.progress("generating kernels", 0, 0);
+    const auto [made, is_on_gpu] = implement_group(group);
+    const Kernel& kernel = made.kernel;
+    for (const auto& [buffer, table] : made.tables)
+      prepared_[buffer] = module_.weights.add(std::make_shared<const Tensor>(table));
+    if (!is_on_gpu) module_.cpu_features.merge(features_needed(kernel, target_));
+    for (const Preparation& preparation : made.preparations) {
       std::vector<Weights::Constant> operands;
       for (const Buffer& buffer : preparation.kernel.buffers)
         operands.push_back(buffer == preparation.result ? nullptr : fused_.constants.at(buffer));
-      places_[preparation.result] = address(weights_, {module_.weights.add(preparation, operands)});
+      prepared_[preparation.result] = module_.weights.add(preparation, operands);
     }
-    Exprs args = kernel.scalars;
-    for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(buffer));
-    const std::string& name = kernels_.add(kernel);
-    b_.add(invoke(name, args));
+    const std::string& name = kernels_.add(kernel, is_on_gpu);
+    if (target_.has_gpu() && !is_on_gpu) {
+      b_.add(b_.capture([&] { invoke_on_copies(name, kernel, group, program); }));
+    } else {
+      Exprs args = kernel.scalars;
+      for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(buffer));
+      b_.add(invoke(name, args));
+    }
     const Work work = work_of(group.kernel);
-    b_.add(evaluation(
-        call(Service::kCheckpoint, DType::I32, {module_.call_sites.size(), flops ? flops : work.flops, work.bytes})));
-    module_.call_sites.push_back({name, group.sources});
+    b_.add(evaluation(call(Service::kCheckpoint, DType::I32,
+                           {module_.call_sites.size(), made.flops ? made.flops : work.flops, work.bytes})));
+    module_.call_sites.push_back({name, group.sources, is_on_gpu});
   }
 
   void write(const Bind& bind) {
-    b_.add(let(bind.symbol, rewrite(bind.value, [&](const Expr& e) {
-                 if (e->op != Op::Load) return e;
-                 return load(b_.view(e->buffer->name, e->dtype, {product(e->buffer->shape)}, place_of(e->buffer)),
-                             {offset_in(e->buffer, e->args)});
-               })));
+    const Expr value = rewrite(bind.value, [&](const Expr& e) {
+      if (e->op != Op::Load) return e;
+      return load(b_.view(e->buffer->name, e->dtype, {product(e->buffer->shape)}, place_of(e->buffer)),
+                  {offset_in(e->buffer, e->args)});
+    });
+    b_.add(let(bind.symbol, target_.has_gpu() ? with_fetches(value) : value));
   }
 
   void write(const Require& require) { b_.add(evaluation(require.check)); }
@@ -179,10 +243,14 @@ class HostWriter {
     const Expr count = b_.let("count", product(part->shape));
     const Expr place =
         b_.let("stack", call(Service::kGrow, DType::Pointer, {segment, shape[0] * count * size_of(part->dtype)}));
-    const Buffer from = b_.view("part", part->dtype, {count}, places_.at(part));
     const Buffer to = b_.view("stack", part->dtype, {shape[0], count}, place);
-    b_.loop("i", count, is_int(count, 1) ? LoopKind::Plain : LoopKind::Vectorized,
-            [&](const Expr& at) { b_.store(to, {cycle.iteration, at}, load(from, {at})); });
+    if (target_.has_gpu()) {
+      copy(address(to, {cycle.iteration, 0}), places_.at(part), part, abi::kOnDevice);
+    } else {
+      const Buffer from = b_.view("part", part->dtype, {count}, places_.at(part));
+      b_.loop("i", count, is_int(count, 1) ? LoopKind::Plain : LoopKind::Vectorized,
+              [&](const Expr& at) { b_.store(to, {cycle.iteration, at}, load(from, {at})); });
+    }
     give(results, i, place, shape);
   }
 
@@ -225,10 +293,18 @@ class HostWriter {
         if (is_main && output != program.outputs.end() && !places_.contains(owner))
           allocate_output(output - program.outputs.begin(), owner);
         if (owner == result) continue;
-        const Buffer whole = b_.view(owner->name, owner->dtype, {product(owner->shape)}, places_.at(owner));
-        places_[result] = b_.let(result->name, address(whole, {program.placements.at(result).offset}));
+        places_[result] =
+            b_.let(result->name, inside(places_.at(owner), owner->dtype, program.placements.at(result).offset));
       }
-      std::visit([&](const auto& step) { write(step); }, program.steps[i]);
+      std::visit(
+          [&]<class Kind>(const Kind& step) {
+            if constexpr (std::is_same_v<Kind, Group>) {
+              write(step, program);
+            } else {
+              write(step);
+            }
+          },
+          program.steps[i]);
     }
   }
 
@@ -236,7 +312,9 @@ class HostWriter {
   const Target& target_;
   const CompileOptions& options_;
   Buffer weights_ = make_buffer("weights", DType::U8, {0});  ///< Stands in until the size is known.
+  Buffer device_weights_;
   std::unordered_map<Buffer, Expr> places_;
+  std::unordered_map<Buffer, int64_t> prepared_;
   int64_t segments_ = 0;
   KernelSet kernels_;
   Module module_;

@@ -10,6 +10,7 @@ namespace treadle {
 /// A whole model as loop IR.
 struct Module {
   std::vector<Kernel> kernels;  ///< The last is the host program.
+  std::vector<size_t> on_gpu;   ///< The places of those whose buffers are on a GPU.
   std::vector<KernelInfo> call_sites;
   Weights weights;
   Callees callees;

@@ -36,7 +36,7 @@ bool introduces_wrapping(const ExprNode& node) {
     case Op::Var: return node.sort == Sort::Data;
     case Op::Mul: return exceeds(node.args[0], kLargestScale) || exceeds(node.args[1], kLargestScale);
     case Op::Cast: return node.args[0]->dtype != DType::Bool;
-    case Op::Call: return node.callee != nullptr;
+    case Op::Call: return node.callee != nullptr || node.text == Service::kFetch;
     case Op::Load:
     case Op::MaskedLoad:
     case Op::Bitcast:

@@ -141,6 +141,18 @@ struct Service {
   static constexpr const char* kGrow = "grow";              // (number, bytes) -> pointer: a segment that keeps its data
   static constexpr const char* kRandom = "random";          // (any number) -> uint64: new bits in each call
   static constexpr const char* kStream = "stream";          // (pointer, vector): an aligned store past the caches
+  // For a host that drives a GPU. Its segments and outputs are then in the GPU's memory.
+  static constexpr const char* kLaunch = "launch";                 // (kernel, blocks, pointer to a word per argument)
+  static constexpr const char* kCopy = "copy";                     // (to, from, bytes, abi::Direction)
+  static constexpr const char* kClear = "clear";                   // (pointer, bytes)
+  static constexpr const char* kFetch = "fetch";                   // (pointer) -> the element there
+  static constexpr const char* kDeviceScratch = "device_scratch";  // (number, bytes) -> pointer
+  static constexpr const char* kDeviceWeights = "device_weights";  // () -> pointer
+  // On a GPU. Other blocks see these accesses while they run.
+  static constexpr const char* kBarrier = "barrier";  // ()
+  static constexpr const char* kTicket = "ticket";    // (pointer to an int32) -> what it held before it grew by 1
+  static constexpr const char* kPublish = "publish";  // (pointer, uint64)
+  static constexpr const char* kPeek = "peek";        // (pointer) -> uint64
   // Only as an argument of a `Callee`: (the address of the first element, a size per axis, or -1 to drop the axis).
   static constexpr const char* kView = "view";
   static constexpr const char* kWritableView = "writable_view";

@@ -101,6 +101,9 @@ void Interpreter::run(const Stmt& s) {
       write_scalar(s->buffer->dtype, locate(s->buffer, std::span(s->args).subspan(1), true), 0, value);
       break;
     }
+    case StmtKind::Atomic:
+      run(store(s->buffer, indices_of(s), apply(s->op, {load(s->buffer, indices_of(s)), s->args[0]})));
+      break;
     case StmtKind::Evaluate: evaluate(s->args[0]); break;
     case StmtKind::MaskedStore:
     case StmtKind::Invoke: bug("the interpreter cannot run {}", str(s));

@@ -262,6 +262,7 @@ class Parser {
       in_.expect("at");
       return view(buffer, expr());
     }
+    if (in_.accept("atomic")) return atomic_update();
     const bool invokes = in_.accept("invoke");
     const std::string id = name();
     if (invokes) return invoke(id, exprs());
@@ -271,6 +272,16 @@ class Parser {
     if (!in_.accept("when")) return store(target->buffer, target->args, value);
     return make_stmt(
         {.kind = StmtKind::MaskedStore, .buffer = target->buffer, .args = {value, only_index(target), expr()}});
+  }
+
+  Stmt atomic_update() {
+    for (const Op op : {Op::Add, Op::Min, Op::Max}) {
+      if (!in_.accept(syntax::text_of(op))) continue;
+      const Expr target = element(name());
+      in_.expect("=");
+      return atomic(op, target->buffer, target->args, expr());
+    }
+    fail("an atomic operation is +, min or max");
   }
 
   static Expr only_index(const Expr& target) {

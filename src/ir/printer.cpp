@@ -111,6 +111,9 @@ std::string Printer::print_line(const Stmt& s, int indent) {
     case StmtKind::Alloc: return "alloc " + declare(s->buffer);
     case StmtKind::View: text = "view " + declare(s->buffer); return text + " at " + print(args[0]);
     case StmtKind::Store: text = print(load(s->buffer, indices_of(s))); return text + " = " + print(args[0]);
+    case StmtKind::Atomic:
+      text = fmt::format("atomic {} {}", syntax::text_of(s->op), print(load(s->buffer, indices_of(s))));
+      return text + " = " + print(args[0]);
     case StmtKind::MaskedStore:
       text = print(load(s->buffer, {args[1]}));
       text += " = " + print(args[0]);

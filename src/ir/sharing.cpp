@@ -57,9 +57,7 @@ class Namer {
   Stmts stmts_;
 };
 
-bool is_large(const Stmt& s) {
-  return (s->kind == StmtKind::Store || s->kind == StmtKind::Let) && s->args[0]->size > kLarge;
-}
+bool is_large(const Stmt& s) { return (is_update(s) || s->kind == StmtKind::Let) && s->args[0]->size > kLarge; }
 
 }  // namespace
 

@@ -35,6 +35,12 @@ Stmt nest(std::span<const Loop> loops, Stmt body) {
   return body;
 }
 
+std::vector<Loop> peel_off(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted) {
+  std::vector<Loop> loops;
+  for (; body->kind == StmtKind::For && is_wanted(body); body = Stmt(body->body[0])) loops.push_back(loop_of(body));
+  return loops;
+}
+
 Stmt nest(const Stage& stage) {
   const auto inner = std::ranges::find(stage.loops, LoopMark::Reduction, &Loop::mark);
   return nest({stage.loops.begin(), inner}, block({stage.init, nest({inner, stage.loops.end()}, stage.body)}));

@@ -36,7 +36,7 @@ struct Stage {
   Stmt body;
   /// Conditions on the loop variables, left by splits that do not divide.
   Exprs guards;
-  std::shared_ptr<const Reducer> reducer;  ///< If set, `body` is its `update`.
+  std::shared_ptr<const Reducer> reducer;  ///< If set, `body` does what its `update` does.
   Expr init_before;                        ///< The loop that `init` runs before, if not the first reduction.
   std::shared_ptr<const Routine> routine;
 };
@@ -57,6 +57,9 @@ std::vector<Loop> loops_marked(const Stage& stage, LoopMark mark);
 std::vector<Loop> make_loops(const std::string& prefix, const Exprs& extents, LoopMark mark = LoopMark::Independent);
 
 Stmt nest(std::span<const Loop> loops, Stmt body);
+
+/// Takes the loops that hold nothing but the next one off `body`, as long as they pass `is_wanted`.
+std::vector<Loop> peel_off(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted);
 
 /// An unscheduled stage as plain loops.
 Stmt nest(const Stage& stage);

@@ -56,6 +56,22 @@ Stmt store(const Buffer& buffer, const Exprs& indices, const Expr& value) {
   return make_stmt({.kind = StmtKind::Store, .buffer = buffer, .args = std::move(args)});
 }
 
+bool has_atomic(Op op, DType dtype) {
+  return (op == Op::Add || op == Op::Min || op == Op::Max) && (is_integer(dtype) || is_float(dtype)) &&
+         size_of(dtype) >= 4;
+}
+
+Stmt atomic(Op op, const Buffer& buffer, const Exprs& indices, const Expr& value) {
+  StmtNode node = *store(buffer, indices, value);
+  node.kind = StmtKind::Atomic;
+  node.op = op;
+  return make_stmt(std::move(node));
+}
+
+Stmt with_target(const Stmt& s, const Buffer& buffer, const Exprs& indices, const Expr& value) {
+  return s->kind == StmtKind::Atomic ? atomic(s->op, buffer, indices, value) : store(buffer, indices, value);
+}
+
 Stmt evaluation(const Expr& e) {
   return e->has_check || e->has_call ? make_stmt({.kind = StmtKind::Evaluate, .args = {e}}) : block({});
 }

@@ -2,6 +2,7 @@
 
 // The words of the loop IR's text, shared by its printer and its parser.
 
+#include <algorithm>
 #include <string_view>
 
 #include "ir/stmt.h"
@@ -40,14 +41,18 @@ constexpr Operator kOperators[] = {
 };
 // clang-format on
 
+constexpr std::string_view text_of(Op op) { return std::ranges::find(kOperators, op, &Operator::op)->text; }
+
 /// In the order of their enums.
 constexpr std::string_view kMarks[] = {"", "reduction", "serial"};
-constexpr std::string_view kLoopKinds[] = {"", "parallel", "vectorized", "unrolled"};
+constexpr std::string_view kLoopKinds[] = {"",           "parallel",   "vectorized",  "unrolled",    "blockIdx.x",
+                                           "blockIdx.y", "blockIdx.z", "threadIdx.x", "threadIdx.y", "threadIdx.z",
+                                           "scanned"};
 constexpr std::string_view kSorts[] = {"size", "index", "int64"};
 
 /// A name that is one of these words is written in quotes.
-constexpr std::string_view kKeywords[] = {"for",    "if",   "else",  "let",  "alloc",   "view", "eval",
-                                          "invoke", "true", "false", "when", "strides", "while"};
+constexpr std::string_view kKeywords[] = {"for",    "if",   "else",  "let",  "alloc",   "view",  "eval",
+                                          "invoke", "true", "false", "when", "strides", "while", "atomic"};
 
 constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 constexpr bool starts_word(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }

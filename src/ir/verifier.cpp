@@ -92,7 +92,7 @@ class Verifier {
     if (loop.kind == LoopKind::Unrolled && !as_int(loop.extent))
       fail("loop {} is unrolled, but its extent is not a constant", name);
     if ((loop.kind == LoopKind::Parallel && loop.mark != LoopMark::Independent) ||
-        (loop.kind == LoopKind::Vectorized && loop.mark == LoopMark::Serial)) {
+        ((loop.kind == LoopKind::Vectorized || is_bound(loop.kind)) && loop.mark == LoopMark::Serial)) {
       fail("loop {} is {}, but its iterations depend on each other", name,
            syntax::kLoopKinds[static_cast<int>(loop.kind)]);
     }
@@ -117,9 +117,13 @@ class Verifier {
         break;
       case StmtKind::View: require_type(s->args[0], DType::Pointer, "the place of a view"); [[fallthrough]];
       case StmtKind::Alloc: declare(s->buffer); break;
+      case StmtKind::Atomic:
+        if (!has_atomic(s->op, s->buffer->dtype) || s->args[0]->lanes != 1)
+          fail("an atomic update of {} needs single numbers of 32 or 64 bits", quote(s->buffer->name));
+        [[fallthrough]];
       case StmtKind::Store:
       case StmtKind::MaskedStore:
-        check_access(s->buffer, s->kind == StmtKind::Store ? indices_of(s) : Exprs{s->args[1]});
+        check_access(s->buffer, is_update(s) ? indices_of(s) : Exprs{s->args[1]});
         require_type(s->args[0], s->buffer->dtype, "a value stored in " + quote(s->buffer->name));
         if (const int lanes = s->args.size() > 1 ? s->args.back()->lanes : 1; lanes != s->args[0]->lanes) {
           fail("a value of {} lanes is stored in {} elements of {}", s->args[0]->lanes, lanes, quote(s->buffer->name));
@@ -140,7 +144,7 @@ class Verifier {
 void verify_operands(Op op, const Exprs& args) {
   const bool selects = op == Op::Select || op == Op::If;
   if (selects) require_type(args[0], DType::Bool, "a condition");
-  const std::string_view name = std::ranges::find(syntax::kOperators, op, &syntax::Operator::op)->text;
+  const std::string_view name = syntax::text_of(op);
   const DType dtype = args.back()->dtype;
   for (size_t i = selects ? 1 : 0; i < args.size(); ++i) {
     if (args[i]->lanes != args.back()->lanes && std::min(args[i]->lanes, args.back()->lanes) > 1) {

@@ -169,9 +169,9 @@ Stmt rewrite_accesses(const Stmt& s, const std::function<Access(Access)>& redire
   const ExprRewriter redirect_expr = redirecting(redirect);
   return rewrite(s, [&](const Stmt& old) {
     Stmt stmt = with_parts(old, rewrite_all(old->args, redirect_expr), old->body);
-    if (stmt->kind != StmtKind::Store) return stmt;
+    if (!is_update(stmt)) return stmt;
     const auto [buffer, indices] = redirect({stmt->buffer, indices_of(stmt)});
-    return store(buffer, indices, stmt->args[0]);
+    return with_target(stmt, buffer, indices, stmt->args[0]);
   });
 }
 
@@ -248,6 +248,12 @@ bool has_effects(const Stmt& s) {
   bool found = false;
   visit_exprs(s, [&](const Expr& e) { found |= e->callee != nullptr; });
   return found;
+}
+
+bool has_loop(const Stmt& s, bool (*is_wanted)(LoopKind)) {
+  if (!s) return false;
+  return (s->kind == StmtKind::For && is_wanted(s->loop_kind)) ||
+         std::ranges::any_of(s->body, [&](const Stmt& child) { return has_loop(child, is_wanted); });
 }
 
 Exprs free_variables(const Stmt& s) {

@@ -74,6 +74,9 @@ bool uses(const Stmt& s, const Expr& var);
 /// Whether the code calls a user's function.
 bool has_effects(const Stmt& s);
 
+/// Whether the code has a loop, of a kind that passes the test if one is given.
+bool has_loop(const Stmt& s, bool (*is_wanted)(LoopKind) = [](LoopKind) { return true; });
+
 /// The variables that are used but not declared, oldest first.
 Exprs free_variables(const Stmt& s);
 Exprs free_variables(const Exprs& exprs);

@@ -1,3 +1,5 @@
+#include "kernels/default_schedule.h"
+
 #include <algorithm>
 
 #include "arith/estimate.h"
@@ -21,7 +23,7 @@ class DefaultScheduler {
       : s_(group), lanes_(target.lanes()), registers_(target.vector_registers) {}
 
   Kernel run() {
-    const size_t depth = share_loops();
+    const size_t depth = share_outer_loops(s_);
     for (size_t i = 0; i < stages().size(); ++i) order_reduction(i);
     const auto has_inner = [&](LoopMark mark) {
       return std::ranges::any_of(stages(), [&](const Stage& stage) {
@@ -63,23 +65,6 @@ class DefaultScheduler {
  private:
   const std::vector<Stage>& stages() const { return s_.kernel().stages; }
 
-  /// Runs all stages inside as many of the first one's loops as is legal, and returns how many that is.
-  size_t share_loops() {
-    size_t depth = stages()[0].loops.size();
-    for (const Stage& stage : stages()) depth = std::min(depth, loops_marked(stage, LoopMark::Independent).size());
-    for (; depth > 0; --depth) {
-      Schedule attempt = s_;
-      try {
-        for (size_t i = 1; i < stages().size(); ++i) attempt.share_loops(i, stages()[0].loops[depth - 1].var);
-      } catch (const Error&) {
-        continue;
-      }
-      s_ = std::move(attempt);
-      break;
-    }
-    return depth;
-  }
-
   /// Whether neighbouring results differ in the length of their reduction.
   bool has_ragged_columns(size_t depth) const {
     return std::ranges::any_of(stages(), [&](const Stage& stage) {
@@ -94,15 +79,6 @@ class DefaultScheduler {
       if (uses_any(offset, reduced)) return offset;
     }
     return 0;
-  }
-
-  /// Whether vectors are best taken along the stage's reduction, if it has one.
-  static bool reads_along_rows(const Stage& stage) {
-    if (stage.loops.empty() || stage.loops.back().mark != LoopMark::Reduction) return true;
-    const Loop& inner = stage.loops.back();
-    const Exprs offsets = offsets_in(stage.body, stage.loops);
-    return may_exceed(inner.extent, 7) &&
-           std::ranges::all_of(offsets, [&](const Expr& o) { return estimate_stride(o, inner) <= 1; });
   }
 
   /// Fuses a stage's innermost loops while they have this mark and walk memory as one.
@@ -208,12 +184,36 @@ class DefaultScheduler {
 
 }  // namespace
 
+bool is_free(const Stage& stage) {
+  return !has_effects(code_of(stage)) && loops_marked(stage, LoopMark::Serial).empty() && !has_loop(stage.body);
+}
+
+bool reads_along_rows(const Stage& stage) {
+  if (stage.loops.empty() || stage.loops.back().mark != LoopMark::Reduction) return true;
+  const Loop& inner = stage.loops.back();
+  const Exprs offsets = offsets_in(stage.body, stage.loops);
+  return may_exceed(inner.extent, 7) &&
+         std::ranges::all_of(offsets, [&](const Expr& o) { return estimate_stride(o, inner) <= 1; });
+}
+
+size_t share_outer_loops(Schedule& schedule) {
+  const std::vector<Stage> stages = schedule.kernel().stages;
+  size_t depth = stages[0].loops.size();
+  for (const Stage& stage : stages) depth = std::min(depth, loops_marked(stage, LoopMark::Independent).size());
+  for (; depth > 0; --depth) {
+    Schedule attempt = schedule;
+    try {
+      for (size_t i = 1; i < stages.size(); ++i) attempt.share_loops(i, stages[0].loops[depth - 1].var);
+    } catch (const Error&) {
+      continue;
+    }
+    schedule = std::move(attempt);
+    break;
+  }
+  return depth;
+}
+
 Kernel default_schedule(const StagedKernel& group, const Target& target) {
-  const auto is_free = [](const Stage& stage) {
-    bool has_own_loops = false;
-    visit(stage.body, [&](const Stmt& s) { has_own_loops |= s->kind == StmtKind::For; });
-    return !has_effects(code_of(stage)) && loops_marked(stage, LoopMark::Serial).empty() && !has_own_loops;
-  };
   if (std::ranges::all_of(group.stages, is_free)) return DefaultScheduler(group, target).run();
   // Calls run exactly as written, and serial loops in their order.
   Schedule schedule(group);

@@ -5,6 +5,7 @@
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "kernels/arithmetic.h"
+#include "kernels/gpu.h"
 #include "kernels/routines.h"
 #include "kernels/vectors.h"
 #include "ops/attention.h"
@@ -54,6 +55,7 @@ Implementation implement(const StagedKernel& group, const ConstantOf& constant_o
 
 Implementation implement(Schedule schedule, const ConstantOf& constant_of, const Target& target) {
   std::vector<Preparation> preparations;
+  const bool is_for_gpu = target.has_gpu() && has_loop(schedule.build().body, is_bound);
   for (size_t i = 0; i < schedule.kernel().stages.size(); ++i) {
     if (!schedule.is_untouched(i)) continue;
     const StagedKernel& whole = schedule.kernel();
@@ -65,7 +67,9 @@ Implementation implement(Schedule schedule, const ConstantOf& constant_of, const
         !has_effects(code) &&
         std::ranges::all_of(alone.buffers, [&](const Buffer& b) { return b == writes[0].buffer || constant_of(b); });
     if (is_fixed) schedule.expose(preparations.emplace_back(Preparation{alone, writes[0].buffer}).result);
-    schedule.replace_stage(i, is_fixed ? Stmt() : alone.body);
+    schedule.replace_stage(i, is_fixed     ? Stmt()
+                              : is_for_gpu ? gpu_default_schedule({.stages = {whole.stages[i]}})
+                                           : alone.body);
   }
   Kernel kernel = schedule.build();
   const std::vector<Buffer> used = free_buffers(kernel.body);
@@ -81,9 +85,7 @@ Work work_of(const StagedKernel& group) {
     Expr steps = 1;
     for (const Loop& loop : stage.loops)
       steps = steps * (loop.extent->has_load || uses_any(loop.extent, vars_of(stage.loops)) ? 1 : loop.extent);
-    bool has_own_loops = false;
-    visit(stage.body, [&](const Stmt& s) { has_own_loops |= s->kind == StmtKind::For; });
-    most_steps = max(most_steps, has_own_loops ? kMaxSize : steps);
+    most_steps = max(most_steps, has_loop(stage.body) ? kMaxSize : steps);
     if (summed_product(stage)) work.flops = work.flops + steps * 2;
     if (stage.routine && stage.routine->kind == Routine::Kind::Attention) {
       const ops::Attention a(*stage.routine);

@@ -37,7 +37,7 @@ Implementation implement(const StagedKernel& group, const ConstantOf& constant_o
                          Precision precision);
 
 /// Completes a user's schedule. A stage that it left alone gets the default one, or if that reads only constants,
-/// becomes a preparation.
+/// becomes a preparation. The kernel is for a GPU if the target has one and a loop is bound.
 Implementation implement(Schedule schedule, const ConstantOf& constant_of, const Target& target);
 
 /// A generator for a product with a sparse matrix, or with a constant one that has enough zeros for that to pay.

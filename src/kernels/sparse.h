@@ -30,6 +30,9 @@ struct BlockRows {
   std::function<Expr(const Expr& entry, const Expr& row, const Expr& column)> weight;
 };
 
+/// Of a group whose first stage has a routine. The matrix refers to that.
+std::optional<std::pair<SparseProduct, BlockRows>> match_sparse_tensor(const StagedKernel& group, const Anchored& sum);
+
 /// A matrix that is known at compile time. Each row's columns rise.
 struct Entry {
   int64_t column = 0;

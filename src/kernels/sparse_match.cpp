@@ -161,17 +161,9 @@ class Writer {
 
 std::optional<Implementation> by_sparse_tensor(const StagedKernel& group, const Anchored& sum,
                                                const ConstantOf& constant_of, const Target& target) {
-  const Routine& r = *group.stages[0].routine;
-  const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
-  if (r.parameters[0]->op != Op::Var || std::ranges::any_of(r.axes, is_empty)) return std::nullopt;
-  const SparseProduct product = product_by(sum, r.parameters[0], {r.axes.begin() + 4, r.axes.end()}, r.operands[3]);
-  const Exprs s = vars_of(r.axes);
-  const BlockRows matrix{*as_int(r.axes[2].extent), *as_int(r.axes[3].extent),
-                         [&](const Expr& row) { return Substitution(s[0], row)(r.operands[0]); },
-                         [&](const Expr& entry) { return Substitution(s[1], entry)(r.operands[1]); },
-                         [&](const Expr& entry, const Expr& row, const Expr& column) {
-                           return Substitution({s[1], s[2], s[3]}, {entry, row, column})(r.operands[2]);
-                         }};
+  const auto found = match_sparse_tensor(group, sum);
+  if (!found) return std::nullopt;
+  const auto& [product, matrix] = *found;
   const auto rows = can_specialize(product) ? read_rows(product, matrix, constant_of) : std::nullopt;
   const int64_t height = rows ? choose_block_height(product, *rows, false, target).first : matrix.height;
   return Writer(product, target).run(group, &matrix, rows ? &*rows : nullptr, height);
@@ -196,6 +188,20 @@ std::optional<Implementation> by_pruned_constant(const StagedKernel& group, cons
 }
 
 }  // namespace
+
+std::optional<std::pair<SparseProduct, BlockRows>> match_sparse_tensor(const StagedKernel& group, const Anchored& sum) {
+  const Routine& r = *group.stages[0].routine;
+  const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
+  if (r.parameters[0]->op != Op::Var || std::ranges::any_of(r.axes, is_empty)) return std::nullopt;
+  const Exprs s = vars_of(r.axes);
+  return std::pair(product_by(sum, r.parameters[0], {r.axes.begin() + 4, r.axes.end()}, r.operands[3]),
+                   BlockRows{*as_int(r.axes[2].extent), *as_int(r.axes[3].extent),
+                             [s, &r](const Expr& row) { return Substitution(s[0], row)(r.operands[0]); },
+                             [s, &r](const Expr& entry) { return Substitution(s[1], entry)(r.operands[1]); },
+                             [s, &r](const Expr& entry, const Expr& row, const Expr& column) {
+                               return Substitution({s[1], s[2], s[3]}, {entry, row, column})(r.operands[2]);
+                             }});
+}
 
 std::optional<Implementation> generate_sparse_product(const StagedKernel& group, const ConstantOf& constant_of,
                                                       const Target& target) {

@@ -9,16 +9,6 @@
 #include "support/text.h"
 
 namespace treadle::ops {
-namespace {
-
-/// Takes the loops that hold nothing but the next one off `body`, as long as they pass `is_wanted`.
-std::vector<Loop> peel_off(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted) {
-  std::vector<Loop> loops;
-  for (; body->kind == StmtKind::For && is_wanted(body); body = Stmt(body->body[0])) loops.push_back(loop_of(body));
-  return loops;
-}
-
-}  // namespace
 
 Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<Loop> reduction, const Exprs& terms,
                     const std::variant<std::monostate, Op, std::shared_ptr<const Reducer>>& reducer, const Expr& init) {

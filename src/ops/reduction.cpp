@@ -79,15 +79,23 @@ Value arg_extremum(GraphBuilder& g, Op which, const Value& x, int64_t axis, bool
   Stage stage{name, make_loops("i", position.shape())};
   const Exprs i = vars_of(stage.loops);
   const Expr k = stage.loops.emplace_back(make_loops("k", {size}, LoopMark::Reduction)[0]).var;
-  stage.init = block(
-      {store(best, i, identity_of(which, x.dtype())), store(position.buffer, i, last_of_equals ? Expr(-1) : size)});
   // Ties go by position, not by who came first, so the elements may be visited in any order.
-  const Expr value = x(split.source(i, {k}));
-  const Expr held = load(best, i);
-  const Expr beats = (which == Op::Max ? value > held : value < held) | (ne(value, value) & eq(held, held));
-  const Expr ties = eq(value, held) | (ne(value, value) & ne(held, held));
-  stage.body = if_then(beats | (ties & (last_of_equals ? k > position(i) : k < position(i))),
-                       block({store(best, i, value), store(position.buffer, i, k)}));
+  const auto wins = [&](const Exprs& next, const Exprs& held) {
+    const Expr beats =
+        (which == Op::Max ? next[0] > held[0] : next[0] < held[0]) | (ne(next[0], next[0]) & eq(held[0], held[0]));
+    const Expr ties = eq(next[0], held[0]) | (ne(next[0], next[0]) & ne(held[0], held[0]));
+    return beats | (ties & (last_of_equals ? next[1] > held[1] : next[1] < held[1]));
+  };
+  const auto pair = [&] {
+    return Exprs{variable("value", x.dtype(), Sort::Data), variable("at", DType::I64, Sort::Data)};
+  };
+  Reducer reducer{pair(), pair(), {}, {identity_of(which, x.dtype()), last_of_equals ? Expr(-1) : size}};
+  for (size_t m = 0; m < 2; ++m)
+    reducer.combined.push_back(select(wins(reducer.right, reducer.left), reducer.right[m], reducer.left[m]));
+  const Exprs term = {x(split.source(i, {k})), k};
+  stage.init = Reducer::assign({best, position.buffer}, i, reducer.identity);
+  stage.body = if_then(wins(term, {load(best, i), position(i)}), Reducer::assign({best, position.buffer}, i, term));
+  stage.reducer = std::make_shared<const Reducer>(std::move(reducer));
   g.add_loops(name, {position}, {{stage}, {best}});
   return position;
 }

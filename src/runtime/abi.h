@@ -9,6 +9,8 @@ namespace treadle::abi {
 
 constexpr uint32_t kAbiVersion = 1;
 constexpr const char* kEntryName = "treadle_main";
+/// Of a launch: CUDA's limit on the first axis of a grid, which is the only one used.
+constexpr int64_t kMostBlocks = INT32_MAX;
 
 struct Context;
 
@@ -22,6 +24,7 @@ using Task = Status (*)(Context* context, const void* closure, int64_t begin, in
 using Entry = Status (*)(Context* context, const void* const* inputs, const int64_t* dims, const void* weights);
 
 enum ArgumentKind : uint8_t { kScalar, kView, kWritableView };
+enum Direction : uint8_t { kToDevice, kToHost, kOnDevice };
 
 /// Functions that return memory return null on failure, with the cause in the context.
 struct Table {
@@ -47,6 +50,18 @@ struct Table {
   /// As `segment`, but what the segment held stays at its start.
   void* (*grow)(Context*, int64_t number, int64_t bytes);
   uint64_t (*random)(Context*);
+
+  // For a model with a GPU. Its inputs, segments and outputs are in the GPU's memory, at addresses that the host may
+  // add to, but not follow. The work is queued in order, and only a copy from or to the host waits for it.
+
+  /// Queues the signature's GPU kernel with this number. `arguments` has a word for each scalar, and then each buffer.
+  Status (*launch)(Context*, int64_t kernel, int64_t blocks, const int64_t* arguments);
+  Status (*copy)(Context*, void* to, const void* from, int64_t bytes, int64_t direction);
+  /// Fills with zeros.
+  Status (*clear)(Context*, void* to, int64_t bytes);
+  /// As `segment`, with numbers of its own, which every kernel uses again.
+  void* (*device_scratch)(Context*, int64_t number, int64_t bytes);
+  void* (*device_weights)(Context*);
 };
 
 /// The part of a call's context that generated code may read.

@@ -21,11 +21,11 @@ std::pair<size_t, size_t> first_use(const Signature& signature, const std::strin
   }
 }
 
-std::pair<const char*, const char*> address_range(const TensorView& view) {
-  const char* low = static_cast<const char*>(view.data);
+std::pair<int64_t, int64_t> address_range(const TensorView& view) {
+  int64_t low = view.device.kind == DeviceKind::OpenCl ? view.byte_offset : reinterpret_cast<intptr_t>(view.data);
   const int64_t count = element_count(view.shape);
   if (view.strides.empty() || count == 0) return {low, low + (count * size_of(view.dtype))};
-  const char* high = low + size_of(view.dtype);
+  int64_t high = low + size_of(view.dtype);
   for (size_t axis = 0; axis < view.shape.size(); ++axis) {
     const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * size_of(view.dtype);
     (reach < 0 ? low : high) += reach;
@@ -89,7 +89,31 @@ void check_outputs(const Signature& signature, std::span<const std::optional<Ten
   }
 }
 
+const TensorView* check_devices(const Signature& signature, std::span<const TensorView> inputs,
+                                std::span<const std::optional<TensorView>> outputs) {
+  const TensorView* found = nullptr;
+  const auto check = [&](const TensorView& array, const char* role, const TensorInfo& info) {
+    if (!array.device.is_gpu()) return;
+    at_place(fmt::format("{} {}", role, quote(info.name)), [&] {
+      if (array.device.kind != signature.device)
+        fail("it is in the memory of {}, but the model was compiled for {}", str(array.device.kind),
+             target_of(signature));
+      if (found && found->device != array.device)
+        fail("it is on GPU {}, but another array is on GPU {}", array.device.id, found->device.id);
+      if (!array.is_plain() && array.bytes() > 0)
+        fail("an array on a GPU must be row-major, and aligned to its elements");
+    });
+    if (!found || !found->data) found = &array;
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) check(inputs[i], "input", signature.inputs[i]);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i]) check(*outputs[i], "output", signature.outputs[i]);
+  }
+  return found;
+}
+
 bool overlap(const TensorView& a, const TensorView& b) {
+  if (a.device != b.device || (a.device.kind == DeviceKind::OpenCl && a.data != b.data)) return false;
   const auto [a_low, a_high] = address_range(a);
   const auto [b_low, b_high] = address_range(b);
   return std::max(a_low, b_low) < std::min(a_high, b_high);

@@ -39,19 +39,19 @@ class Description {
 
 TensorView view_of(const TreadleTensor& tensor, const char* role, const std::string& name) {
   try {
-    if (tensor.device.type != TREADLE_CPU)
-      fail("it is not in the CPU's memory: its device type is {}", tensor.device.type);
-    if (tensor.ndim < 0) fail("its ndim is {}", tensor.ndim);
-    check_rank(tensor.ndim);
-    TensorView view{from_dlpack({tensor.dtype.code, tensor.dtype.bits}, tensor.dtype.lanes)};
-    if (tensor.ndim > 0) view.shape.assign(given(tensor.shape, "its shape"), tensor.shape + tensor.ndim);
-    if (tensor.strides) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
-    if (element_count(view.shape) > 0)
-      view.data = static_cast<char*>(given(tensor.data, "its data")) + tensor.byte_offset;
-    return view;
+    return c_api::view_of(tensor);
   } catch (const Error& error) {
     fail("{} {}: {}", role, quote(name), error.what());
   }
+}
+
+DeviceKind kind_of(int32_t type) {
+  constexpr int32_t kPinned = 3;
+  constexpr int32_t kManaged = 13;
+  if (type == TREADLE_CPU || type == kPinned) return DeviceKind::Cpu;
+  if (type == TREADLE_CUDA || type == kManaged) return DeviceKind::Cuda;
+  if (type != TREADLE_OPENCL) fail("it is not in the memory of the CPU, CUDA or OpenCL: its device type is {}", type);
+  return DeviceKind::OpenCl;
 }
 
 template <class Items>
@@ -80,6 +80,29 @@ struct TreadleResults {
   std::vector<Tensor> tensors;
   std::vector<TreadleTensor> views;
 };
+
+TensorView c_api::view_of(const TreadleTensor& tensor) {
+  const DeviceKind kind = kind_of(tensor.device.type);
+  if (tensor.ndim < 0) fail("its ndim is {}", tensor.ndim);
+  check_rank(tensor.ndim);
+  TensorView view{.dtype = from_dlpack({tensor.dtype.code, tensor.dtype.bits}, tensor.dtype.lanes),
+                  .device = {kind, kind == DeviceKind::Cpu ? 0 : tensor.device.id}};
+  if (tensor.ndim > 0) view.shape.assign(given(tensor.shape, "its shape"), tensor.shape + tensor.ndim);
+  if (tensor.strides) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
+  if (element_count(view.shape) > 0) given(tensor.data, "its data");
+  const bool is_handle = kind == DeviceKind::OpenCl || !tensor.data;
+  view.data = is_handle ? tensor.data : static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.byte_offset = is_handle ? static_cast<int64_t>(tensor.byte_offset) : 0;
+  return view;
+}
+
+TreadleTensor c_api::to_c(const Tensor& tensor) {
+  return {tensor.bytes.data(),
+          {static_cast<int32_t>(tensor.device.kind), tensor.device.id},
+          static_cast<int32_t>(tensor.shape.size()),
+          to_c(tensor.dtype),
+          tensor.shape.data()};
+}
 
 void c_api::remember_error(const char* message) noexcept {
   try {
@@ -163,7 +186,7 @@ TreadleResults* treadle_run(const TreadleModel* model, const TreadleTensor* inpu
     std::vector<TensorView> views;
     for (size_t i = 0; i < input_count; ++i)
       views.push_back(view_of(given(inputs, "inputs")[i], "input", signature.inputs[i].name));
-    RunOptions run;
+    RunOptions run{.stream = chosen.stream};
     if (chosen.timeout > 0) run.timeout = chosen.timeout;
     for (size_t i = 0; chosen.out && i < signature.outputs.size(); ++i) {
       run.out.push_back(chosen.out[i] ? std::optional(view_of(*chosen.out[i], "output", signature.outputs[i].name))
@@ -174,10 +197,7 @@ TreadleResults* treadle_run(const TreadleModel* model, const TreadleTensor* inpu
     results->tensors = model->model.run(views, run);
     for (const Tensor& tensor : results->tensors) {
       const TreadleTensor* own = chosen.out ? chosen.out[results->views.size()] : nullptr;
-      const auto rank = static_cast<int32_t>(tensor.shape.size());
-      results->views.push_back(
-          own ? *own
-              : TreadleTensor{tensor.bytes.data(), {TREADLE_CPU, 0}, rank, to_c(tensor.dtype), tensor.shape.data()});
+      results->views.push_back(own ? *own : to_c(tensor));
     }
     return results.release();
   });

@@ -9,6 +9,7 @@
 
 #include "runtime/image.h"
 #include "support/error.h"
+#include "support/tensor.h"
 
 namespace treadle::c_api {
 
@@ -49,6 +50,10 @@ Options read_options(const Options* options) {
   std::memcpy(&known, bytes, shared);
   return known;
 }
+
+TensorView view_of(const TreadleTensor& tensor);
+/// It points into `tensor`.
+TreadleTensor to_c(const Tensor& tensor);
 
 TreadleModel* make_model(Image image, const TreadleLoadOptions& options);
 

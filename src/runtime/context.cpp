@@ -31,15 +31,6 @@ abi::Status with_scratch(Work work) {
   return status;
 }
 
-void* block_at(std::vector<Bytes>& blocks, size_t index, int64_t size) {
-  if (blocks.size() <= index) blocks.resize(index + 1);
-  if (!blocks[index].data() || blocks[index].size() < size) {
-    blocks[index] = {};
-    blocks[index] = Bytes::allocate(size);
-  }
-  return blocks[index].data();
-}
-
 void check_memory(int64_t held, int64_t more, int64_t limit) {
   if (more >= 0 && more <= limit - held) return;
   fail("out of memory: the call needs at least {} bytes, but its limit is {}", static_cast<uint64_t>(held) + more,
@@ -69,11 +60,19 @@ struct Services {
   /// Returns what `work` does, or null if it throws.
   template <class Work>
   static void* guarded(abi::Context* context, Work work) {
+    void* result = nullptr;
+    status_of(context, [&] { result = work(); });
+    return result;
+  }
+
+  template <class Work>
+  static abi::Status status_of(abi::Context* context, Work work) {
     try {
-      return work();
+      work();
+      return 0;
     } catch (...) {
       record(context, std::current_exception());
-      return nullptr;
+      return 1;
     }
   }
 
@@ -102,7 +101,14 @@ struct Services {
       check_memory(self(context).claimed_ + below, bytes, self(context).call_->memory_limit);
       if (stack.totals.size() <= stack.depth) stack.totals.resize(stack.depth + 1);
       stack.totals[stack.depth] = below + bytes;
-      return block_at(stack.levels, stack.depth++, bytes);
+      if (stack.levels.size() <= stack.depth) stack.levels.resize(stack.depth + 1);
+      Bytes& block = stack.levels[stack.depth];
+      if (!block.data() || block.size() < bytes) {
+        block = {};
+        block = Bytes::allocate(bytes);
+      }
+      ++stack.depth;
+      return block.data();
     });
   }
 
@@ -112,29 +118,62 @@ struct Services {
     }
   }
 
-  static void claim_segment(Context& c, int64_t number, int64_t bytes) {
-    if (std::ssize(c.claims_) <= number) c.claims_.resize(number + 1);
-    if (bytes <= c.claims_[number]) return;
-    c.claim(bytes - c.claims_[number]);
-    c.claims_[number] = bytes;
+  static void* reserve(Context& c, std::vector<Context::Segment>& segments, int64_t number, int64_t bytes,
+                       bool keeps_data) {
+    if (std::ssize(segments) <= number) segments.resize(number + 1);
+    auto& [block, claim] = segments[number];
+    if (bytes > claim) {
+      c.claim(bytes - claim);
+      claim = bytes;
+    }
+    if (block.data() && bytes <= block.size()) return block.data();
+    const Bytes old = keeps_data ? block : Bytes();
+    const int64_t size = std::max(bytes, 2 * old.size());
+    block = {};
+    block = c.gpu_ ? c.gpu_->queue->allocate(size) : Bytes::allocate(size);
+    if (!c.gpu_) {
+      std::ranges::copy(old.view(), block.data());
+    } else if (old.size() > 0) {
+      c.gpu_->queue->copy(block.data(), old.data(), old.size(), abi::kOnDevice);
+    }
+    return block.data();
   }
 
   static void* segment(abi::Context* context, int64_t number, int64_t bytes) {
-    return guarded(context, [&] {
-      claim_segment(self(context), number, bytes);
-      return block_at(self(context).segments_, number, bytes);
-    });
+    return guarded(context, [&] { return reserve(self(context), self(context).segments_, number, bytes, false); });
   }
 
   static void* grow(abi::Context* context, int64_t number, int64_t bytes) {
-    return guarded(context, [&] {
-      claim_segment(self(context), number, bytes);
-      std::vector<Bytes>& segments = self(context).segments_;
-      const Bytes old = number < std::ssize(segments) ? segments[number] : Bytes();
-      if (old.data() && bytes <= old.size()) return static_cast<void*>(old.data());
-      void* block = block_at(segments, number, std::max(bytes, 2 * old.size()));
-      std::ranges::copy(old.view(), static_cast<char*>(block));
-      return block;
+    return guarded(context, [&] { return reserve(self(context), self(context).segments_, number, bytes, true); });
+  }
+
+  static void* device_scratch(abi::Context* context, int64_t number, int64_t bytes) {
+    return guarded(context,
+                   [&] { return reserve(self(context), self(context).device_scratch_, number, bytes, false); });
+  }
+
+  static void* device_weights(abi::Context* context) { return self(context).gpu_->program->weights.data(); }
+
+  static abi::Status launch(abi::Context* context, int64_t kernel, int64_t blocks, const int64_t* arguments) {
+    return status_of(context, [&] {
+      const GpuContext& gpu = *self(context).gpu_;
+      if (blocks > abi::kMostBlocks) {
+        treadle::fail("kernel {} needs {} blocks, but a launch has at most {}", gpu.program->kernels[kernel].name,
+                      blocks, abi::kMostBlocks);
+      }
+      if (blocks > 0) gpu.queue->launch(kernel, blocks, arguments);
+    });
+  }
+
+  static abi::Status copy(abi::Context* context, void* to, const void* from, int64_t bytes, int64_t direction) {
+    return status_of(context, [&] {
+      if (bytes > 0) self(context).gpu_->queue->copy(to, from, bytes, static_cast<abi::Direction>(direction));
+    });
+  }
+
+  static abi::Status clear(abi::Context* context, void* to, int64_t bytes) {
+    return status_of(context, [&] {
+      if (bytes > 0) self(context).gpu_->queue->clear(to, bytes);
     });
   }
 
@@ -143,7 +182,7 @@ struct Services {
   }
 
   static void fail(abi::Context* context, const char* message, const int64_t* values) {
-    guarded(context, [&]() -> void* { throw Error(fill_message(message, values)); });
+    status_of(context, [&] { throw Error(fill_message(message, values)); });
   }
 
   static void pass_checkpoint(Context& c, int64_t kernel, int64_t flops, int64_t bytes) {
@@ -154,6 +193,7 @@ struct Services {
       if (std::exchange(c.next_poll_, now + kPollMilliseconds) != 0) call.poll();
     }
     if (!call.profile && !call.timeout) return;
+    if (c.gpu_) c.gpu_->queue->submit(true);
     const auto now = Context::Clock::now();
     if (call.profile && kernel >= 0) {
       KernelProfile& entry = call.profile->at(kernel);
@@ -166,10 +206,7 @@ struct Services {
   }
 
   static abi::Status checkpoint(abi::Context* context, int64_t kernel, int64_t flops, int64_t bytes) {
-    return guarded(context, [&] {
-             pass_checkpoint(self(context), kernel, flops, bytes);
-             return context;
-           }) == nullptr;
+    return status_of(context, [&] { pass_checkpoint(self(context), kernel, flops, bytes); });
   }
 
   static void* function(abi::Context* context, int64_t number) {
@@ -177,31 +214,41 @@ struct Services {
   }
 
   static abi::Status callback(abi::Context* context, int64_t number, const int64_t* words, void* result) {
-    return guarded(context, [&] {
-             self(context).call_->externals->call_back(number, words, result);
-             return context;
-           }) == nullptr;
+    return status_of(context, [&] { self(context).call_->externals->call_back(number, words, result); });
   }
 
-  static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,  segment, output,
-                                        fail,     checkpoint, function, callback, grow,    random};
+  static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,        segment,       output,
+                                        fail,     checkpoint, function, callback,       grow,          random,
+                                        launch,   copy,       clear,    device_scratch, device_weights};
 };
 
-Context::Context(std::shared_ptr<ThreadPool> pool) : abi::Context{&Services::kTable}, pool_(std::move(pool)) {}
+GpuContext::GpuContext(const Site& where, std::shared_ptr<GpuProgram> loaded, size_t arrays)
+    : site(where),
+      program(std::move(loaded)),
+      queue(program->open(site)),
+      recycler(std::make_shared<Recycler>(2 * arrays, std::bind_front(&Queue::allocate, queue.get()))) {}
+
+Context::Context(std::shared_ptr<ThreadPool> pool, std::unique_ptr<GpuContext> gpu)
+    : abi::Context{&Services::kTable}, pool_(std::move(pool)), gpu_(std::move(gpu)) {}
 
 void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
                   const Call& call) {
   call_ = &call;
-  claimed_ = next_poll_ = 0;
-  claims_.clear();
+  claimed_ = call.claimed;
+  next_poll_ = 0;
   if (call.profile || call.timeout) start_ = last_checkpoint_ = Clock::now();
   const abi::Status status = with_scratch([&] { return entry(this, inputs, dims, weights); });
   call_ = nullptr;
   if (status != 0) std::rethrow_exception(std::exchange(error_, nullptr));
   // Calls of other shapes may each have left another segment large.
   int64_t held = 0;
-  for (const Bytes& segment : segments_) held += segment.size();
-  if (held > call.memory_limit) segments_.clear();
+  for (std::vector<Segment>* segments : {&segments_, &device_scratch_}) {
+    for (Segment& segment : *segments) {
+      held += segment.bytes.size();
+      segment.claim = 0;
+    }
+    if (held > call.memory_limit) segments->clear();
+  }
 }
 
 void Context::claim(int64_t bytes) {

@@ -9,6 +9,8 @@
 
 #include "runtime/abi.h"
 #include "runtime/externals.h"
+#include "runtime/gpu.h"
+#include "runtime/recycler.h"
 #include "runtime/thread_pool.h"
 
 namespace treadle {
@@ -29,14 +31,27 @@ struct Call {
   std::optional<double> timeout;                  ///< In seconds.
   const Externals* externals = nullptr;
   int64_t memory_limit = INT64_MAX;  ///< On the arena, what `Context::claim` adds, and each thread's scratch.
+  int64_t claimed = 0;               ///< What the call holds already.
   void (*poll)() = nullptr;          ///< Called now and then on the calling thread. It ends the call by throwing.
+};
+
+/// The part of a context that is on a GPU. Its memory is only ever used in the order of one queue.
+struct GpuContext {
+  GpuContext(const Site& where, std::shared_ptr<GpuProgram> loaded, size_t arrays);
+
+  Site site;
+  std::shared_ptr<GpuProgram> program;
+  std::unique_ptr<Queue> queue;
+  std::shared_ptr<Recycler> recycler;  ///< For the inputs and outputs of calls.
 };
 
 /// Everything that generated code needs from the runtime. It serves one call at a time, and keeps its arena between
 /// them.
 class Context : abi::Context {
  public:
-  explicit Context(std::shared_ptr<ThreadPool> pool);
+  explicit Context(std::shared_ptr<ThreadPool> pool, std::unique_ptr<GpuContext> gpu = nullptr);
+
+  GpuContext* gpu() const { return gpu_.get(); }
 
   /// Runs an entry point, and raises the first failure: an `Error`, or what a callback threw.
   void run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
@@ -50,8 +65,13 @@ class Context : abi::Context {
   using Clock = std::chrono::steady_clock;
 
   std::shared_ptr<ThreadPool> pool_;
-  std::vector<Bytes> segments_;
-  std::vector<int64_t> claims_;  ///< The most that this call has asked of each segment.
+  std::unique_ptr<GpuContext> gpu_;
+  struct Segment {
+    Bytes bytes;
+    int64_t claim = 0;  ///< The most that this call has asked of it.
+  };
+  std::vector<Segment> segments_;
+  std::vector<Segment> device_scratch_;
   int64_t claimed_ = 0;
   int64_t next_poll_ = 0;
   const Call* call_ = nullptr;

@@ -5,6 +5,7 @@
 #include "runtime/arguments.h"
 #include "runtime/forks.h"
 #include "runtime/machine.h"
+#include "runtime/transfers.h"
 #include "support/error.h"
 #include "support/file.h"
 #include "support/text.h"
@@ -19,9 +20,9 @@ int checked_threads(std::optional<int64_t> threads) {
   return static_cast<int>(*threads);
 }
 
-int64_t checked_memory_limit(std::optional<int64_t> limit) {
+int64_t checked_memory_limit(std::optional<int64_t> limit, DeviceKind device) {
   if (limit && *limit < 1) fail("memory_limit must be a positive number of bytes, not {}", *limit);
-  return std::min(limit.value_or(INT64_MAX), usable_memory());
+  return std::min(limit.value_or(INT64_MAX), device == DeviceKind::Cpu ? usable_memory() : INT64_MAX);
 }
 
 }  // namespace
@@ -29,19 +30,20 @@ int64_t checked_memory_limit(std::optional<int64_t> limit) {
 Model::Model(Image image, const Resources& resources, std::vector<Callback> callbacks)
     : image_(std::move(image)),
       threads_(checked_threads(resources.threads)),
-      memory_limit_(checked_memory_limit(resources.memory_limit)),
+      memory_limit_(checked_memory_limit(resources.memory_limit, signature().device)),
       recycler_(std::make_shared<Recycler>(2 * signature().outputs.size())),
       pool_(ThreadPool::shared(threads_)) {
   if (!missing_from_cpu(signature()).empty()) return;
   externals_ = std::make_unique<Externals>(signature().externals, std::move(callbacks));
   library_ = std::make_unique<Library>(image_.code.view());
+  if (signature().device != DeviceKind::Cpu) gpu_ = std::make_unique<GpuModel>(image_);
 }
 
 void Model::require_runnable() const {
   if (!library_) treadle::require_runnable(signature());
 }
 
-std::unique_ptr<Context> Model::borrow_context() const {
+std::unique_ptr<Context> Model::borrow_context(const Site& site) const {
   std::unique_lock lock(fork_safe_mutex(this));
   if (!pool_->has_workers()) {
     lock.unlock();
@@ -50,70 +52,49 @@ std::unique_ptr<Context> Model::borrow_context() const {
     idle_contexts_.clear();
     pool_.swap(pool);
   }
-  if (idle_contexts_.empty()) return std::make_unique<Context>(pool_);
-  std::unique_ptr<Context> context = std::move(idle_contexts_.back());
-  idle_contexts_.pop_back();
-  return context;
+  for (auto idle = idle_contexts_.end(); idle != idle_contexts_.begin();) {
+    if ((*--idle)->gpu() && (*idle)->gpu()->site != site) continue;
+    std::unique_ptr<Context> context = std::move(*idle);
+    idle_contexts_.erase(idle);
+    return context;
+  }
+  std::shared_ptr<ThreadPool> pool = pool_;
+  lock.unlock();
+  const size_t arrays = signature().inputs.size() + signature().outputs.size();
+  return std::make_unique<Context>(std::move(pool),
+                                   gpu_ ? std::make_unique<GpuContext>(site, gpu_->program_at(site), arrays) : nullptr);
+}
+
+void Model::return_context(std::unique_ptr<Context> context) const {
+  // Each stream has its own, and streams come and go.
+  constexpr size_t kMostOnGpu = 16;
+  const std::scoped_lock lock(fork_safe_mutex(this));
+  idle_contexts_.push_back(std::move(context));
+  if (!gpu_ || idle_contexts_.size() <= kMostOnGpu) return;
+  // It is freed once the lock is released.
+  context = std::move(idle_contexts_.front());
+  idle_contexts_.erase(idle_contexts_.begin());
 }
 
 std::vector<Tensor> Model::run(std::span<const TensorView> inputs, const RunOptions& options) const {
   require_runnable();
   check_inputs(signature(), inputs);
   check_outputs(signature(), options.out);
+  const TensorView* on_gpu = check_devices(signature(), inputs, options.out);
+  if (options.stream && !gpu_) fail("the model was compiled for a CPU, so it takes no stream");
 
-  std::vector<Tensor> copies;
-  std::vector<const void*> pointers;
   std::vector<int64_t> dims;
-  for (const TensorView& input : inputs) {
-    // With strides of zero, an array can stand for far more than it holds.
-    if (const int64_t size = element_count(input.shape) * size_of(input.dtype);
-        !input.is_plain() && size > memory_limit_) {
-      fail("input {}: out of memory: a contiguous copy needs {} bytes, but the limit is {}",
-           quote(signature().inputs[pointers.size()].name), size, memory_limit_);
-    }
-    pointers.push_back(input.is_plain() ? input.data : copies.emplace_back(copy_to_tensor(input)).bytes.data());
-    dims.insert(dims.end(), input.shape.begin(), input.shape.end());
-  }
-
-  const auto given_for = [&](size_t output) -> const TensorView* {
-    if (output >= options.out.size()) return nullptr;
-    const std::optional<TensorView>& view = options.out[output];
-    return view ? &*view : nullptr;
-  };
+  for (const TensorView& input : inputs) dims.insert(dims.end(), input.shape.begin(), input.shape.end());
   // A context that fails is dropped, and with it an arena that bad input may have blown up.
-  std::unique_ptr<Context> context = borrow_context();
-  std::vector<Tensor> results(signature().outputs.size());
-  const auto provide = [&](int64_t number, const int64_t* shape) -> void* {
-    const TensorInfo& info = signature().outputs[number];
-    Tensor& result = results[number] = {info.dtype, {shape, shape + info.shape.size()}, {}};
-    if (const TensorView* given = given_for(number)) {
-      if (given->shape != result.shape) {
-        fail("output {}: the result has shape {}, but the array given for it has {}", quote(info.name),
-             str(result.shape), str(given->shape));
-      }
-      const bool is_input = std::ranges::any_of(inputs, [&](const TensorView& in) { return overlap(in, *given); });
-      if (given->data && given->is_plain() && !is_input) return given->data;
-    }
-    const int64_t size = element_count(result.shape) * size_of(info.dtype);
-    context->claim(size);
-    result.bytes = recycler_->allocate(size);
-    return result.bytes.data();
-  };
-
+  std::unique_ptr<Context> context = borrow_context(gpu_ ? gpu_->locate(on_gpu, options.stream) : Site());
+  Transfers arrays(signature(), *context, *recycler_, inputs, options.out, options.stream != nullptr, memory_limit_);
   if (options.profile) options.profile->resize(signature().kernels.size());
-  context->run(library_->entry(), pointers.data(), dims.data(), image_.weights.data(),
-               {std::ref(provide), options.profile, options.timeout, externals_.get(), memory_limit_, options.poll});
-  {
-    const std::scoped_lock lock(fork_safe_mutex(this));
-    idle_contexts_.push_back(std::move(context));
-  }
-
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (const TensorView* given = given_for(i)) {
-      copy_to_view(results[i], *given);
-      results[i].bytes = {};
-    }
-  }
+  context->run(
+      library_->entry(), arrays.inputs(), dims.data(), image_.weights.data(),
+      {[&arrays](int64_t number, const int64_t* shape) { return arrays.output(number, shape); }, options.profile,
+       options.timeout, externals_.get(), memory_limit_, arrays.copied_bytes(), options.poll});
+  std::vector<Tensor> results = arrays.finish();
+  return_context(std::move(context));
   return results;
 }
 

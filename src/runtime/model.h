@@ -16,6 +16,8 @@ struct RunOptions {
   std::optional<double> timeout;                  ///< In seconds; checked between kernels.
   std::vector<KernelProfile>* profile = nullptr;  ///< Receives an entry per kernel of the signature.
   void (*poll)() = nullptr;                       ///< See `Call::poll`.
+  /// A CUDA stream or an OpenCL queue. With one, results on the GPU may not be finished when the call returns.
+  void* stream = nullptr;
 };
 
 /// What each call of a model may use. The defaults are all that the process may.
@@ -31,6 +33,9 @@ class Model {
   /// `callbacks` has an entry for each external of the signature, which is null for a C function.
   explicit Model(Image image, const Resources& resources = {}, std::vector<Callback> callbacks = {});
 
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
   const Image& image() const { return image_; }
   const Signature& signature() const { return image_.signature; }
   int threads() const { return threads_; }
@@ -42,7 +47,8 @@ class Model {
   std::vector<Tensor> run(std::span<const TensorView> inputs, const RunOptions& options = {}) const;
 
  private:
-  std::unique_ptr<Context> borrow_context() const;
+  std::unique_ptr<Context> borrow_context(const Site& site) const;
+  void return_context(std::unique_ptr<Context> context) const;
 
   Image image_;
   int threads_;
@@ -50,6 +56,7 @@ class Model {
   std::unique_ptr<Library> library_;
   std::unique_ptr<Externals> externals_;
   std::shared_ptr<Recycler> recycler_;
+  std::unique_ptr<GpuModel> gpu_;
   // Under `fork_safe_mutex`.
   mutable std::shared_ptr<ThreadPool> pool_;
   mutable std::vector<std::unique_ptr<Context>> idle_contexts_;

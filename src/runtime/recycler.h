@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -11,8 +12,11 @@ namespace treadle {
 /// the kernel that fills them.
 class Recycler : public std::enable_shared_from_this<Recycler> {
  public:
-  /// Keeps at most `capacity` idle buffers.
-  explicit Recycler(size_t capacity) : capacity_(capacity) { idle_.reserve(capacity + 1); }
+  /// Keeps at most `capacity` idle buffers. They are in the host's memory, unless `make` gives another.
+  explicit Recycler(size_t capacity, std::function<Bytes(int64_t)> make = {})
+      : capacity_(capacity), make_(std::move(make)) {
+    idle_.reserve(capacity + 1);
+  }
 
   Bytes allocate(int64_t size);
 
@@ -20,6 +24,7 @@ class Recycler : public std::enable_shared_from_this<Recycler> {
   void take_back(Bytes block);
 
   size_t capacity_;
+  std::function<Bytes(int64_t)> make_;
   std::vector<Bytes> idle_;
 };
 

@@ -24,7 +24,10 @@ enum SignatureField : uint8_t {
   kMetadata,
   kDefaultedInput,
   kExternal,
-  kCpuFeature
+  kCpuFeature,
+  kDevice,
+  kGpuKernel,
+  kGpuCode
 };
 enum EntryField : uint8_t { kName = 1, kNumber, kItem, kOtherItem };
 
@@ -40,8 +43,9 @@ void write_tensor(pbf_writer out, const TensorInfo& tensor) {
   }
 }
 
-void write_list(pbf_writer out, const std::string& name, const std::vector<std::string>& items) {
+void write_list(pbf_writer out, const std::string& name, const std::vector<std::string>& items, int64_t number = 0) {
   out.add_string(kName, name);
+  if (number != 0) out.add_sint64(kNumber, number);
   for (const std::string& item : items) out.add_string(kItem, item);
 }
 
@@ -87,15 +91,25 @@ TensorInfo read_tensor(std::string_view bytes) {
   return {entry.name, static_cast<DType>(entry.number), read_shape(entry.items), read_shape(entry.other_items)};
 }
 
+DeviceKind read_device(const std::string& name) {
+  for (const DeviceKind kind : {DeviceKind::Cuda, DeviceKind::OpenCl}) {
+    if (name == str(kind)) return kind;
+  }
+  fail("it is for the unknown kind of GPU {}", quote(name));
+}
+
 void read_field(uint32_t field, const std::string& bytes, Signature& signature) {
   if (field == kTarget) signature.target = bytes;
   if (field == kInput) signature.inputs.push_back(read_tensor(bytes));
   if (field == kOutput) signature.outputs.push_back(read_tensor(bytes));
   if (field == kCpuFeature) signature.cpu_features.push_back(bytes);
   if (field == kDefaultedInput) signature.defaulted_inputs.push_back(bytes);
-  if (field != kKernel && field != kMetadata && field != kExternal) return;
+  if (field == kDevice) signature.device = read_device(bytes);
+  if (field != kKernel && field != kMetadata && field != kExternal && field != kGpuKernel && field != kGpuCode) return;
   const Entry entry = read_entry(bytes);
-  if (field == kKernel) signature.kernels.push_back({entry.name, entry.items});
+  if (field == kKernel) signature.kernels.push_back({entry.name, entry.items, entry.number != 0});
+  if (field == kGpuKernel) signature.gpu_kernels.push_back({entry.name, entry.number, join(entry.items)});
+  if (field == kGpuCode) signature.gpu_code.push_back({entry.name, entry.number, entry.items});
   if (field == kMetadata) signature.metadata[entry.name] = join(entry.items);
   if (field != kExternal) return;
   if (entry.number < 0 || entry.number > static_cast<int>(External::Kind::Native))
@@ -107,6 +121,11 @@ void read_field(uint32_t field, const std::string& bytes, Signature& signature) 
 
 std::string str(const std::vector<Dimension>& shape) {
   return "(" + join(shape, [](const Dimension& d) { return d.size >= 0 ? std::to_string(d.size) : d.name; }) + ")";
+}
+
+std::string target_of(const Signature& signature) {
+  return signature.device == DeviceKind::Cpu ? signature.target
+                                             : signature.target + "+" + std::string(str(signature.device));
 }
 
 std::string missing_from_cpu(const Signature& signature) {
@@ -127,7 +146,8 @@ std::string encode_signature(const Signature& signature) {
   out.add_string(kTarget, signature.target);
   for (const TensorInfo& tensor : signature.inputs) write_tensor({out, kInput}, tensor);
   for (const TensorInfo& tensor : signature.outputs) write_tensor({out, kOutput}, tensor);
-  for (const KernelInfo& kernel : signature.kernels) write_list({out, kKernel}, kernel.name, kernel.nodes);
+  for (const KernelInfo& kernel : signature.kernels)
+    write_list({out, kKernel}, kernel.name, kernel.nodes, kernel.is_on_gpu);
   for (const auto& [key, value] : signature.metadata) write_list({out, kMetadata}, key, {value});
   for (const std::string& name : signature.defaulted_inputs) out.add_string(kDefaultedInput, name);
   for (const External& external : signature.externals) {
@@ -137,6 +157,11 @@ std::string encode_signature(const Signature& signature) {
     item.add_string(kItem, external.library);
   }
   for (const std::string& name : signature.cpu_features) out.add_string(kCpuFeature, name);
+  if (signature.device != DeviceKind::Cpu) out.add_string(kDevice, std::string(str(signature.device)));
+  for (const GpuKernel& kernel : signature.gpu_kernels)
+    write_list({out, kGpuKernel}, kernel.name, {kernel.parameters}, kernel.threads);
+  for (const GpuCode& code : signature.gpu_code)
+    write_list({out, kGpuCode}, code.form, code.modules, code.architecture);
   return bytes;
 }
 

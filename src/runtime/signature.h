@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "support/device.h"
 #include "support/dtype.h"
 
 namespace treadle {
@@ -26,6 +27,25 @@ struct TensorInfo {
 struct KernelInfo {
   std::string name;
   std::vector<std::string> nodes;  ///< The nodes of the source model that it computes.
+  bool is_on_gpu = false;
+};
+
+/// A function that the host program launches.
+struct GpuKernel {
+  std::string name;
+  int64_t threads = 1;     ///< Of a block.
+  std::string parameters;  ///< An "s" for each scalar, and a "b" for each buffer.
+};
+
+/// All of them, in one form.
+struct GpuCode {
+  static constexpr const char* kCubin = "cubin";
+  static constexpr const char* kPtx = "ptx";
+  static constexpr const char* kOpenCl = "opencl-c";
+
+  std::string form;
+  int64_t architecture = 0;
+  std::vector<std::string> modules;
 };
 
 /// A user's function that the code calls.
@@ -46,7 +66,13 @@ struct Signature {
   std::vector<std::string> defaulted_inputs;
   std::vector<External> externals;
   std::vector<std::string> cpu_features;  ///< What the code needs beyond the target, by LLVM's names.
+  DeviceKind device = DeviceKind::Cpu;
+  std::vector<GpuKernel> gpu_kernels;
+  std::vector<GpuCode> gpu_code;
 };
+
+/// The CPU and any GPU, as users name a target.
+std::string target_of(const Signature& signature);
 
 /// As "(batch, 3, 224, 224)".
 std::string str(const std::vector<Dimension>& shape);

@@ -9,6 +9,7 @@
 #include "schedule/partition.h"
 #include "schedule/schedule.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace treadle {
 namespace {
@@ -34,6 +35,17 @@ Stage init_of(const Stage& stage, size_t depth) {
     renamed.set(loop.var, init.loops.back().var);
   }
   return renamed(init);
+}
+
+/// Where a stage whose reduction is bound must have set its accumulators: before the launch, or before its threads.
+std::optional<size_t> atomic_depth(const Stage& stage) {
+  const auto reduces_across = [&](bool (*test)(LoopKind)) {
+    return std::ranges::any_of(loops_marked(stage, LoopMark::Reduction), test, &Loop::kind);
+  };
+  if (!reduces_across(is_bound)) return std::nullopt;
+  const auto first =
+      std::ranges::find_if(stage.loops, reduces_across(binds_blocks) ? is_bound : binds_threads, &Loop::kind);
+  return std::max(first - stage.loops.begin(), std::ranges::count(stage.loops, true, &Loop::is_borrowed));
 }
 
 /// A temporary that lives inside the loops that `stages[first..last]` share.
@@ -136,7 +148,8 @@ Stmt guarded_loop(Loop loop, const Exprs& guards, Stmt body) {
     const auto step = (*guard)->op == Op::Lt ? linear_coefficient((*guard)[0] - (*guard)[1], loop.var) : std::nullopt;
     // An earlier guard may be what makes a load in this one safe.
     const bool may_move = !(*guard)->has_load || guards.size() == 1;
-    if (loop.kind != LoopKind::Unrolled && step && is_int(*step, 1) && may_move) {
+    // A constant extent is what lets a thread keep its part of a buffer in registers.
+    if (loop.kind != LoopKind::Unrolled && !is_bound(loop.kind) && step && is_int(*step, 1) && may_move) {
       loop.extent = min(loop.extent, Substitution(loop.var, 0)((*guard)[1] - (*guard)[0]));
     } else {
       body = if_then(*guard, body);
@@ -176,17 +189,32 @@ Stmt build_level(std::vector<Stage>& stages, size_t first, size_t end, size_t de
 
 }  // namespace
 
+Stmt atomic_form(const Stage& stage) {
+  const Stmt& update = stage.body;
+  const Expr value = update->kind == StmtKind::Store ? update->args[0] : Expr();
+  if (!value || !has_atomic(value->op, value->dtype) || !same(value[0], load(update->buffer, indices_of(update))) ||
+      reads_buffer(value[1], update->buffer))
+    fail("stage {} is not a sum, minimum or maximum of 32-bit or 64-bit numbers, so it cannot be atomic",
+         quote(stage.name));
+  return atomic(value->op, update->buffer, indices_of(update), value[1]);
+}
+
 Kernel Schedule::build() const {
   std::vector<Stage> stages;
   for (const Stage& stage : kernel_.stages) {
     size_t depth = std::ranges::find(stage.loops, LoopMark::Reduction, &Loop::mark) - stage.loops.begin();
     if (stage.init_before) depth = std::min(depth, *position_in(stage, stage.init_before));
     if (tensorized_.contains(stage.name)) depth = std::min(depth, *position_in(stage, tensorized_.at(stage.name).loop));
+    const auto atomic = atomic_depth(stage);
+    if (atomic && tensorized_.contains(stage.name))
+      fail("stage {} cannot be both tensorized and atomic", quote(stage.name));
+    depth = std::min(depth, atomic.value_or(depth));
     const auto before =
         std::ranges::find_if(stages, [&](const Stage& other) { return shared_loops(other, stage) > depth; });
     if (stage.init) stages.insert(before, init_of(stage, depth));
     stages.push_back(stage);
     stages.back().init = nullptr;
+    if (atomic) stages.back().body = atomic_form(stage);
   }
 
   std::vector<Placement> placements;

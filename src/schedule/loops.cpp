@@ -4,6 +4,7 @@
 
 #include "arith/facts.h"
 #include "ir/printer.h"
+#include "ir/syntax.h"
 #include "ir/visit.h"
 #include "schedule/schedule.h"
 #include "support/bytes.h"
@@ -102,7 +103,7 @@ Loop Schedule::free_loop(const std::string& step, const Expr& var, bool must_be_
       fail("{}: loop {} is tensorized", step, quote(var->text));
   }
   if (must_be_plain && (found.kind != LoopKind::Plain || found.peel_first + found.peel_last > 0)) {
-    fail("{}: loop {} is already parallel, vectorized, unrolled or peeled", step, quote(var->text));
+    fail("{}: loop {} is already parallel, vectorized, unrolled, bound or peeled", step, quote(var->text));
   }
   return found;
 }
@@ -222,6 +223,25 @@ void Schedule::unroll(const Expr& loop) {
       fail("{}: that makes more than {} copies of the body; use split first", step, kMostCopies);
   }
   set_kind(step, loop, LoopKind::Unrolled);
+}
+
+void Schedule::bind(const Expr& loop, LoopKind axis, bool is_atomic) {
+  const std::string step = fmt::format("bind({}, {})", loop->text, syntax::kLoopKinds[static_cast<int>(axis)]);
+  const LoopMark mark = this->loop(loop).mark;
+  if (mark == LoopMark::Serial) fail("{}: loop {} is serial", step, quote(loop->text));
+  if (mark == LoopMark::Reduction && !is_atomic)
+    fail("{}: loop {} is a reduction; use rfactor first, or atomic=True", step, quote(loop->text));
+  if (mark == LoopMark::Reduction) at_place(step, [&] { atomic_form(kernel_.stages[owner_of(loop)]); });
+  for (const Stage& stage : kernel_.stages) {
+    const auto position = position_in(stage, loop);
+    if (!position) continue;
+    if (has_effects(stage.body)) fail("{}: stage {} calls a function, which a GPU cannot", step, quote(stage.name));
+    for (const Loop& other : stage.loops) {
+      if (other.kind == axis && !other.var.is(loop))
+        fail("{}: stage {} has loop {} bound to that already", step, quote(stage.name), quote(other.var->text));
+    }
+  }
+  set_kind(step, loop, axis);
 }
 
 void Schedule::peel(const Expr& loop, int64_t first, int64_t last) {

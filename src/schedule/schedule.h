@@ -35,6 +35,9 @@ class Schedule {
   /// On a reduction loop, each lane keeps a partial result.
   void vectorize(const Expr& loop);
   void unroll(const Expr& loop);
+  /// Gives a loop's iterations to a GPU's blocks or threads. With `is_atomic` it may be a reduction, whose terms then
+  /// join the result in any order.
+  void bind(const Expr& loop, LoopKind axis, bool is_atomic);
   /// Runs the first and the last iterations as loops of their own, so that guards vanish from the rest.
   void peel(const Expr& loop, int64_t first, int64_t last);
   /// Sets a reduction's accumulators before `loop`, instead of directly before its first reduction loop.
@@ -93,6 +96,9 @@ class Schedule {
   std::map<std::string, Tensorized> tensorized_;  ///< By stage.
   bool is_changed_ = false;
 };
+
+/// A reduction's update as one atomic operation. It is an `Error` if there is none for it.
+Stmt atomic_form(const Stage& stage);
 
 std::optional<size_t> position_in(const Stage& stage, const Expr& var);
 /// How many leading loops two stages share.

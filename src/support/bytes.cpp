@@ -3,6 +3,9 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #define XXH_INLINE_ALL
+// The runtime library is optimised for size, but loading a model waits for its checksum.
+#define XXH_SIZE_OPT 0
+#define XXH_NO_INLINE_HINTS 0
 #include <xxhash.h>
 
 #include <algorithm>

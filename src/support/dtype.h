@@ -29,6 +29,15 @@ constexpr DType accumulator_type(DType t) { return is_half(t) ? DType::F32 : t; 
 
 int size_of(DType t);
 
+/// For a float or a tiny type, the unsigned integer of its size. Others stand for themselves.
+constexpr DType bits_type(DType t) {
+  return is_tiny(t)        ? DType::U8
+         : is_half(t)      ? DType::U16
+         : t == DType::F32 ? DType::U32
+         : t == DType::F64 ? DType::U64
+                           : t;
+}
+
 /// Less than its size, for some tiny types.
 int bits_of(DType t);
 

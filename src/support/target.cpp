@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <fstream>
 #include <vector>
 
@@ -33,8 +34,25 @@ constexpr Extension kExtensions[] = {{"avx512vnni", "avx512vnni", "x86-64-v4", &
                                      {"dotprod", "dotprod", "aarch64-linux", &Target::has_signed_byte_dots},
                                      {"fp16", "fullfp16", "aarch64-linux", &Target::has_half_arithmetic}};
 
+bool names_gpu(std::string_view name) { return name == str(DeviceKind::Cuda) || name == str(DeviceKind::OpenCl); }
+
+void add_architecture(Target& target, std::string_view name) {
+  int number = 0;
+  const char* end = name.data() + name.size();
+  // Before sm_70, a warp's threads could not wait for other blocks apart from each other.
+  if (std::from_chars(name.data() + 3, end, number).ptr != end || number < 70 || number > 999)
+    fail("{} is not a CUDA architecture from sm_70 on", quote(name));
+  if (target.device != DeviceKind::Cuda) fail("{0} is an extension of cuda, as in cuda+{0}", name);
+  target.architectures.insert(number);
+}
+
 void extend(Target& target, std::string_view name) {
-  if (name == "_wide") {
+  if (names_gpu(name)) {
+    if (target.has_gpu()) fail("a target has one kind of GPU, not {} and {}", str(target.device), name);
+    target.device = name == str(DeviceKind::Cuda) ? DeviceKind::Cuda : DeviceKind::OpenCl;
+  } else if (name.starts_with("sm_")) {
+    add_architecture(target, name);
+  } else if (name == "_wide") {
     target.vector_bytes = 64;
     target.vector_registers = 32;
   } else if (name == "_dots") {
@@ -93,13 +111,15 @@ bool host_has_feature(std::string feature) {
   for (const auto& [llvm_name, linux_name] : kLinuxNames) {
     if (feature == llvm_name) feature = linux_name;
   }
-  std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    std::erase_if(line, is_separator);
-    if (line.starts_with("flags") || line.starts_with("Features"))
-      return (line + " ").find(" " + feature + " ") != std::string::npos;
-  }
-  return false;
+  static const std::string listed = [&] {
+    std::ifstream info("/proc/cpuinfo");
+    for (std::string line; std::getline(info, line);) {
+      std::erase_if(line, is_separator);
+      if (line.starts_with("flags") || line.starts_with("Features")) return line + " ";
+    }
+    return std::string();
+  }();
+  return listed.find(" " + feature + " ") != std::string::npos;
 }
 
 Target find_target(std::string_view name) {
@@ -108,6 +128,7 @@ Target find_target(std::string_view name) {
     extend(target, name.substr(plus + 1));
     return target;
   }
+  if (names_gpu(name)) return find_target("native+" + std::string(name));
   if (name == "native") {
     static const Target native = detect_target();
     return native;
@@ -115,13 +136,14 @@ Target find_target(std::string_view name) {
   const std::vector<Target> targets = named_targets();
   const auto found = std::ranges::find(targets, name, &Target::name);
   if (found != targets.end()) return *found;
-  fail("unknown target {}; the targets are native, {}", quote(name),
+  fail("unknown target {}; the targets are native, {}, cuda, opencl", quote(name),
        join(targets, [](const Target& target) { return target.name; }));
 }
 
 std::string str(const Target& t) {
-  return fmt::format("{} ({}) {} {} {} {} {} {}", t.name, join(t.extensions), t.vector_bytes, t.vector_registers,
-                     t.l1_bytes, t.l2_bytes, t.has_byte_dots, t.has_bfloat16_dots);
+  return fmt::format("{} ({}) {} {} {} {} {} {} {} ({})", t.name, join(t.extensions), t.vector_bytes,
+                     t.vector_registers, t.l1_bytes, t.l2_bytes, t.has_byte_dots, t.has_bfloat16_dots, str(t.device),
+                     join(t.architectures, [](int number) { return std::to_string(number); }));
 }
 
 }  // namespace treadle

@@ -5,9 +5,12 @@
 #include <string>
 #include <string_view>
 
+#include "support/device.h"
+
 namespace treadle {
 
-/// A kind of CPU to generate code for. The generators see it only through these numbers.
+/// A kind of CPU to generate code for, and the kind of GPU, if any, that it drives. The generators see them only
+/// through these numbers.
 struct Target {
   std::string name;  ///< Never "native": that resolves to the best named target that this CPU can run.
   std::string triple;
@@ -23,6 +26,15 @@ struct Target {
   bool has_signed_byte_dots = false;
   bool has_half_arithmetic = false;
 
+  DeviceKind device = DeviceKind::Cpu;
+  std::set<int> architectures;  ///< Of CUDA: 80 stands for sm_80.
+
+  bool has_gpu() const { return device != DeviceKind::Cpu; }
+  // What every GPU of the kind offers a block.
+  int64_t most_threads() const { return device == DeviceKind::Cuda ? 1024 : 256; }
+  int64_t shared_bytes() const { return device == DeviceKind::Cuda ? 48 << 10 : 32 << 10; }
+  int64_t argument_bytes() const { return device == DeviceKind::Cuda ? 4096 : 1024; }
+
   /// Lanes of a vector of 32-bit elements.
   int lanes() const { return vector_bytes / 4; }
   /// As many as that, or fewer of larger elements.
@@ -30,6 +42,7 @@ struct Target {
 };
 
 /// A name, and any extensions, each after a "+". An unknown one is an `Error` that lists the known ones.
+/// "cuda" and "opencl" are extensions of any CPU, and alone, of "native".
 ///
 /// Two private extensions let tests run other CPUs' kernels in this one's instructions: `_wide` has AVX-512's
 /// registers, and `_dots` both dot products.

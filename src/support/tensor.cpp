@@ -66,7 +66,7 @@ Tensor Tensor::allocate(DType dtype, std::vector<int64_t> shape) {
 }
 
 bool TensorView::is_plain() const {
-  return is_row_major(*this) && reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0;
+  return is_row_major(*this) && (reinterpret_cast<uintptr_t>(data) + byte_offset) % size_of(dtype) == 0;
 }
 
 Tensor copy_to_tensor(const TensorView& source) {

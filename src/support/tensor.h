@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "support/bytes.h"
+#include "support/device.h"
 #include "support/dtype.h"
 
 namespace treadle {
@@ -11,11 +12,12 @@ namespace treadle {
 /// The product of `shape`. A negative dimension or a product over `kMaxSize` is an `Error`.
 int64_t element_count(std::span<const int64_t> shape);
 
-/// A dense row-major array in host memory. Copies share their elements, which need not be aligned.
+/// A dense row-major array. Copies share their elements, which need not be aligned.
 struct Tensor {
   DType dtype = DType::F32;
   std::vector<int64_t> shape;
   Bytes bytes;
+  Device device;  ///< Only a model's results can be on a GPU. Their data is then as in a `TensorView`.
 
   static Tensor allocate(DType dtype, std::vector<int64_t> shape);
 
@@ -30,9 +32,14 @@ struct TensorView {
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;
   void* data = nullptr;
+  Device device;
+  int64_t byte_offset = 0;  ///< Only with OpenCL, for which `data` is a `cl_mem`.
 
-  static TensorView of(const Tensor& tensor) { return {tensor.dtype, tensor.shape, {}, tensor.bytes.data()}; }
+  static TensorView of(const Tensor& tensor) {
+    return {tensor.dtype, tensor.shape, {}, tensor.bytes.data(), tensor.device};
+  }
 
+  int64_t bytes() const { return element_count(shape) * size_of(dtype); }
   /// Whether generated code can use the elements where they are: row-major, and aligned to their size.
   bool is_plain() const;
 };

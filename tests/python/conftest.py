@@ -11,6 +11,14 @@ os.environ["TREADLE_CACHE_MB"] = "0"
 
 LOCAL_TARGETS = ["native", "x86-64-v3"] if deployed.IS_X86 else ["native"]
 
+# The kind of GPU that the tests run on.
+GPU = os.environ.get("TEST_GPU", "opencl")
+
+
+@pytest.fixture(params=[GPU])
+def gpu(request):
+    return request.param
+
 
 @pytest.fixture(params=LOCAL_TARGETS)
 def local_target(request):
@@ -24,6 +32,6 @@ def emulation(monkeypatch):
     monkeypatch.setattr("treadle._runtime.Model", deployed.model_for_any_cpu)
 
 
-@pytest.fixture(params=LOCAL_TARGETS + [deployed.ARM] * deployed.IS_X86)
+@pytest.fixture(params=LOCAL_TARGETS + [deployed.ARM] * deployed.IS_X86 + [GPU])
 def target(request, emulation):
     return request.param

@@ -93,8 +93,9 @@ class EmulatedModel:
     def call(self, arrays):
         return None
 
-    def run(self, inputs, out, timeout):
+    def run(self, inputs, out, timeout, stream):
         assert timeout is None
+        assert not stream
         for given, (name, dtype, *_) in zip(inputs, self._image.inputs, strict=True):
             assert (given[1] if isinstance(given, tuple) else as_array(given).dtype.name) == dtype, name
         results = run_saved(emulator(), self._image.to_bytes(), map(as_array, inputs))
@@ -107,7 +108,7 @@ class EmulatedModel:
         """Every kernel of the model, with no times."""
         kernels = tdl.fields(tdl.read(self._image.to_bytes())[0].signature, 4)
         texts = [[text.decode() for number in (1, 3) for text in tdl.fields(kernel, number)] for kernel in kernels]
-        return [(name, tuple(nodes), 0.0, 0, 0) for name, *nodes in texts]
+        return [(name, tuple(nodes), 0.0, 0, 0, "cpu") for name, *nodes in texts]
 
 
 def model_for_any_cpu(image, *arguments):

@@ -119,3 +119,7 @@ def check_op(op, operands, expected, target, tolerance=0, **options):
 
 def kernels_run(model, feeds):
     return [row.kernel for row in model.profile(feeds, runs=1)]
+
+
+def is_cpu(target):
+    return target not in ("cuda", "opencl")

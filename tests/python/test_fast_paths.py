@@ -6,7 +6,7 @@ import torch
 import treadle as td
 from torch.nn import functional
 
-from support import assert_close, assert_equal, compiled, kernels_run, normal
+from support import assert_close, assert_equal, compiled, is_cpu, kernels_run, normal
 
 
 def is_used(name, model, *arrays):
@@ -27,7 +27,7 @@ def test_winograd(shape, outputs, padding, target):
     for x in (normal(*size) for size in sizes):
         expected = torch.conv2d(*(torch.tensor(a).double() for a in (x, weight, bias)), padding=padding).relu()
         assert_close(model(x), expected.float().numpy(), 4e-6)
-    assert is_used("winograd", model, x)
+    assert is_used("winograd", model, x) == is_cpu(target)
 
 
 @pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"groups": 2}], ids=str)
@@ -87,7 +87,7 @@ def test_two_layers_run_in_bands(size, stride, padding, dilation, batch, target)
         torch.conv2d(torch.tensor(x), torch.tensor(mixing)).relu() + 1, torch.tensor(weight), **options
     )
     assert_close(model(x), expected.numpy() + x[:, :1, :1, :1])
-    assert is_used("banded", model, x)
+    assert is_used("banded", model, x) == is_cpu(target)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

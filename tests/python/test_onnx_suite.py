@@ -1,5 +1,6 @@
 """ONNX's own node tests, from the installed package, through `treadle.onnx_backend`."""
 
+import os
 import re
 import runpy
 import warnings
@@ -16,6 +17,7 @@ from onnx import TensorProto, numpy_helper
 from support import session_of
 
 ROOT = Path(__file__).parents[2]
+TARGET = os.environ.get("NODE_TEST_TARGET", "native")
 SUPPORTED_OPS = set(_compiler.supported_ops())
 # This case's own data counts the part of a window that hangs past the padding as padding. PyTorch, which the op's
 # specification cites, and ONNX Runtime do not, so its expected result comes from ONNX Runtime.
@@ -104,9 +106,9 @@ def run(case, call, is_ours=True):
 def test_node(case):
     if is_of_a_refused_kind(case) or case.name in REFUSED:
         with pytest.raises(td.Error, match=REFUSED.get(case.name, "string|training|image decoding|machine learning")):
-            onnx_backend.prepare(case.model)
+            onnx_backend.prepare(case.model, target=TARGET)
     else:
-        run(case, onnx_backend.prepare(case.model).run)
+        run(case, onnx_backend.prepare(case.model, target=TARGET).run)
 
 
 def passes_in_onnx_runtime(case):

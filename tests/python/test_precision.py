@@ -6,15 +6,18 @@ import pytest
 import quantized
 import torch
 import treadle as td
+from conftest import GPU
 from deployed import ARM
 from onnx.reference import ReferenceEvaluator
 from treadle import _compiler
 
 import onnx
-from support import assert_close, assert_equal, compiled, f32, kernels_run, model_of, node, normal, session_of
+from support import assert_close, assert_equal, compiled, f32, is_cpu, kernels_run, model_of, node, normal, session_of
+
+CPUS = ["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots", ARM]
 
 
-@pytest.fixture(params=["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots", ARM])
+@pytest.fixture(params=[*CPUS, GPU])
 def any_target(request, emulation):
     """With the kernels of CPUs that have dot products or wider registers, spelled out where this one has not."""
     return request.param
@@ -53,7 +56,7 @@ def test_integer_products_are_exact(left, right, is_constant, any_target):
         )
         a, b, za, zb = (array.astype("i4") for array in arrays.values())
         assert_equal(model(**feeds), (a - za[:, None]) @ (b - zb))
-        assert uses("int8", model, feeds)
+        assert uses("int8", model, feeds) == is_cpu(any_target)
 
 
 def test_integer_products_of_any_size(any_target):
@@ -159,7 +162,7 @@ def test_what_onnx_runtime_quantizes(form, per_channel, any_target, tmp_path):
         quantized.quantize_statically(source, path, [{"x": x}], form, **options)
     model = td.compile(path, target=any_target)
     assert_close(model(x), session_of(path).run(None, {"x": x})[0], 1e-5 if form == "dynamic" else 1.01 / 20)
-    assert uses("int8", model, {"x": x})
+    assert uses("int8", model, {"x": x}) == is_cpu(any_target)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +199,7 @@ def rounded(x):
     return x.astype(ml_dtypes.bfloat16).astype("f4")
 
 
+@pytest.mark.parametrize("any_target", CPUS, indirect=True)
 def test_bfloat16_rounds_factors_and_sums_in_float32(any_target):
     w, filters = normal(131, 50), normal(20, 5, 3, 3)
     options = {"precision": "bfloat16", "target": any_target}
@@ -222,6 +226,10 @@ def saved_size(model, path):
 def test_narrow_weights_make_a_smaller_model(options, share, error, any_target, tmp_path):
     # Columns of every size, and one of zeros.
     w, x = normal(512, 500) * np.logspace(-9, 9, 500, dtype="f4") * (np.arange(500) != 7), normal(3, 512)
+    if "precision" in options and not is_cpu(any_target):
+        with pytest.raises(td.Error, match="a GPU has no kernels for the precision bfloat16"):
+            compiled(lambda x: x @ w, ("float32", ["n", 512]), target=any_target, **options)
+        return
     plain, narrow = (compiled(lambda x: x @ w, ("float32", ["n", 512]), target=any_target, **o) for o in ({}, options))
     assert np.all(abs(narrow(x) - x @ w) <= 4 * error * np.linalg.norm(w, axis=0))
     assert saved_size(narrow, tmp_path / "a.tdl") < share * saved_size(plain, tmp_path / "b.tdl")

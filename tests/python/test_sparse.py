@@ -10,7 +10,7 @@ import torch
 import treadle as td
 
 from onnx import helper, numpy_helper
-from support import assert_close, assert_equal, f32, i64, kernels_run, model_of, node, normal, session_of
+from support import assert_close, assert_equal, f32, i64, is_cpu, kernels_run, model_of, node, normal, session_of
 
 BLOCKS = [None, (1, 1), (2, 2), (16, 1), (1, 8), (3, 5), (12, 4), (48, 40)]
 PRODUCTS = {
@@ -226,7 +226,7 @@ def test_pruned_onnx_weights_take_the_sparse_path_where_it_wins(tokens, density,
     nodes = [node("Gemm", "x w b", "g", transB=1), node("Relu", "g", "r"), node("MatMul", "r t")]
     source = model_of(nodes, {"x": (tokens, 384)}, constants={"w": weight, "b": normal(400), "t": weight})
     model, feeds = td.compile(source, target=target), {"x": normal(70 if tokens == "m" else tokens, 384)}
-    assert ["sparse" in name for name in kernels_run(model, feeds)] == [is_sparse] * 2
+    assert ["sparse" in name for name in kernels_run(model, feeds)] == [is_sparse and is_cpu(target)] * 2
     assert_close(model(**feeds), session_of(source).run(None, feeds)[0])
 
 

@@ -1,0 +1,92 @@
+"""The kernels that only GPUs have. The op tests run there too, through the `target` fixture."""
+
+import subprocess
+import sys
+
+import gpu_samples
+import numpy as np
+import pytest
+import treadle as td
+from deployed import plain_environment
+
+from support import assert_close, assert_equal, compiled, normal
+
+
+@pytest.mark.parametrize("name", gpu_samples.SAMPLES)
+def test_each_kind_runs_on_the_gpu_and_matches_the_cpu(name, gpu):
+    model, feeds = gpu_samples.check(name, gpu)
+    assert {row.device for row in model.profile(feeds, runs=1)} == {gpu}
+
+
+def under_oclgrind(*arguments):
+    """It misreads the 3-bit integers that its own optimiser makes, so that is off."""
+    checks = ["--data-races", "--check-api", "--build-options", "-cl-opt-disable -w"]
+    command = ["oclgrind", *checks, sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=plain_environment(), check=True)
+
+
+def test_oclgrind_finds_no_race_and_no_stray_access():
+    done = under_oclgrind(gpu_samples.__file__, "opencl")
+    assert (done.stdout.splitlines(), done.stderr) == (list(gpu_samples.SAMPLES), "")
+
+
+def test_oclgrind_does_find_a_race():
+    program = """if True:
+        import treadle as td
+        def body(out):
+            with td.ir.loop(8, kind="threadIdx.x") as i:
+                out[0] = td.cast(i, "float32")
+        td.compile(td.Graph([], [td.loops((1,), "float32", body)]), target="opencl")()
+    """
+    assert "data race" in under_oclgrind("-c", program).stderr
+
+
+@pytest.mark.parametrize("blocks_at_once", [1, 3, 140])
+def test_a_scan_repeats_its_bits_however_its_blocks_overlap(blocks_at_once, gpu, monkeypatch):
+    """The emulated driver overlaps them as it is told to. 140 is more than one block looks back at."""
+    model, x = compiled(td.cumsum, ("float32", ["n"]), target=gpu), normal(600000)
+    first = model(x)
+    assert_close(first, np.cumsum(x, dtype="f8").astype("f4"), 1e-6)
+    monkeypatch.setenv("EMULATED_BLOCKS", str(blocks_at_once))
+    assert_equal(model(x), first)
+
+
+@pytest.mark.parametrize("shape", [(700, 40, 1300), (2100, 19, 2100), (3000, 33, 30), (9, 300, 9)])
+def test_each_shape_of_tile(shape, gpu):
+    m, k, n = shape
+    a, b = normal(m, k), normal(k, n)
+    assert_close(td.jit(lambda a, b: a @ b, target=gpu)(a, b), a @ b)
+
+
+def test_the_profile_says_what_ran_on_the_cpu(gpu):
+    model = compiled(lambda x: td.cumsum(td.sort(td.exp(x))), ("float32", ["n"]), target=gpu)
+    x = normal(1000)
+    assert_close(model(x), np.cumsum(np.sort(np.exp(x))))
+    devices = [row.device for row in model.profile({"x0": x}, runs=1)]
+    assert (devices.count("cpu"), devices[-1]) == (1, gpu)
+
+
+def test_a_shape_from_data_reads_back_one_number(gpu):
+    x, mask = td.input("x", ("n",)), td.input("mask", ("n",), "bool")
+    loops = str(td.lower(td.Graph([x, mask], [td.masked_select(x, mask)]), target=gpu))
+    assert (loops.count("fetch"), loops.count("copy")) == (1, 0)
+
+
+def test_callbacks_and_hooks_run_on_the_cpu(gpu):
+    def flip(values):
+        values[0] = -1
+
+    x, seen = td.input("x", (4,)), []
+    doubled = td.compute((4,), lambda i: x[i] * 2, name="doubled")
+    called = td.compute((4,), lambda i: td.call(lambda v: seen.append(v) or v + 1, doubled[i], dtype="float32"))
+    model = td.compile(td.Graph([x], [td.cumsum(called)]), target=gpu, hooks={"doubled": flip})
+    assert (model(np.arange(4, dtype="f4")).tolist(), seen) == ([0, 3, 8, 15], [-1, 2, 4, 6])
+
+
+def test_a_pass_rewrites_a_gpu_kernel(gpu):
+    def negate(kernel):
+        return kernel.rewrite(td.ir.Store, lambda s: td.ir.Store(s.buffer, s.indices, -s.value))
+
+    model, x = compiled(lambda x: x + 1, ("float32", ["n"]), target=gpu, passes=[negate]), normal(1000)
+    assert_equal(model(x), -(x + 1))
+    assert [row.device for row in model.profile({"x0": x}, runs=1)] == [gpu]
