@@ -20,6 +20,10 @@ constexpr size_t kLongestInline = 90;
 
 std::string_view memory_type(DType dtype) { return dtype == DType::Bool ? "u8" : c_type(dtype); }
 
+bool has_scan(const Launch& launch) {
+  return has_loop(launch.kernel.body, [](LoopKind kind) { return kind == LoopKind::Scanned; });
+}
+
 class FunctionWriter {
  public:
   FunctionWriter(const Launch& launch, DeviceKind dialect) : launch_(launch), dialect_(dialect) {}
@@ -28,11 +32,9 @@ class FunctionWriter {
     const Kernel& kernel = launch_.kernel;
     std::unordered_set<Buffer> written = {launch_.failure};
     bool has_barrier = false;
-    bool has_fma = false;
     for (const Access& write : writes_of(kernel.body)) written.insert(write.buffer);
     visit_exprs(kernel.body, [&](const Expr& e) {
       if (e->op == Op::Address) written.insert(e->buffer);
-      has_fma |= e->op == Op::Fma;
       has_barrier |= e->op == Op::Call && e->text == Service::kBarrier;
     });
     std::vector<std::string> parameters;
@@ -54,8 +56,8 @@ class FunctionWriter {
     facts_.bound(launch_.block, 0, std::clamp<int64_t>(launch_.most_blocks, 1, abi::kMostBlocks) - 1);
     facts_.bound(launch_.thread, 0, launch_.thread_count() - 1);
     write_all(kernel.body);
-    // Unless it is told that one resident block will do, ptxas spills a product's registers to fit more.
-    const int resident = has_barrier && has_fma ? 1 : 0;
+    // Unless it is told that one resident block will do, ptxas spills registers to fit more. A scan needs many.
+    const int resident = has_barrier && !has_scan(launch_) ? 1 : 0;
     return fmt::format("\nKERNEL({}, {}) {}({}) {{\n{}}}\n", launch_.thread_count(), resident, kernel.name,
                        join(parameters), text_);
   }
@@ -364,7 +366,7 @@ std::string generate_source(std::span<const Launch> launches, DeviceKind dialect
   std::string functions;
   for (const Launch& launch : launches) {
     visit_exprs(launch.kernel.body, [&](const Expr& e) { uses_halves |= e->dtype == DType::F16; });
-    uses_cub |= has_loop(launch.kernel.body, [](LoopKind kind) { return kind == LoopKind::Scanned; });
+    uses_cub |= has_scan(launch);
     functions += FunctionWriter(launch, dialect).run();
   }
   return prelude(dialect, uses_halves, uses_cub) + functions;

@@ -1,5 +1,6 @@
 """The kernels that only GPUs have. The op tests run there too, through the `target` fixture."""
 
+import re
 import subprocess
 import sys
 
@@ -20,14 +21,15 @@ def test_each_kind_runs_on_the_gpu_and_matches_the_cpu(name, gpu):
 
 def under_oclgrind(*arguments):
     """It misreads the 3-bit integers that its own optimiser makes, so that is off."""
-    checks = ["--data-races", "--check-api", "--build-options", "-cl-opt-disable -w"]
+    checks = ["--data-races", "--check-api", "--build-options", "-cl-opt-disable"]
     command = ["oclgrind", *checks, sys.executable, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, env=plain_environment(), check=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=plain_environment() | {"PYTHONPATH": ""})
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines(), re.sub(r"\d+ warnings? generated.\n", "", done.stderr)
 
 
 def test_oclgrind_finds_no_race_and_no_stray_access():
-    done = under_oclgrind(gpu_samples.__file__, "opencl")
-    assert (done.stdout.splitlines(), done.stderr) == (list(gpu_samples.SAMPLES), "")
+    assert under_oclgrind(gpu_samples.__file__, "opencl") == (list(gpu_samples.SAMPLES), "")
 
 
 def test_oclgrind_does_find_a_race():
@@ -35,10 +37,10 @@ def test_oclgrind_does_find_a_race():
         import treadle as td
         def body(out):
             with td.ir.loop(8, kind="threadIdx.x") as i:
-                out[0] = td.cast(i, "float32")
+                out[0] = i.astype("float32")
         td.compile(td.Graph([], [td.loops((1,), "float32", body)]), target="opencl")()
     """
-    assert "data race" in under_oclgrind("-c", program).stderr
+    assert "data race" in under_oclgrind("-c", program)[1]
 
 
 @pytest.mark.parametrize("blocks_at_once", [1, 3, 140])
