@@ -54,13 +54,13 @@ endif
 	build/tests/cpp/treadle_tests --gtest_brief=1
 	build/tests/runtime/runtime_tests --gtest_brief=1
 	$(BIN)/pytest -q -n auto --dist loadfile
-	$(EMULATED_CUDA) TEST_GPU=cuda $(BIN)/pytest -q -n auto -k cuda $(GPU_TESTS:%=tests/python/test_gpu_%.py)
+	$(EMULATED_CUDA) TREADLE_TEST_GPU=cuda $(BIN)/pytest -q -n auto -k cuda $(GPU_TESTS:%=tests/python/test_gpu_%.py)
 
 # The tests that `make test` runs on OpenCL, on an NVIDIA GPU. With EMULATED=1 they need none.
 test-gpu: build .venv/test.done
 	cmake build
 	cmake --build build
-	$(if $(EMULATED),$(EMULATED_CUDA)) TEST_GPU=cuda $(BIN)/pytest -q -n 2 -k cuda
+	$(if $(EMULATED),$(EMULATED_CUDA)) TREADLE_TEST_GPU=cuda $(BIN)/pytest -q -n 2 -k cuda
 
 test-packages: wheel .venv/test.done
 	$(BIN)/pytest -q tests/packages

@@ -10,6 +10,7 @@
 #include "kernels/default_schedule.h"
 #include "kernels/gpu.h"
 #include "kernels/gpu_blocks.h"
+#include "support/bytes.h"
 
 namespace treadle {
 namespace gpu {
@@ -19,6 +20,7 @@ constexpr int64_t kFewRows = 128;
 constexpr int64_t kLongRow = 16 << 10;
 /// Of a long reduction, for one block.
 constexpr int64_t kPiece = 8 << 10;
+constexpr int64_t kMostUnrolled = 8;
 
 int64_t power_of_two(int64_t wanted, int64_t most) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(wanted, 1, most)));
@@ -119,8 +121,14 @@ class RowWriter {
     const size_t first = is_box(loops) ? 0 : loops.size() - 1;
     Expr count = 1;
     for (const Loop& loop : loops.subspan(first)) count = count * max(loop.extent, 0);
-    const Loop turn{variable("turn"), ceil_div(count - lane, lanes_), loops.back().mark};
-    return nest(loops.first(first), for_loop(turn, at_position(loops.subspan(first), turn.var * lanes_ + lane)(body)));
+    // What a lane keeps between stages stays in registers only if its turns are unrolled.
+    const int64_t turns = ceil_divide(as_int(Facts().simplify(count)).value_or(kMaxSize), lanes_);
+    const bool is_unrolled = turns <= kMostUnrolled && !has_loop(body);
+    const Loop turn{variable("turn"), is_unrolled ? turns : ceil_div(count - lane, lanes_), loops.back().mark,
+                    is_unrolled ? LoopKind::Unrolled : LoopKind::Plain};
+    const Expr position = turn.var * lanes_ + lane;
+    const Stmt step = at_position(loops.subspan(first), position)(body);
+    return nest(loops.first(first), for_loop(turn, is_unrolled ? if_then(position < count, step) : step));
   }
 
   void write(Stage stage) {

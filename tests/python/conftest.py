@@ -12,7 +12,7 @@ os.environ["TREADLE_CACHE_MB"] = "0"
 LOCAL_TARGETS = ["native", "x86-64-v3"] if deployed.IS_X86 else ["native"]
 
 # The kind of GPU that the tests run on.
-GPU = os.environ.get("TEST_GPU", "opencl")
+GPU = os.environ.get("TREADLE_TEST_GPU", "opencl")
 
 
 @pytest.fixture(params=[GPU])

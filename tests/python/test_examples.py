@@ -112,7 +112,7 @@ def test_each_step_of_the_tutorial(count):
 
 
 @pytest.mark.parametrize(
-    "page", ["deploy", "onnx", "pytorch", "graphs", "irregular", "schedules", "passes", "tutorial"]
+    "page", ["deploy", "gpu", "onnx", "pytorch", "graphs", "irregular", "schedules", "passes", "tutorial"]
 )
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), re.DOTALL)

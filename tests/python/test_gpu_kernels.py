@@ -35,10 +35,11 @@ def test_oclgrind_finds_no_race_and_no_stray_access():
 def test_oclgrind_does_find_a_race():
     program = """if True:
         import treadle as td
+        x = td.input("x", (8,))
         def body(out):
             with td.ir.loop(8, kind="threadIdx.x") as i:
-                out[0] = i.astype("float32")
-        td.compile(td.Graph([], [td.loops((1,), "float32", body)]), target="opencl")()
+                out[0] = x[i]
+        td.compile(td.Graph([x], [td.loops((1,), "float32", body)]), target="opencl")([*range(8)])
     """
     assert "data race" in under_oclgrind("-c", program)[1]
 

@@ -17,7 +17,7 @@ from onnx import TensorProto, numpy_helper
 from support import session_of
 
 ROOT = Path(__file__).parents[2]
-TARGET = os.environ.get("NODE_TEST_TARGET", "native")
+TARGET = os.environ.get("TREADLE_NODE_TARGET", "native")
 SUPPORTED_OPS = set(_compiler.supported_ops())
 # This case's own data counts the part of a window that hangs past the padding as padding. PyTorch, which the op's
 # specification cites, and ONNX Runtime do not, so its expected result comes from ONNX Runtime.
