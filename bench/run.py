@@ -14,6 +14,7 @@ from pathlib import Path
 SECTIONS = {
     "suite": "suite",
     "tuned": "suite",
+    "tuning": "tuning",
     "loading": "deploy",
     "growth": "deploy",
     "precision": "precision",

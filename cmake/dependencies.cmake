@@ -23,6 +23,7 @@ treadle_require_header(CL/cl.h "OpenCL's headers" opencl-c-headers)
 
 if(TREADLE_COMPILER)
   treadle_require_header(CLI/CLI.hpp CLI11 libcli11-dev)
+  treadle_require_header(nlohmann/json.hpp nlohmann-json nlohmann-json3-dev)
   treadle_require_header(zlib.h zlib zlib1g-dev)
   treadle_require_header(zstd.h Zstandard libzstd-dev)
   if(NOT LLVM_DIR)

@@ -18,4 +18,4 @@ function(treadle_module name layer)
 endfunction()
 
 treadle_module(runtime runtime dlpack.cpp runtime.cpp)
-treadle_module(compiler cli compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp)
+treadle_module(compiler cli compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp tune.cpp)

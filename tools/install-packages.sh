@@ -28,7 +28,7 @@ fi
 
 wanted=(g++ cmake ninja-build ccache python3-dev python3-venv "llvm-$llvm-dev" "liblld-$llvm-dev" "lld-$llvm"
   zlib1g-dev libzstd-dev libfmt-dev libcli11-dev libprotozero-dev libxxhash-dev opencl-c-headers
-  libgtest-dev libgmock-dev)
+  nlohmann-json3-dev libgtest-dev libgmock-dev)
 case "${1:-}-$(uname -m)" in
   lint-*) wanted+=("clang-format-$llvm" "clang-tidy-$llvm") ;;
   test-x86_64) wanted+=(qemu-user g++-aarch64-linux-gnu) ;&

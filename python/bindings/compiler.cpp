@@ -21,6 +21,7 @@ void create_options(CompileOptions* self, const std::string& target, const std::
   const auto between_steps = [](std::string_view, size_t, size_t) { check_signals(); };
   CompileOptions options{target, between_steps, {}, {scheduled.begin(), scheduled.end()}, {}, hooks};
   options.cuda_homes = cuda_homes;
+  options.note = warn;
   set_precision(options, precision, weights);
   new (self) CompileOptions(std::move(options));
   if (schedule) self->schedule = [schedule](Schedule& s) { s = schedule(s); };
@@ -56,6 +57,11 @@ int run_command(const std::vector<nb::bytes>& words, const std::vector<std::stri
 
 }  // namespace
 
+void warn(const std::string& text) {
+  const nb::gil_scoped_acquire locked;
+  nb::module_::import_("warnings").attr("warn")(to_python(text));
+}
+
 NB_MODULE(_compiler, m) {
   nb::module_::import_("treadle._runtime");
   nb::set_leak_warnings(false);
@@ -64,12 +70,15 @@ NB_MODULE(_compiler, m) {
   bind_graph(m);
   bind_schedule(m);
   bind_onnx(m);
+  bind_tune(m);
 
   nb::class_<Pins>(m, "Pins").def(
       nb::init<std::map<std::string, int64_t>, std::map<std::string, std::vector<int64_t>>>());
   nb::class_<CompileOptions>(m, "Options")
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
-           "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>());
+           "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>())
+      .def("use_records",
+           [](CompileOptions& self, const nb::bytes& path) { use_records(self, {path.c_str(), path.size()}); });
 
   nb::class_<Graph>(m, "Graph")
       .def_prop_ro(

@@ -61,6 +61,10 @@ void bind_ir(nb::module_& m);
 void bind_graph(nb::module_& m);
 void bind_schedule(nb::module_& m);
 void bind_onnx(nb::module_& m);
+void bind_tune(nb::module_& m);
+
+/// Issues a Python warning, with or without the GIL.
+void warn(const std::string& text);
 
 }  // namespace treadle::python
 

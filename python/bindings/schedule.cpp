@@ -79,6 +79,10 @@ void bind_schedule(nb::module_& m) {
                      return stages;
                    })
       .def("copy", [](const Schedule& s) { return s; })
+      .def("choose",
+           [](Schedule& s, const std::string& name, const std::vector<std::string>& options) {
+             return s.choices.pick_named(name, options, options.at(0));
+           })
       .def("stage_named", &Schedule::stage_named)
       .def("split", &Schedule::split)
       .def("fuse", &Schedule::fuse)

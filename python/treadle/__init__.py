@@ -112,6 +112,7 @@ from treadle._signature import TensorInfo
 from treadle._sorting import argsort, sort, topk, unique
 from treadle._tensor import Tensor, constant, input
 from treadle._trace import Trace
+from treadle._tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -236,6 +237,7 @@ __all__ = [
     "transpose",
     "tril",
     "triu",
+    "tune",
     "unique",
     "vision",
     "where",

@@ -11,7 +11,7 @@ from treadle._error import Error, as_integer, as_path
 from treadle._graph import Graph
 from treadle._model import Model, Resources
 from treadle._native import native
-from treadle._options import Hooks, Passes, Schedules, make_options
+from treadle._options import Hooks, Passes, Path, Schedules, make_options
 from treadle._variants import Variants
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def onnx_source(source: Any) -> Any:
     )
 
 
-def _pins(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Any:
+def pins_of(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Any:
     def items(pins: Any, what: str) -> Any:
         if pins is not None and not (isinstance(pins, Mapping) and all(isinstance(name, str) for name in pins)):
             raise Error(f"{what} must be a dict with names for keys, not {pins!r}")
@@ -70,8 +70,9 @@ def _as_graph(source: Any) -> Any:
     return from_torch(source) if type(source).__name__ == "ExportedProgram" else source
 
 
-def _graph_of(source: OnnxModel | Graph, pins: Any) -> Any:
-    if isinstance(source, Graph):
+def graph_of(source: Any, pins: Any) -> Any:
+    """The native graph."""
+    if isinstance(source := _as_graph(source), Graph):
         return source._graph.pin(native.Pins(*pins))
     model = onnx_source(source)
     return model.import_graph(native.Import(native.Pins(*pins), [], {}, False, _custom_ops.importers_for(model)))
@@ -96,7 +97,7 @@ def from_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Graph:
     """Imports an ONNX model from its path, its bytes or an `onnx.ModelProto`. The options are `compile`'s."""
-    return Graph._wrap(_graph_of(source, _pins(dims, shapes)))
+    return Graph._wrap(graph_of(source, pins_of(dims, shapes)))
 
 
 def compile(
@@ -112,6 +113,7 @@ def compile(
     schedule: Schedules = None,
     passes: Passes = (),
     hooks: Hooks = None,
+    tuning: Path | None = None,
 ) -> Model:
     """Compiles a model to native code. A second compile of the same ONNX model is a load from the disk cache.
 
@@ -127,13 +129,14 @@ def compile(
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.
         passes: Functions from `td.ir.Kernel` to `td.ir.Kernel`, run on each kernel after it is scheduled.
         hooks: By a tensor's name, a function that gets it as a writable array once it is computed.
+        tuning: A file of records that `tune` wrote.
     """
-    pins, resources = _pins(dims, shapes), Resources(threads, memory_limit)
-    options, has_user_code = make_options(target, precision, weights, schedule, passes, hooks)
+    pins, resources = pins_of(dims, shapes), Resources(threads, memory_limit)
+    options, has_user_code = make_options(target, precision, weights, schedule, passes, hooks, tuning)
     source = _as_graph(source)
     if not isinstance(source, Graph):
         return Variants(onnx_source(source), source, pins, options, has_user_code, resources).first()
-    image, functions = _graph_of(source, pins).compile(options)
+    image, functions = graph_of(source, pins).compile(options)
     model = Model(image, functions, resources)
     model._structure = source._structure
     return model
@@ -152,7 +155,8 @@ def lower(
     schedule: Schedules = None,
     passes: Passes = (),
     hooks: Hooks = None,
+    tuning: Path | None = None,
 ) -> Lowered:
     """The loops that `compile` would turn into code, for printing. They are the same for any number of threads."""
-    options, _ = make_options(target, precision, weights, schedule, passes, hooks)
-    return Lowered(_graph_of(_as_graph(source), _pins(dims, shapes)).show(options, "loops"))
+    options, _ = make_options(target, precision, weights, schedule, passes, hooks, tuning)
+    return Lowered(graph_of(source, pins_of(dims, shapes)).show(options, "loops"))

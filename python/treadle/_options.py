@@ -1,17 +1,19 @@
 """A user's schedules, passes and hooks, as the compiler takes them."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from treadle import ir
 from treadle._calls import callee_of
 from treadle._devices import cuda_homes
-from treadle._error import Error
+from treadle._error import Error, as_path
 from treadle._expr import kernel_scope
 from treadle._native import native
 from treadle._schedule import Schedule
 from treadle._tensor import Tensor
 
+Path: TypeAlias = str | os.PathLike[str]
 ScheduleFunction: TypeAlias = Callable[[Schedule], Any]
 Schedules: TypeAlias = ScheduleFunction | Mapping[Any, ScheduleFunction] | None
 Passes: TypeAlias = Iterable[Callable[[ir.Kernel], ir.Kernel]]
@@ -57,7 +59,13 @@ def _pass(function: Any) -> tuple[str, Callable[[Any], Any]]:
 
 
 def make_options(
-    target: str, precision: str, weights: str | None, schedule: Schedules, passes: Passes, hooks: Hooks
+    target: str,
+    precision: str,
+    weights: str | None,
+    schedule: Schedules,
+    passes: Passes,
+    hooks: Hooks,
+    tuning: Path | None = None,
 ) -> tuple[Any, bool]:
     """The native options, and whether they hold any of the user's code."""
     for_all = schedule if callable(schedule) else None
@@ -71,4 +79,6 @@ def make_options(
     options = native.Options(
         str(target), scheduler, list(by_name), wrapped, callees, *words, cuda_homes() if "cuda" in str(target) else []
     )
+    if tuning is not None:
+        options.use_records(as_path(tuning))
     return options, bool(scheduler or wrapped or callees)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import json
+import operator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle._error import Error, as_integer, quoted
 from treadle._expr import Expr, from_size, loop_variable, to_index
@@ -13,6 +15,8 @@ from treadle._intrinsic import Intrinsic
 from treadle._step import decode_attributes
 from treadle._tensor import Tensor
 from treadle._trace import Trace
+
+_Option = TypeVar("_Option")
 
 # The arguments of each step of a trace, in the order in which the compiler takes them.
 _STEPS = {
@@ -78,6 +82,7 @@ class Schedule:
         """Private: `td.compile` hands one to your function."""
         self._schedule, self._has_gpu = schedule, has_gpu
         self._steps: list[dict[str, Any]] = []
+        self._options: dict[str, list[str]] = {}
 
     @property
     def name(self) -> str:
@@ -102,6 +107,19 @@ class Schedule:
         index = None if stage is None else self._schedule.stage_named(_name(stage))
         _, loops, _ = max(reversed(stages), key=lambda s: len(s[1])) if index is None else stages[index]
         return tuple(self._handle(var) for var, _, _, _ in loops)
+
+    def choose(self, name: str, options: Iterable[_Option]) -> _Option:
+        """One of the options: the first, unless tuning picked another. Each is a number, a string or a tuple."""
+        listed = list(options) if isinstance(options, Iterable) and not isinstance(options, str | Set) else []
+        if not listed:
+            raise Error(f"choose({name}): the options must be a list with at least one, not {options!r}")
+        try:
+            by_text = {o if isinstance(o, str) else json.dumps(o, default=operator.index): o for o in listed}
+        except TypeError:
+            raise Error(f"choose({name}): an option is a number, a string or a tuple of those; got {listed}") from None
+        if self._options.setdefault(str(name), list(by_text)) != list(by_text):
+            raise Error(f"choose({name}): that name already has other options")
+        return by_text[self._schedule.choose(str(name), list(by_text))]
 
     def split(self, loop: Loop | str, factor: int) -> tuple[Loop, Loop]:
         """Returns the outer loop, and the inner one of `factor` iterations."""

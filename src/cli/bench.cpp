@@ -1,62 +1,19 @@
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <numeric>
-#include <random>
 
 #include "cli/loading.h"
 #include "driver/peaks.h"
-#include "runtime/arguments.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "tune/clock.h"
+#include "tune/samples.h"
 
 namespace treadle::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
-
-double quantile(std::vector<double> samples, double fraction) {
-  std::ranges::sort(samples);
-  return samples[static_cast<size_t>(fraction * static_cast<double>(samples.size() - 1))];
-}
-
-/// Floats are random. Integers are 1: a valid token id, divisor or attention mask.
-Tensor make_up(DType dtype, const std::vector<int64_t>& shape) {
-  Tensor tensor = Tensor::allocate(dtype, shape);
-  std::mt19937 random(static_cast<uint32_t>(tensor.count()));
-  std::normal_distribution<double> normal;
-  for (int64_t i = 0; i < tensor.count(); ++i) tensor.set(i, {.i = 1, .f = normal(random)});
-  return tensor;
-}
-
-/// The given inputs, and made-up ones for the rest. A dimension that nothing fixes is 1.
-std::vector<Tensor> complete_inputs(const Arguments& arguments, const Signature& signature) {
-  const std::vector<std::optional<Tensor>> given = read_inputs(arguments, signature);
-  auto [sizes, shapes] = parse_pins(arguments);
-  for (size_t i = 0; i < given.size(); ++i) {
-    if (const std::optional<Tensor>& tensor = given[i]) shapes[signature.inputs[i].name] = tensor->shape;
-  }
-  for (const auto& [name, shape] : shapes) {
-    const std::vector<Dimension>& dimensions = signature.inputs[index_of(signature.inputs, name, "input")].shape;
-    for (size_t axis = 0; axis < std::min(shape.size(), dimensions.size()); ++axis)
-      sizes.emplace(dimensions[axis].name, shape[axis]);
-  }
-  std::vector<Tensor> inputs;
-  for (const std::optional<Tensor>& tensor : given) {
-    const TensorInfo& info = signature.inputs[inputs.size()];
-    std::vector<int64_t> shape;
-    for (const Dimension& dimension : info.shape) {
-      if (dimension.size < 0 && sizes.emplace(dimension.name, 1).second) {
-        fmt::print(stderr, "note: taking dimension {} as 1; choose with --dim\n", quote(dimension.name));
-      }
-      shape.push_back(dimension.size < 0 ? sizes[dimension.name] : dimension.size);
-    }
-    inputs.push_back(tensor ? *tensor : make_up(info.dtype, shapes.contains(info.name) ? shapes[info.name] : shape));
-  }
-  return inputs;
-}
+using tune::quantile;
+using tune::Stopwatch;
 
 /// The time that the machine needs at least, for a kernel's arithmetic or for its memory traffic.
 class Limits {
@@ -125,11 +82,15 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
 }  // namespace
 
 void bench_command(const Arguments& arguments) {
-  const auto start = Clock::now();
+  const Stopwatch opening;
   const Model model(open_model(arguments), {arguments.threads, arguments.memory_limit});
   model.require_runnable();
-  const double ready = seconds_since(start);
-  const std::vector<Tensor> inputs = complete_inputs(arguments, model.signature());
+  const double ready = opening.seconds();
+  const std::vector<Tensor> inputs = tune::complete_inputs(
+      model.signature(), read_inputs(arguments, model.signature()), parse_pins(arguments), [](const std::string& name) {
+        print_note(fmt::format("taking dimension {} as 1; choose with --dim", quote(name)));
+        return 1;
+      });
   std::vector<TensorView> views;
   for (const Tensor& input : inputs) {
     fmt::print("input {}: {} {}\n", model.signature().inputs[views.size()].name, str(input.dtype), str(input.shape));
@@ -138,10 +99,10 @@ void bench_command(const Arguments& arguments) {
 
   const auto measure = [&](double seconds, size_t least) {
     std::vector<double> samples;
-    for (const auto begin = Clock::now(); samples.size() < least || seconds_since(begin) < seconds;) {
-      const auto before = Clock::now();
+    for (const Stopwatch all; samples.size() < least || all.seconds() < seconds;) {
+      const Stopwatch one;
       model.run(views);
-      samples.push_back(seconds_since(before) * 1e3);
+      samples.push_back(one.seconds() * 1e3);
     }
     return samples;
   };

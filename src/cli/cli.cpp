@@ -7,6 +7,7 @@
 
 #include "driver/compile.h"
 #include "support/error.h"
+#include "tune/search.h"
 
 namespace treadle::cli {
 namespace {
@@ -30,13 +31,25 @@ CLI::Validator matching(const std::string& form, const std::string& characters) 
           ""};
 }
 
-std::string target_fault(const std::string& name) {
-  try {
-    find_target(name);
-    return "";
-  } catch (const Error& error) {
-    return error.what();
-  }
+/// Accepts what `parse` does.
+template <class Parse>
+CLI::Validator parsed_by(Parse parse) {
+  return {[=](const std::string& text) -> std::string {
+            try {
+              parse(text);
+              return "";
+            } catch (const Error& error) {
+              return error.what();
+            }
+          },
+          ""};
+}
+
+void add_inputs(CLI::App& command, Arguments& arguments) {
+  add_repeated(command, "-i,--input", arguments.inputs, "NAME=FILE", "An input, from a NumPy .npy file");
+  command.add_option("--threads", arguments.threads, "How many threads to use (default: one for each usable core)")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1024));
 }
 
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {
@@ -47,7 +60,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, con
   command
       .add_option("--target", arguments.target,
                   "What to generate code for: native, x86-64-v3, x86-64-v4, aarch64-linux, cuda or opencl")
-      ->check(target_fault)
+      ->check(parsed_by(find_target))
       ->capture_default_str();
   command.add_option("--precision", arguments.precision, "What products may round their factors to")
       ->check(CLI::IsMember({"float32", "bfloat16"}))
@@ -59,10 +72,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, con
   add_repeated(command, "--shape", arguments.shapes, "INPUT=SHAPE", "Pin an input's shape, as in x=1,3,224,224")
       ->check(matching("INPUT=SIZE,SIZE,...", "0123456789,x"));
   if (runs) {
-    add_repeated(command, "-i,--input", arguments.inputs, "NAME=FILE", "An input, from a NumPy .npy file");
-    command.add_option("--threads", arguments.threads, "How many threads to use (default: one for each usable core)")
-        ->type_name("N")
-        ->check(CLI::Range(1, 1024));
+    add_inputs(command, arguments);
     command.add_option("--memory-limit", arguments.memory_limit, "The most bytes that a call may allocate")
         ->type_name("BYTES")
         ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
@@ -102,6 +112,21 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
   show.add_option("--stage", arguments.stage, "The stage")
       ->check(CLI::IsMember(std::vector<std::string>(std::begin(kStages), std::end(kStages))))
       ->capture_default_str();
+  for (CLI::App* command : {&compile, &run, &bench, &show})
+    command->add_option("--tuning", arguments.tuning, "Compile with the records that `treadle tune` wrote")
+        ->type_name("FILE");
+  CLI::App& tuning =
+      add_command(app, arguments, "tune", "Search for faster kernels; inputs that are not given are made up", false);
+  add_inputs(tuning, arguments);
+  tuning.add_option("-o,--output", arguments.output, "The records to add to (default: the model's name, with .jsonl)")
+      ->type_name("FILE");
+  tuning.add_option("--budget", arguments.budget, "How long to search, as in 90s, 5m or 1h")
+      ->type_name("TIME")
+      ->check(parsed_by(tune::parse_budget))
+      ->capture_default_str();
+  tuning.add_option("--timeout", arguments.timeout, "Drop a candidate whose trial takes longer")
+      ->type_name("SECONDS")
+      ->check(CLI::PositiveNumber.description(""));
 
   try {
     app.parse(argc, argv);
@@ -112,6 +137,7 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
     if (compile.parsed()) compile_command(arguments);
     if (run.parsed()) run_command(arguments);
     if (bench.parsed()) bench_command(arguments);
+    if (tuning.parsed()) tune_command(arguments);
     if (check.parsed()) check_command(arguments);
     if (show.parsed()) show_command(arguments);
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");

@@ -21,6 +21,8 @@ struct Arguments {
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;
   std::string output;
+  std::string tuning;
+  std::string budget = "5m";
   std::optional<int64_t> threads;
   std::optional<int64_t> memory_limit;
   std::optional<double> timeout;
@@ -33,6 +35,7 @@ struct Arguments {
 void compile_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
+void tune_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
 void show_command(const Arguments& arguments);
 

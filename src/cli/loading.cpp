@@ -1,14 +1,12 @@
 #include "cli/loading.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <charconv>
-#include <chrono>
 #include <filesystem>
 #include <fstream>
 
 #include "cli/npy.h"
+#include "cli/progress.h"
 #include "runtime/arguments.h"
 #include "support/error.h"
 #include "support/file.h"
@@ -16,27 +14,6 @@
 
 namespace treadle::cli {
 namespace {
-
-/// One line on standard error that is rewritten as the compile goes on, and erased at its end.
-class ProgressLine {
- public:
-  ProgressLine() = default;
-  ProgressLine(const ProgressLine&) = delete;
-  ProgressLine& operator=(const ProgressLine&) = delete;
-  ~ProgressLine() {
-    if (is_shown_) std::fputs("\r\x1b[K", stderr);
-  }
-
-  void update(std::string_view phase, size_t done, size_t total) {
-    if (std::chrono::steady_clock::now() - start_ < std::chrono::milliseconds(200) || !isatty(STDERR_FILENO)) return;
-    fmt::print(stderr, "\r\x1b[K{}{}", phase, total == 0 ? "..." : fmt::format(" {}/{}", done, total));
-    is_shown_ = true;
-  }
-
- private:
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  bool is_shown_ = false;
-};
 
 /// NAME=1,2,3 as the name and the numbers. A name may hold "=" itself.
 std::pair<std::string, std::vector<int64_t>> parse_sizes(const std::string& text) {
@@ -82,9 +59,14 @@ Pins parse_pins(const Arguments& arguments) {
   return pins;
 }
 
+void print_note(const std::string& text) {
+  fmt::print(stderr, "{}note: {}\n", isatty(STDERR_FILENO) ? "\r\x1b[K" : "", text);
+}
+
 CompileOptions parse_options(const Arguments& arguments) {
-  CompileOptions options{.target = arguments.target, .cuda_homes = arguments.cuda_homes};
+  CompileOptions options{.target = arguments.target, .cuda_homes = arguments.cuda_homes, .note = print_note};
   set_precision(options, arguments.precision, arguments.weights);
+  if (!arguments.tuning.empty()) use_records(options, arguments.tuning);
   return options;
 }
 
@@ -103,6 +85,7 @@ Image open_model(const Arguments& arguments) {
     Image image = load_image(arguments.model);
     if (arguments.precision != "float32" || !arguments.weights.empty())
       fail("{}: it is already compiled, so its precision cannot change", arguments.model);
+    if (!arguments.tuning.empty()) fail("{}: it is already compiled, so it takes no tuning records", arguments.model);
     const Target wanted = find_target(arguments.target);
     const bool names_cpu = arguments.target.starts_with(wanted.name);
     if (arguments.target != "native" &&

@@ -8,6 +8,8 @@
 
 namespace treadle::cli {
 
+void print_note(const std::string& text);
+
 Pins parse_pins(const Arguments& arguments);
 CompileOptions parse_options(const Arguments& arguments);
 

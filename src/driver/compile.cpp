@@ -8,6 +8,7 @@
 #include "driver/evaluator.h"
 #include "driver/gpu_code.h"
 #include "driver/host.h"
+#include "driver/tuned.h"
 #include "ir/printer.h"
 #include "lower/lower.h"
 #include "ops/hooks.h"
@@ -55,7 +56,15 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   std::vector<std::string> stages;
   fused.program = apply_schedules(std::move(fused.program), [&](Schedule& schedule) {
     for (const Stage& stage : schedule.kernel().stages) stages.push_back(stage.name);
-    options.schedule(schedule);
+    const Schedule plain = schedule;
+    const auto generate = [&](Choices& choices) {
+      schedule = plain;
+      schedule.choices = choices;
+      options.schedule(schedule);
+      choices = schedule.choices;
+    };
+    const Choices made = generate_tuned({&plain.kernel()}, options, generate, [&] { return schedule.build(); });
+    schedule.choices = made;
   });
   require_all_scheduled(options.scheduled_tensors, stages);
   return fused;
@@ -123,6 +132,8 @@ std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& 
   for (const auto& [name, shape] : import.pins.shapes) key += fmt::format(" shape {} {}", quote(name), str(shape));
   for (const auto& [name, tensor] : import.values)
     key += fmt::format(" value {} {} {}", quote(name), str(tensor.shape), digest(tensor.bytes.view()));
+  for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))
+    key += fmt::format(" tuned {} {}", kernel, record.code);
   if (import.ignores_names) key += " unnamed";
   return digest(key + " fed " + join(import.fed_defaults, quote));
 }
@@ -174,7 +185,7 @@ Compiled compile(const Graph& source, const CompileOptions& options) {
   Image image = create_image(signature, code, module.weights.size());
   module.weights.fill(image.weights.data(), evaluate_jobs);
   seal(image);
-  return {std::move(image), module.callees};
+  return {std::move(image), module.callees, module.choices};
 }
 
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "driver/records.h"
 #include "graph/graph.h"
 #include "kernels/kernels.h"
 #include "onnx/import.h"
@@ -33,9 +34,18 @@ struct CompileOptions {
   Precision precision = Precision::Float32;
   bool quantizes_weights = false;       ///< Stores the constant factor of each large float32 matrix product as int8.
   std::vector<std::string> cuda_homes;  ///< Toolkits to try before the system's.
+  std::optional<std::map<std::string, Record>> winners;  ///< See `find_winners`.
+  /// Set by the tuner, whose winners are only candidates. After each kernel that has knobs, it gets the kernel's place
+  /// among the signature's, and one of its results, writable.
+  std::shared_ptr<const Callee> watcher;
+  Note note;
 };
 
-/// Sets the last two from the words that users give for them. An empty `weights` leaves them as they are.
+/// Sets `winners` from a file of tuning records.
+void use_records(CompileOptions& options, const std::string& path);
+
+/// Sets `precision` and `quantizes_weights` from the words that users give for them. An empty `weights` leaves them as
+/// they are.
 void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights);
 
 /// An ONNX model in a file, or in memory.
@@ -49,6 +59,8 @@ onnx::ModelProto read(const OnnxSource& source);
 struct Compiled {
   Image image;
   Callees callees;  ///< One for each external of the image's signature.
+  std::map<size_t, Choices>
+      choices;  ///< With `winners`: those of each kernel that has knobs, by its place in the signature.
 };
 
 Compiled compile(const Graph& graph, const CompileOptions& options);

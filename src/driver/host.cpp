@@ -4,6 +4,7 @@
 
 #include "codegen/codegen.h"
 #include "driver/library.h"
+#include "driver/tuned.h"
 #include "driver/user_passes.h"
 #include "ir/builder.h"
 #include "kernels/gpu.h"
@@ -94,6 +95,34 @@ class HostWriter {
                      }));
   }
 
+  Implementation generate(const Group& group, const ConstantOf& constant_of) {
+    Implementation made;
+    Choices choices;
+    if (group.schedule) {
+      made = implement(*group.schedule, constant_of, target_);
+      choices = group.schedule->choices;
+    } else {
+      const auto generate = [&](Choices& own) {
+        made = group.bands ? implement(*group.bands, constant_of, target_, options_.precision, own)
+                           : implement(group.kernel, constant_of, target_, options_.precision, own);
+      };
+      std::vector<const StagedKernel*> parts = {&group.kernel};
+      if (group.bands) parts.push_back(&group.bands->producer);
+      choices = generate_tuned(parts, options_, generate, [&] { return made.kernel; });
+    }
+    if (!choices.key.empty()) module_.choices[module_.call_sites.size()] = std::move(choices);
+    return made;
+  }
+
+  void show_to_watcher(const Buffer& result) {
+    const Expr whole = view_argument(result, Exprs(result->shape.size(), 0), result->shape, true);
+    const Stmt showing = evaluation(call(options_.watcher, DType::I32, {module_.call_sites.size(), whole}));
+    b_.add(b_.capture([&] {
+      b_.add(view(result, place_of(result)));
+      b_.add(number_callees({.body = showing}).body);
+    }));
+  }
+
   /// A group's kernel after the user's passes, and whether it is for the GPU.
   std::pair<Implementation, bool> implement_group(const Group& group) {
     const auto constant_of = [&](const Buffer& buffer) {
@@ -104,10 +133,7 @@ class HostWriter {
     if (!options_.passes.empty()) portable.device = DeviceKind::OpenCl;
     const auto for_gpu =
         target_.has_gpu() && !group.schedule ? implement_for_gpu(group.kernel, constant_of, portable) : std::nullopt;
-    Implementation made = for_gpu          ? *for_gpu
-                          : group.schedule ? implement(*group.schedule, constant_of, target_)
-                          : group.bands    ? implement(*group.bands, constant_of, target_, options_.precision)
-                                           : implement(group.kernel, constant_of, target_, options_.precision);
+    Implementation made = for_gpu ? *for_gpu : generate(group, constant_of);
     const bool is_meant_for_gpu = for_gpu || (target_.has_gpu() && has_loop(made.kernel.body, is_bound));
     if (!group.is_hook) made.kernel = run_user_passes(made.kernel, options_.passes, group.results);
     const bool is_on_gpu = is_meant_for_gpu && fits_gpu(made.kernel, target_);
@@ -164,6 +190,9 @@ class HostWriter {
     const Work work = work_of(group.kernel);
     b_.add(evaluation(call(Service::kCheckpoint, DType::I32,
                            {module_.call_sites.size(), made.flops ? made.flops : work.flops, work.bytes})));
+    if (options_.watcher && module_.choices.contains(module_.call_sites.size())) {
+      for (const Buffer& result : group.results) show_to_watcher(result);
+    }
     module_.call_sites.push_back({name, group.sources, is_on_gpu});
   }
 

@@ -14,6 +14,7 @@ struct Module {
   std::vector<KernelInfo> call_sites;
   Weights weights;
   Callees callees;
+  std::map<size_t, Choices> choices;  ///< By call site.
   std::set<std::string> cpu_features;
 };
 

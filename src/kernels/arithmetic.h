@@ -45,7 +45,7 @@ struct Arithmetic {
 
 // contraction_cost.cpp
 Method choose_method(const Contraction& c, const ConstantOf& constant_of, const Target& target, Precision precision);
-Tiling choose_tiling(const Contraction& c, Method method, const Target& target);
+Tiling choose_tiling(const Contraction& c, Method method, const Target& target, Choices& choices);
 
 // contraction_generator.cpp
 Implementation generate_contraction(const StagedKernel& group, const Contraction& c, const Arithmetic& arithmetic,

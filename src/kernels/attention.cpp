@@ -36,11 +36,12 @@ Expr softmax_weight(const Expr& x) {
 
 class AttentionWriter {
  public:
-  AttentionWriter(Builder& b, const Routine& routine, const Target& target)
+  AttentionWriter(Builder& b, const Routine& routine, const Target& target, Choices& choices)
       : b_(b),
         a_(routine),
         target_(target),
         lanes_(target.lanes()),
+        block_rows_(choices.pick("query_block", {8, 12, 24, 36, 48}, 0)),
         scoring_(tile_for(as_int(a_.key.extent).value_or(1024), target)),
         mixing_(tile_for(as_int(a_.width.extent).value_or(64), target)),
         key_panels_(ceil_div(a_.key.extent, scoring_.columns())),
@@ -52,7 +53,9 @@ class AttentionWriter {
     const Expr is_uneven = ne(heads % threads, 0) & (heads < threads * 6);
     const Expr work = a_.query.extent * a_.key.extent * a_.depth.extent;
     // The scores of a block take up to a quarter of L2.
-    const Expr largest = b_.let("largest", clamp(target_.l2_bytes / 16 / max(a_.key.extent, 1) / 24, 1, 2) * 24);
+    const Expr largest =
+        b_.let("largest",
+               block_rows_ > 0 ? block_rows_ : clamp(target_.l2_bytes / 16 / max(a_.key.extent, 1) / 24, 1, 2) * 24);
     const Expr blocks = b_.let("blocks", count_blocks(a_.query.extent, largest, select(is_uneven, threads, 1)));
     b_.parallel("head", heads, outer_grain(heads, work, is_uneven), [&](const Expr& head) {
       keys_ = b_.alloc("keys", DType::F32, {key_panels_, a_.depth.extent, scoring_.columns()});
@@ -191,6 +194,7 @@ class AttentionWriter {
   ops::Attention a_;
   const Target& target_;
   int lanes_;
+  int64_t block_rows_;  ///< With 0 it follows from the number of keys.
   TileShape scoring_;
   TileShape mixing_;
   Expr key_panels_;
@@ -207,10 +211,11 @@ class AttentionWriter {
 
 }  // namespace
 
-void generate_attention(Builder& b, const Routine& routine, const Stmt& query_by_query, const Target& target) {
+void generate_attention(Builder& b, const Routine& routine, const Stmt& query_by_query, const Target& target,
+                        Choices& choices) {
   b.when(
       ops::Attention(routine).query.extent <= 2, [&] { b.add(query_by_query); },
-      [&] { AttentionWriter(b, routine, target).run(); });
+      [&] { AttentionWriter(b, routine, target, choices).run(); });
 }
 
 }  // namespace treadle

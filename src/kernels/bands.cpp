@@ -103,9 +103,10 @@ std::optional<Bands> plan_bands(const StagedKernel& producer, const Buffer& imag
                 let(cut.first_row, clamp(top * *stride + reach.low, 0, height - rows_for(count)))}};
 }
 
-Implementation implement(const Bands& bands, const ConstantOf& constant_of, const Target& target, Precision precision) {
-  Implementation result = implement(bands.producer, constant_of, target, precision);
-  const Implementation second = implement(bands.consumer, constant_of, target, precision);
+Implementation implement(const Bands& bands, const ConstantOf& constant_of, const Target& target, Precision precision,
+                         Choices& choices) {
+  Implementation result = implement(bands.producer, constant_of, target, precision, choices);
+  const Implementation second = implement(bands.consumer, constant_of, target, precision, choices);
   result.preparations.insert(result.preparations.end(), second.preparations.begin(), second.preparations.end());
   result.tables.insert(result.tables.end(), second.tables.begin(), second.tables.end());
   Stmts body = bands.opening;

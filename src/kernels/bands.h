@@ -18,6 +18,7 @@ struct Bands {
 std::optional<Bands> plan_bands(const StagedKernel& producer, const Buffer& image, const StagedKernel& consumer,
                                 const Target& target);
 
-Implementation implement(const Bands& bands, const ConstantOf& constant_of, const Target& target, Precision precision);
+Implementation implement(const Bands& bands, const ConstantOf& constant_of, const Target& target, Precision precision,
+                         Choices& choices);
 
 }  // namespace treadle

@@ -34,7 +34,8 @@ struct Tiling {
   bool finishes_in_registers = false;  ///< Whether a whole tile gets its own unrolled epilogue.
   /// Whether each thread had better keep its own rows, as it did in the layer before, and read all of `b`.
   bool splits_rows = false;
-  int64_t cached_bytes = 0;  ///< What the epilogue touches of a larger buffer is fetched while its tile is summed.
+  int64_t cached_bytes = 0;   ///< How much may be counted on to stay in a core's cache.
+  int64_t fetched_bytes = 0;  ///< What the epilogue touches of a buffer this large is fetched while its tile is summed.
 
   int64_t tile_columns() const { return tile_vectors * lanes; }
 };

@@ -1,10 +1,10 @@
 // The cost model of the contraction generator: which method, and which tiles.
 
 #include <algorithm>
-#include <limits>
 
 #include "arith/estimate.h"
 #include "kernels/arithmetic.h"
+#include "support/error.h"
 
 namespace treadle {
 namespace {
@@ -63,7 +63,7 @@ Method choose_method(const Contraction& c, const ConstantOf& constant_of, const 
   return may_round && c.b_is_constant && weight_bytes == 4 ? Method::RoundedWeights : Method::Plain;
 }
 
-Tiling choose_tiling(const Contraction& contraction, Method method, const Target& target) {
+Tiling choose_tiling(const Contraction& contraction, Method method, const Target& target, Choices& choices) {
   const Demand demand = demand_of(contraction, method);
   const int64_t columns = estimate(contraction.column.extent);
   const int64_t depth = estimate(product(extents_of(contraction.depth)));
@@ -72,7 +72,13 @@ Tiling choose_tiling(const Contraction& contraction, Method method, const Target
   constexpr int64_t kMostRows = 8;
 
   Tiling best{.lanes = target.lanes(size_of(contraction.sums->dtype))};
-  double least_cycles = std::numeric_limits<double>::infinity();
+  struct Tile {
+    std::string name;
+    int64_t rows;
+    int64_t vectors;
+    double cycles;
+  };
+  std::vector<Tile> tiles;
   for (int64_t vectors = 1; vectors <= 4; ++vectors) {
     const int64_t fitting = (target.vector_registers - (vectors * demand.planes) - demand.spare) / vectors;
     for (int64_t height = 1; height <= std::min({fitting, kMostRows, rows}); ++height) {
@@ -81,11 +87,18 @@ Tiling choose_tiling(const Contraction& contraction, Method method, const Target
           (static_cast<double>(full_tiles) * step_cycles(height, vectors, method, demand, target)) +
           step_cycles(rows % height, vectors, method, demand, target);
       const double cycles = per_panel * static_cast<double>(ceil_divide(columns, vectors * best.lanes));
-      if (cycles >= least_cycles) continue;
-      least_cycles = cycles;
-      best.tile_rows = height;
-      best.tile_vectors = vectors;
+      tiles.push_back({fmt::format("{}x{}", height, vectors), height, vectors, cycles});
     }
+  }
+  if (!tiles.empty()) {
+    const Tile usual = std::ranges::min(tiles, {}, &Tile::cycles);
+    std::vector<std::string> close;
+    for (const Tile& tile : tiles) {
+      if (tile.cycles <= usual.cycles * (rows == 1 ? 4 : 1.2)) close.push_back(tile.name);
+    }
+    const Tile& tile = *std::ranges::find(tiles, choices.pick_named("tile", close, usual.name), &Tile::name);
+    best.tile_rows = tile.rows;
+    best.tile_vectors = tile.vectors;
   }
 
   // This block of `b` and the next stay in L2 with room to spare: 768 steps of 64 floats, in 1 MiB.
@@ -101,6 +114,15 @@ Tiling choose_tiling(const Contraction& contraction, Method method, const Target
   best.finishes_in_registers = depth <= 256 && estimate(work_in(contraction.epilogue)) <= 24;
   // Measured: an element from another core's cache costs about four of a prefetched constant.
   best.splits_rows = contraction.b_is_constant && depth * columns < 4 * rows * (depth + columns);
+
+  best.block_depth = choices.scale("depth_block", {12, 25, 50, 300}, best.block_depth);
+  best.prefetch = contraction.b_is_constant && choices.flag("prefetch", best.prefetch);
+  if (rows > best.tile_rows) {
+    best.block_tiles = choices.scale("row_block", {12, 25, 50, 200, 400}, best.block_tiles);
+    best.splits_rows = choices.flag("splits_rows", best.splits_rows);
+    best.finishes_in_registers = choices.flag("finishes_in_registers", best.finishes_in_registers);
+  }
+  best.fetched_bytes = choices.scale("fetches_results_from", {0, 100'000}, best.cached_bytes);
   return best;
 }
 

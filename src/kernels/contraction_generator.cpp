@@ -326,7 +326,7 @@ class Generator {
         const Expr place = address(buffer, indices);
         if (buffer == c_.sums || place->has_load || place->has_check || !uses(place, c_.column.var) ||
             !uses_any(place, vars_of(c_.rows)) ||
-            estimate(product(buffer->shape)) * size_of(buffer->dtype) < t_.cached_bytes)
+            estimate(product(buffer->shape)) * size_of(buffer->dtype) < t_.fetched_bytes)
           continue;
         for (int64_t j = 0; j < width_; j += kCacheLine / size_of(buffer->dtype))
           prefetch(b_, Substitution(c_.column.var, panel * width_ + j)(row_axes_(place)));

@@ -15,12 +15,14 @@ namespace treadle {
 
 namespace {
 
-Kernel generate_routine(const StagedKernel& group, const Target& target) {
+Kernel generate_routine(const StagedKernel& group, const Target& target, Choices& choices) {
   Builder b;
   const Routine& given = *group.stages[0].routine;
   const Routine routine = given.kind == Routine::Kind::Attention ? given : flattened(b, given);
   switch (routine.kind) {
-    case Routine::Kind::Attention: generate_attention(b, routine, default_schedule(group, target).body, target); break;
+    case Routine::Kind::Attention:
+      generate_attention(b, routine, default_schedule(group, target).body, target, choices);
+      break;
     case Routine::Kind::PackMask: generate_pack_mask(b, routine, target); break;
     case Routine::Kind::Compact: generate_compaction(b, routine, target); break;
     case Routine::Kind::Scan: generate_scan(b, routine, target); break;
@@ -38,17 +40,17 @@ Kernel kernel_for(const StagedKernel& group, const Stmt& body) {
 }
 
 Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target,
-                         Precision precision) {
+                         Precision precision, Choices& choices) {
   if (const auto& routine = group.stages[0].routine; routine && routine->kind != Routine::Kind::SparseProduct)
-    return {generate_routine(group, target)};
-  if (auto sparse = generate_sparse_product(group, constant_of, target)) return std::move(*sparse);
-  if (auto winograd = generate_winograd(group, constant_of, target)) return std::move(*winograd);
+    return {generate_routine(group, target, choices)};
+  if (auto sparse = generate_sparse_product(group, constant_of, target, choices)) return std::move(*sparse);
+  if (auto winograd = generate_winograd(group, constant_of, target, choices)) return std::move(*winograd);
   if (const auto contraction = match_contraction(group, constant_of)) {
     const Method method = choose_method(*contraction, constant_of, target, precision);
-    const Tiling tiling = choose_tiling(*contraction, method, target);
+    const Tiling tiling = choose_tiling(*contraction, method, target, choices);
     return generate_contraction(group, *contraction, arithmetic_of(*contraction, method, tiling, constant_of), tiling);
   }
-  if (auto window = generate_window(group, target)) return {std::move(*window), {}};
+  if (auto window = generate_window(group, target, choices)) return {std::move(*window), {}};
   if (auto transpose = generate_transpose(group, target)) return {std::move(*transpose), {}};
   return {default_schedule(group, target), {}};
 }

@@ -34,7 +34,7 @@ enum class Precision : uint8_t { Float32, BFloat16 };
 
 /// Uses a generator if one matches the group, else the default schedule.
 Implementation implement(const StagedKernel& group, const ConstantOf& constant_of, const Target& target,
-                         Precision precision);
+                         Precision precision, Choices& choices);
 
 /// Completes a user's schedule. A stage that it left alone gets the default one, or if that reads only constants,
 /// becomes a preparation. The kernel is for a GPU if the target has one and a loop is bound.
@@ -42,14 +42,14 @@ Implementation implement(Schedule schedule, const ConstantOf& constant_of, const
 
 /// A generator for a product with a sparse matrix, or with a constant one that has enough zeros for that to pay.
 std::optional<Implementation> generate_sparse_product(const StagedKernel& group, const ConstantOf& constant_of,
-                                                      const Target& target);
+                                                      const Target& target, Choices& choices);
 
 /// A generator for a 3 x 3 convolution with constant weights, where its cost model says that it beats the plain sum.
 std::optional<Implementation> generate_winograd(const StagedKernel& group, const ConstantOf& constant_of,
-                                                const Target& target);
+                                                const Target& target, Choices& choices);
 
 /// A generator for a reduction over a small window, whose results have their channels innermost.
-std::optional<Kernel> generate_window(const StagedKernel& group, const Target& target);
+std::optional<Kernel> generate_window(const StagedKernel& group, const Target& target, Choices& choices);
 
 /// A generator for a stage that reads along one loop and writes along another. It transposes tiles in registers.
 std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target& target);

@@ -3,6 +3,7 @@
 
 #include "ir/builder.h"
 #include "ir/stage.h"
+#include "schedule/choices.h"
 #include "support/target.h"
 
 namespace treadle {
@@ -14,6 +15,7 @@ void generate_scan(Builder& b, const Routine& routine, const Target& target);
 void generate_rank(Builder& b, const Routine& routine, const Target& target);
 void generate_suppression(Builder& b, const Routine& routine, const Target& target);
 
-void generate_attention(Builder& b, const Routine& routine, const Stmt& query_by_query, const Target& target);
+void generate_attention(Builder& b, const Routine& routine, const Stmt& query_by_query, const Target& target,
+                        Choices& choices);
 
 }  // namespace treadle

@@ -63,7 +63,7 @@ struct Visits {
 
 // sparse_plan.cpp: the cost model, and the layout of constants.
 SparseTiling choose_sparse_tiling(const SparseProduct& product, int64_t block_height, bool is_known,
-                                  const Target& target);
+                                  const Target& target, Choices& choices);
 /// The block height that takes least time, and that time as a share of the dense product's. Unless `may_fill`, a block
 /// holds no zero that is not stored.
 std::pair<int64_t, double> choose_block_height(const SparseProduct& product, const KnownRows& rows, bool may_fill,

@@ -96,12 +96,13 @@ std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read,
 
 class Writer {
  public:
-  Writer(const SparseProduct& product, const Target& target) : p_(product), target_(target) {}
+  Writer(const SparseProduct& product, const Target& target, Choices& choices)
+      : p_(product), target_(target), choices_(choices) {}
 
   /// At least one form of the matrix is given.
   Implementation run(const StagedKernel& group, const BlockRows* matrix, const KnownRows* rows, int64_t height) {
     const auto by_tiles = [&] {
-      const SparseTiling tiling = choose_sparse_tiling(p_, height, rows != nullptr, target_);
+      const SparseTiling tiling = choose_sparse_tiling(p_, height, rows != nullptr, target_, choices_);
       if (!rows) {
         multiply_tiles(b_, p_, tiling, *matrix);
         return;
@@ -155,22 +156,24 @@ class Writer {
 
   const SparseProduct& p_;
   const Target& target_;
+  Choices& choices_;
   Builder b_;
   std::vector<std::pair<Buffer, Tensor>> tables_;
 };
 
 std::optional<Implementation> by_sparse_tensor(const StagedKernel& group, const Anchored& sum,
-                                               const ConstantOf& constant_of, const Target& target) {
+                                               const ConstantOf& constant_of, const Target& target, Choices& choices) {
   const auto found = match_sparse_tensor(group, sum);
   if (!found) return std::nullopt;
   const auto& [product, matrix] = *found;
   const auto rows = can_specialize(product) ? read_rows(product, matrix, constant_of) : std::nullopt;
   const int64_t height = rows ? choose_block_height(product, *rows, false, target).first : matrix.height;
-  return Writer(product, target).run(group, &matrix, rows ? &*rows : nullptr, height);
+  return Writer(product, target, choices).run(group, &matrix, rows ? &*rows : nullptr, height);
 }
 
 std::optional<Implementation> by_pruned_constant(const StagedKernel& group, const Anchored& sum,
-                                                 const ConstantOf& constant_of, const Target& target) {
+                                                 const ConstantOf& constant_of, const Target& target,
+                                                 Choices& choices) {
   if (sum.term()->has_check || sum.term()->has_call || !as_ints(extents_of(sum.depth))) return std::nullopt;
   for (const auto& [factor, dense] :
        {std::pair(sum.term()[0], sum.term()[1]), std::pair(sum.term()[1], sum.term()[0])}) {
@@ -182,7 +185,8 @@ std::optional<Implementation> by_pruned_constant(const StagedKernel& group, cons
     const auto rows = can_specialize(product) ? find_nonzeros(product, read, constant_of) : std::nullopt;
     if (!rows) continue;
     const auto [height, share] = choose_block_height(product, *rows, true, target);
-    if (share < kWorthSkippingZeros) return Writer(product, target).run(group, nullptr, &*rows, height);
+    if (choices.flag("skips_zeros", share < kWorthSkippingZeros))
+      return Writer(product, target, choices).run(group, nullptr, &*rows, height);
   }
   return std::nullopt;
 }
@@ -204,10 +208,11 @@ std::optional<std::pair<SparseProduct, BlockRows>> match_sparse_tensor(const Sta
 }
 
 std::optional<Implementation> generate_sparse_product(const StagedKernel& group, const ConstantOf& constant_of,
-                                                      const Target& target) {
+                                                      const Target& target, Choices& choices) {
   const auto sum = match_sum_of_products(group);
   if (!sum) return std::nullopt;
-  auto result = (group.stages[0].routine ? by_sparse_tensor : by_pruned_constant)(group, *sum, constant_of, target);
+  auto result =
+      (group.stages[0].routine ? by_sparse_tensor : by_pruned_constant)(group, *sum, constant_of, target, choices);
   if (result && !group.stages[0].routine) result->kernel.name = "sparse_" + group.name;
   return result;
 }

@@ -107,20 +107,24 @@ int64_t count_entries(const KnownRows& rows) {
   return count;
 }
 
-SparseTiling choose_sparse_tiling(const SparseProduct& p, int64_t block_height, bool is_known, const Target& target) {
+SparseTiling choose_sparse_tiling(const SparseProduct& p, int64_t block_height, bool is_known, const Target& target,
+                                  Choices& choices) {
   SparseTiling t{.lanes = target.lanes(size_of(p.sums->dtype)), .rows = most_rows(target)};
   while (block_height % t.rows != 0) --t.rows;
   // Eight sums hide the latency of an FMA. A known matrix can get them from several rows, which keeps the tokens of
   // more columns in L1.
   t.vectors = std::clamp<int>(std::bit_floor<unsigned>(target.vector_registers / 2 / t.rows), 2, 8);
   if (is_known) t.vectors = std::min(t.vectors, 256 / target.vector_bytes);
+  t.vectors = static_cast<int>(choices.pick("token_vectors", {2, 3, 4, 6, 8}, t.vectors));
   if (const auto tokens = as_int(Facts().simplify(p.token_count()))) {
     const int64_t vectors = ceil_divide(*tokens, t.lanes);
     t.vectors = static_cast<int>(ceil_divide(vectors, ceil_divide(vectors, t.vectors)));
   }
   if (is_known) t.groups = std::clamp(8 / (t.vectors * t.rows), 1, 4);
   const int64_t unit = std::lcm<int64_t>(block_height, block_height <= 16 ? t.lanes : 1);
-  t.chunk = round_up(std::min<int64_t>(is_known ? 192 : 96, as_int(p.feature.extent).value_or(kMaxSize)), unit);
+  t.chunk = round_up(std::min<int64_t>(choices.scale("feature_block", {25, 50, 200, 400}, is_known ? 192 : 96),
+                                       as_int(p.feature.extent).value_or(kMaxSize)),
+                     unit);
   return t;
 }
 

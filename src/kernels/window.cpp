@@ -18,14 +18,14 @@ constexpr int64_t kNeighbours = 4;
 
 class WindowWriter {
  public:
-  WindowWriter(const Anchored& fold, const Expr& source)
+  WindowWriter(const Anchored& fold, const Expr& source, int64_t neighbours)
       : f_(fold),
         source_(source),
         read_(source->op == Op::If ? source[1] : source),
         channel_(fold.outer.back()),
         pixel_(fold.outer.end()[-2]),
         rows_(fold.outer.begin(), fold.outer.end() - 2),
-        neighbours_(std::min(as_int(pixel_.extent).value_or(kNeighbours), kNeighbours)) {}
+        neighbours_(std::min(as_int(pixel_.extent).value_or(neighbours), neighbours)) {}
 
   Expr fits() const { return pixel_.extent >= neighbours_; }
 
@@ -91,7 +91,7 @@ class WindowWriter {
 
 }  // namespace
 
-std::optional<Kernel> generate_window(const StagedKernel& group, const Target& target) {
+std::optional<Kernel> generate_window(const StagedKernel& group, const Target& target, Choices& choices) {
   const auto fold = match_anchored(group);
   if (!fold || fold->outer.size() < 2 || fold->update->has_check || fold->update->has_call ||
       !as_ints(extents_of(fold->depth)) || *as_int(product(extents_of(fold->depth))) > kMostTaps)
@@ -103,15 +103,15 @@ std::optional<Kernel> generate_window(const StagedKernel& group, const Target& t
   const Expr offset = offset_in(reads[0]->buffer, reads[0]->args);
   if (offset->has_load || !is_int(linear_coefficient(offset, channel.var).value_or(Expr()), 1)) return std::nullopt;
   Expr source = reads[0];
-  int choices = 0;
+  int branches = 0;
   visit(fold->term(), [&](const Expr& e) {
     if (e->op != Op::If) return;
     const bool pads = same(e[1], reads[0]) && e[2]->op == Op::Const && !e[0]->has_load && !uses(e[0], channel.var);
     source = pads ? e : source;
-    choices += pads ? 1 : 2;
+    branches += pads ? 1 : 2;
   });
-  if (choices > 1) return std::nullopt;
-  WindowWriter writer(*fold, source);
+  if (branches > 1) return std::nullopt;
+  WindowWriter writer(*fold, source, choices.pick("neighbours", {1, 2, 3, 4, 5, 7}, kNeighbours));
   return kernel_for(group, if_then(writer.fits(), writer.run(), default_schedule(group, target).body));
 }
 

@@ -104,17 +104,18 @@ int choose_side(const Convolution& c, const Target& target) {
            (side == 0 ? 0 : squares * positions * vectors * 5);
   };
   const int best = cycles(4) < cycles(2) * 0.95 ? 4 : 2;
-  return inputs >= target.lanes() && cycles(best) < cycles(0) * 0.9 ? best : 0;
+  return cycles(best) < cycles(0) * 0.9 ? best : 0;
 }
 
 class WinogradWriter {
  public:
-  WinogradWriter(const Convolution& c, int side, const Target& target)
+  WinogradWriter(const Convolution& c, int side, const Target& target, Choices& choices)
       : c_(c),
         side_(side),
         span_(side + 2),
         channels_(c.channel.extent->value.i),
         target_(target),
+        choices_(choices),
         tile_(tile_for(c.output.extent->value.i, target)),
         panels_(ceil_div(c.output.extent, tile_.columns())) {
     grid_ = extents_of(c.images);
@@ -249,9 +250,8 @@ class WinogradWriter {
   void convolve() {
     // A block passes over all the weights, so larger ones need longer blocks. Short ones keep their inputs in L2.
     const int64_t weight_bytes = *as_int(product(weights_->shape)) * 4;
-    const int64_t largest = int64_t{tile_.rows} * (weight_bytes <= 2 * target_.l2_bytes ? 3
-                                                   : weight_bytes <= 3 << 20            ? 5
-                                                                                        : 9);
+    const int64_t usual = weight_bytes <= 2 * target_.l2_bytes ? 3 : weight_bytes <= 3 << 20 ? 5 : 9;
+    const int64_t largest = tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual);
     const Expr threads = thread_count(b_);
     const Expr squares = b_.let("squares", product(grid_));
     const Expr blocks = b_.let("blocks", count_blocks(squares, largest, threads));
@@ -274,6 +274,7 @@ class WinogradWriter {
   int span_;
   int64_t channels_;
   const Target& target_;
+  Choices& choices_;
   TileShape tile_;
   Expr panels_;
   Exprs grid_;  ///< The squares along each axis.
@@ -284,10 +285,11 @@ class WinogradWriter {
 }  // namespace
 
 std::optional<Implementation> generate_winograd(const StagedKernel& group, const ConstantOf& constant_of,
-                                                const Target& target) {
+                                                const Target& target, Choices& choices) {
   const auto convolution = match_convolution(group, constant_of);
-  const int side = convolution ? choose_side(*convolution, target) : 0;
-  return side == 0 ? std::nullopt : std::optional(WinogradWriter(*convolution, side, target).run(group));
+  if (!convolution || convolution->channel.extent->value.i < target.lanes()) return std::nullopt;
+  const auto side = static_cast<int>(choices.pick("winograd", {0, 2, 4}, choose_side(*convolution, target)));
+  return side == 0 ? std::nullopt : std::optional(WinogradWriter(*convolution, side, target, choices).run(group));
 }
 
 }  // namespace treadle

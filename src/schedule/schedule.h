@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "schedule/choices.h"
 #include "schedule/intrinsic.h"
 
 namespace treadle {
@@ -19,7 +20,7 @@ class Schedule {
   /// As the stage that owns the loop has it.
   const Loop& loop(const Expr& var) const;
   size_t stage_named(const std::string& name) const;
-  bool is_changed() const { return is_changed_; }
+  bool is_changed() const { return is_changed_ || !choices.knobs.empty(); }
   /// Whether a stage's loops are still those that it started with, and its own.
   bool is_untouched(size_t stage) const { return !touched_.contains(kernel_.stages[stage].name); }
 
@@ -76,6 +77,8 @@ class Schedule {
 
   /// The loops as they stand. Each temporary is allocated as deep, and as small, as its uses allow.
   Kernel build() const;
+
+  Choices choices;
 
  private:
   struct Tensorized {

@@ -39,7 +39,7 @@ struct CUmod_st {
 
 namespace {
 
-constexpr size_t kMemory = size_t{1} << 30;
+constexpr size_t kMemory = size_t{4} << 30;
 constexpr int kDevices = 2;
 
 struct Allocation {
