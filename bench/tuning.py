@@ -42,7 +42,12 @@ def tune_own_kernel(folder: str) -> list[object]:
     calls = [partial(td.compile(example.make_graph(), tuning=t, **options), *inputs.values()) for t in (None, records)]
     relative_error(calls[1](), inputs["x"] @ inputs["w"].T)
     times = race({"untuned": calls[0], "tuned": calls[1]})
-    return ["The block-sparse example, 30 s", *counts(records), *times.values(), f"{times['untuned'].over(times['tuned']):.2f}x"]
+    return [
+        "The block-sparse example, 30 s",
+        *counts(records),
+        *times.values(),
+        f"{times['untuned'].over(times['tuned']):.2f}x",
+    ]
 
 
 def tuning() -> None:

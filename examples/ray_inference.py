@@ -35,7 +35,9 @@ def embed(texts: list[str], workers: int = 2) -> list[dict[str, Any]]:
     pool = ray.data.ActorPoolStrategy(size=workers)
     rows = ray.data.from_items([{"text": text} for text in texts], override_num_blocks=2 * workers)
     return list(
-        rows.map_batches(Embed, fn_constructor_args=(model, tokenizer), batch_size=32, num_cpus=1, compute=pool).take_all()
+        rows.map_batches(
+            Embed, fn_constructor_args=(model, tokenizer), batch_size=32, num_cpus=1, compute=pool
+        ).take_all()
     )
 
 

@@ -36,6 +36,14 @@ void create_bench(Bench* self, const Graph& graph, const CompileOptions& options
 void bind_tune(nb::module_& m) {
   nb::class_<Bench>(m, "Bench")
       .def("__init__", create_bench, "graph"_a, "options"_a, "threads"_a.none(), "inputs"_a, "timeout"_a.none())
+      .def_prop_ro("knobs",
+                   [](const Bench& self) {
+                     std::map<std::string, std::map<std::string, std::vector<std::string>>> all;
+                     for (const auto& [key, tunable] : self.tunables()) {
+                       for (const Knob& knob : tunable.usual.knobs) all[key][knob.name] = knob.options;
+                     }
+                     return all;
+                   })
       .def_prop_ro("threads", &Bench::threads)
       .def(
           "run", [](Bench& self, const std::string& trial) { return to_lines(self.run(parse_records(trial))); },
@@ -53,6 +61,7 @@ void bind_tune(nb::module_& m) {
       .def_prop_ro("speed_up", &Search::speed_up)
       .def_prop_ro("status", &Search::status);
   m.def("parse_budget", tune::parse_budget);
+  m.def("reread_records", [](const std::string& text) { return to_lines(parse_records(text)); });
   m.def("this_cpu", this_cpu);
 }
 

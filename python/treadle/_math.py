@@ -1,6 +1,7 @@
 """Elementwise functions. Each takes tensors, which broadcast, or scalar expressions. Types promote as in PyTorch."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -66,20 +67,33 @@ def _elementwise(*, floats: bool = False) -> Callable[[Function], Function]:
                 function.__name__, operands, lambda xs: to_expr(function(*(to_expr(x, working) for x in xs)), dtype)
             )
 
+        signature = inspect.signature(function)
+        parameters = [each.replace(kind=each.POSITIONAL_ONLY) for each in signature.parameters.values()]
+        vars(lifted)["__signature__"] = signature.replace(parameters=parameters)
         return lifted
 
     return decorate
 
 
+def _named(name: str, arity: int, body: Function) -> Function:
+    """`body` with a signature of its own."""
+
+    def unary(x: Any, /) -> Any:
+        return body(x)
+
+    def binary(a: Any, b: Any, /) -> Any:
+        return body(a, b)
+
+    function: Function = unary if arity == 1 else binary
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
 def _primitive(name: str, op: str, *, floats: bool = False, on_bools: str | None = None) -> Function:
-    def function(*operands: Expr) -> Expr:
-        arity = 1 if op.isalpha() and op not in ("min", "max") else 2
-        if len(operands) != arity:
-            raise TypeError(f"{name}() takes {arity} operands, but got {len(operands)}")
+    def body(*operands: Expr) -> Expr:
         return apply(on_bools if on_bools and operands[0].dtype == "bool" else op, *operands)
 
-    function.__name__ = function.__qualname__ = name
-    return _elementwise(floats=floats)(function)
+    return _elementwise(floats=floats)(_named(name, 1 if op.isalpha() and op not in ("min", "max") else 2, body))
 
 
 def _rounding(name: str) -> Function:
@@ -91,10 +105,10 @@ def _rounding(name: str) -> Function:
 
 
 def _logical(name: str, op: str) -> Function:
-    def function(*operands: Any) -> Any:
+    def body(*operands: Any) -> Any:
         return _map(name, [_operand(x) for x in operands], lambda xs: apply(op, *(to_expr(x, "bool") for x in xs)))
 
-    return function
+    return _named(name, 1 if op == "not" else 2, body)
 
 
 add = _primitive("add", "+", on_bools="|")

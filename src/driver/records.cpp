@@ -30,7 +30,7 @@ Json to_json(const Record& record) {
   Json json = {{"format", kFormat},
                {"version", kVersion},
                {"picks", record.picks},
-               {"ratio", std::round(record.ratio * 1e4) / 1e4}};
+               {"ratio", std::stod(fmt::format("{:.4g}", record.ratio))}};
   for (const auto& [name, member] : kTexts) {
     if (!(record.*member).empty()) json[name] = record.*member;
   }

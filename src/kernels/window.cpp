@@ -9,12 +9,21 @@
 #include "ir/visit.h"
 #include "kernels/contraction.h"
 #include "kernels/vectors.h"
+#include "support/bytes.h"
 
 namespace treadle {
 namespace {
 
 constexpr int64_t kMostTaps = 49;
-constexpr int64_t kNeighbours = 4;
+
+/// Measured on 3 x 3 windows. A maximum needs too many registers for more than two. Otherwise four do as well as any,
+/// except on a narrow image, where a last tile that steps back repeats much.
+int64_t choose_neighbours(const Anchored& fold) {
+  if (fold.update->op == Op::Max || fold.update->op == Op::Min) return 2;
+  const int64_t width = as_int(fold.outer.end()[-2].extent).value_or(kMaxSize);
+  if (width > 24 || *as_int(product(extents_of(fold.depth))) > 9) return 4;
+  return std::ranges::min({4, 5, 6, 7}, {}, [&](int64_t count) { return ceil_divide(width, count) * (count + 1); });
+}
 
 class WindowWriter {
  public:
@@ -111,7 +120,7 @@ std::optional<Kernel> generate_window(const StagedKernel& group, const Target& t
     branches += pads ? 1 : 2;
   });
   if (branches > 1) return std::nullopt;
-  WindowWriter writer(*fold, source, choices.pick("neighbours", {1, 2, 3, 4, 5, 7}, kNeighbours));
+  WindowWriter writer(*fold, source, choices.pick("neighbours", {1, 2, 3, 4, 5, 7}, choose_neighbours(*fold)));
   return kernel_for(group, if_then(writer.fits(), writer.run(), default_schedule(group, target).body));
 }
 

@@ -1,10 +1,12 @@
 import os
 
 import deployed
+import local_cluster
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(local_cluster.ENVIRONMENT)
 # Every test compiles for real. The cache's own tests switch it back on.
 os.environ["TREADLE_CACHE_MB"] = "0"
 

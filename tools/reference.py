@@ -1,0 +1,66 @@
+"""Writes docs/reference.md from the package's public names, signatures and docstrings."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import treadle
+from treadle import onnx_backend
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
+OPENING = """# Python reference
+
+Every public name. All others may change. `tools/reference.py` writes this page from the code, and `help()` has more.
+The C API is documented in [treadle.h](../include/treadle/treadle.h).
+"""
+
+
+def parameters(function: Any) -> str:
+    """Without annotations."""
+    signature = inspect.signature(function)
+    kept = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name not in ("self", "cls")]
+    text = str(signature.replace(parameters=kept, return_annotation=signature.empty))
+    return re.sub(r"<[^>]*>", "...", text).replace("(/, ", "(")
+
+
+def entry(name: str, value: Any, indent: str = "") -> str:
+    is_made_by_users = not (inspect.isclass(value) and (value.__init__.__doc__ or "").startswith("Private"))
+    is_called = inspect.isroutine(value) or (
+        inspect.isclass(value) and is_made_by_users and inspect.isfunction(value.__init__)
+    )
+    summary = " ".join(inspect.cleandoc(value.__doc__ or "").partition("\n\n")[0].split())
+    # A dataclass with no docstring gets its signature for one.
+    summary = "" if summary.startswith(f"{name}(") else summary
+    return f"{indent}- `{name}{parameters(value) if is_called else ''}`{': ' * bool(summary)}{summary}"
+
+
+def members(owner: type) -> Iterator[str]:
+    # The members of a private base class are its heirs'.
+    classes = [
+        each
+        for each in reversed(owner.__mro__)
+        if each is owner or each.__name__.startswith("_") or each.__module__.startswith("treadle._")
+    ]
+    for name, value in {name: value for each in classes for name, value in vars(each).items()}.items():
+        if not name.startswith("_") and (callable(value) or isinstance(value, property | classmethod)):
+            yield entry(name, getattr(owner, name), "  ")
+
+
+def section(module: ModuleType) -> Iterator[str]:
+    yield f"\n## `{module.__name__}`\n"
+    for name in sorted(module.__all__):
+        if not inspect.ismodule(value := getattr(module, name)):
+            yield entry(name, value)
+            yield from members(value) if inspect.isclass(value) else ()
+
+
+def page() -> str:
+    modules = [treadle, treadle.nn, treadle.vision, treadle.sparse, treadle.ir, onnx_backend]
+    return OPENING + "".join(f"{line}\n" for module in modules for line in section(module))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
