@@ -5,6 +5,7 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import models
 import treadle as td
@@ -30,14 +31,16 @@ def tune_model(name: str, folder: str) -> list[object]:
         kind: partial(td.compile(path, dims=case.dims(), threads=2, tuning=tuning).run, feeds)
         for kind, tuning in [("untuned", None), ("tuned", records)]
     }
-    relative_error(*(next(iter(call().values())) for call in calls.values()), case.tolerance)
+    expected, actual = (next(iter(call().values())) for call in calls.values())
+    relative_error(actual, expected, case.tolerance)
     times = race(calls, rounds=31, block_seconds=0.05)
     return [case.title, *counts(records), *times.values(), f"{times['untuned'].over(times['tuned']):.2f}x"]
 
 
 def tune_own_kernel(folder: str) -> list[object]:
     example, records = models.example("tune_block_sparse"), Path(folder, "own.jsonl")
-    inputs, options = example.make_inputs(), {"schedule": {"y": example.schedule}, "threads": 2}
+    inputs = example.make_inputs()
+    options: dict[str, Any] = {"schedule": {"y": example.schedule}, "threads": 2}
     td.tune(example.make_graph, records, budget="30s", inputs=inputs, progress=False, **options)
     calls = [partial(td.compile(example.make_graph(), tuning=t, **options), *inputs.values()) for t in (None, records)]
     relative_error(calls[1](), inputs["x"] @ inputs["w"].T)
@@ -54,7 +57,7 @@ def tuning() -> None:
     """The records are left in TREADLE_BENCH_RECORDS, if that names a folder."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, rows = os.environ.get("TREADLE_BENCH_RECORDS", temporary), []
-        for make_row in [*(partial(tune_model, name) for name in CASES), tune_own_kernel]:
-            rows.append(make_row(folder))
+        for name in [*CASES, None]:
+            rows.append(tune_model(name, folder) if name else tune_own_kernel(folder))
             print(*rows[-1], sep=" | ", flush=True)
     print_table("tuning", ["Model", "Candidates", "Kernels changed", "Untuned, ms", "Tuned, ms", "Speed-up"], rows)

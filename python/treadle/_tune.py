@@ -41,8 +41,8 @@ class Job:
         options, _ = make_options(*self.options)
         arrays: list[Any] = []
         if self.inputs is not None:
-            model = Model(*graph.compile(options), Resources())
-            _, arrays = model._prepare(self.inputs, 0)
+            image, functions = graph.compile(options)
+            _, arrays = Model(image, functions, Resources())._prepare(self.inputs, 0)
         return native.Bench(graph, options, self.threads, arrays, self.timeout)
 
 

@@ -56,8 +56,9 @@ class FunctionWriter {
     facts_.bound(launch_.block, 0, std::clamp<int64_t>(launch_.most_blocks, 1, abi::kMostBlocks) - 1);
     facts_.bound(launch_.thread, 0, launch_.thread_count() - 1);
     write_all(kernel.body);
-    // Unless it is told that one resident block will do, ptxas spills registers to fit more. A scan needs many.
-    const int resident = has_barrier && !has_scan(launch_) ? 1 : 0;
+    // Unless it is told how few resident blocks will do, ptxas spills registers to fit more. A scan needs several, to
+    // keep memory busy while some wait.
+    const int resident = has_scan(launch_) ? 3 : has_barrier ? 1 : 0;
     return fmt::format("\nKERNEL({}, {}) {}({}) {{\n{}}}\n", launch_.thread_count(), resident, kernel.name,
                        join(parameters), text_);
   }
