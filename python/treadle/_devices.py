@@ -1,5 +1,6 @@
 """Arrays on a GPU, which come and go through DLPack."""
 
+import contextlib
 import importlib.util
 import sys
 from collections.abc import Iterable
@@ -54,7 +55,9 @@ def to_capsule(value: Any, stream: int, place: str) -> Any:
     try:
         if _device_type(value) == _OPENCL:
             return value.__dlpack__()
-        return value.__dlpack__(stream=stream or _LEGACY_STREAM)
+        # PyTorch shares only the tensors of its current GPU.
+        with sys.modules["torch"].cuda.device(value.device) if is_torch(value) else contextlib.nullcontext():
+            return value.__dlpack__(stream=stream or _LEGACY_STREAM)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"{place}: it cannot be shared through DLPack: {error}") from error
 

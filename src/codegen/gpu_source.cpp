@@ -58,7 +58,7 @@ class FunctionWriter {
     write_all(kernel.body);
     // Unless it is told how few resident blocks will do, ptxas spills registers to fit more. A scan needs several, to
     // keep memory busy while some wait.
-    const int resident = has_scan(launch_) ? 3 : has_barrier ? 1 : 0;
+    const int resident = has_scan(launch_) ? 2 : has_barrier ? 1 : 0;
     return fmt::format("\nKERNEL({}, {}) {}({}) {{\n{}}}\n", launch_.thread_count(), resident, kernel.name,
                        join(parameters), text_);
   }

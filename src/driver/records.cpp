@@ -30,7 +30,7 @@ Json to_json(const Record& record) {
   Json json = {{"format", kFormat},
                {"version", kVersion},
                {"picks", record.picks},
-               {"ratio", std::stod(fmt::format("{:.4g}", record.ratio))}};
+               {"ratio", Json::parse(fmt::format("{:.5g}", std::isfinite(record.ratio) ? record.ratio : 0))}};
   for (const auto& [name, member] : kTexts) {
     if (!(record.*member).empty()) json[name] = record.*member;
   }

@@ -92,7 +92,7 @@ void generate_scan(Builder& b, const Stage& stage, const Target& target) {
   const Routine& routine = *stage.routine;
   std::vector<Loop> lines = routine.axes;
   const auto serial = std::ranges::find(lines, LoopMark::Serial, &Loop::mark);
-  const Loop step = *serial;
+  const Loop step = std::move(*serial);
   const Expr side_by_side = count_of({serial + 1, lines.end()});
   lines.erase(serial);
   // Folds that the plain order never forms must not fail a check.

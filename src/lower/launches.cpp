@@ -150,6 +150,7 @@ class Outliner {
     // OpenCL allows its own functions up to 16 units in the last place.
     if (target_.device == DeviceKind::OpenCl) launch.kernel = expand_math(launch.kernel);
     insert_barriers(launch);
+    if (target_.device == DeviceKind::OpenCl) launch.kernel.body = with_unconditional_barriers(launch.kernel.body);
 
     const std::vector<size_t> details = find_checks(launch);
     if (!details.empty()) {

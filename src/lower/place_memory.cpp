@@ -91,11 +91,28 @@ Stmt with_declaration(const Stmt& body, const Buffer& buffer, const Stmt& declar
                  [&](const Stmt& s) { return s->kind == StmtKind::Alloc && s->buffer == buffer ? declaration : s; });
 }
 
+/// The copies of a peeled loop declare the same buffers, and may need other homes for them.
+Stmt with_distinct_buffers(const Stmt& body) {
+  std::unordered_set<Buffer> declared;
+  return rewrite(body, [&](const Stmt& s) {
+    if (s->kind != StmtKind::Block) return s;
+    Stmts parts = s->body;
+    for (size_t i = parts.size(); i-- > 0;) {
+      const Buffer old = is_declaration(parts[i]) ? parts[i]->buffer : nullptr;
+      if (!old || declared.insert(old).second) continue;
+      const Buffer own = make_buffer(old->name, old->dtype, old->shape);
+      for (Stmt& part : std::span(parts).subspan(i)) part = replace_buffer(part, old, own);
+    }
+    return parts == s->body ? s : block(parts);
+  });
+}
+
 }  // namespace
 
 void place_memory(Launch& launch, const Facts& facts, const Target& target,
                   const std::function<Buffer(DType, const Expr&)>& scratch) {
   Stmt& body = launch.kernel.body;
+  body = with_distinct_buffers(body);
   Finder finder;
   finder.walk(body, {{}, facts}, launch.thread_count() == 1);
   const Exprs outer = free_variables(for_loop({launch.block, 1}, body));

@@ -114,7 +114,43 @@ class BarrierPlacer {
   std::unordered_map<Buffer, Buffer> owners_;
 };
 
+bool has_barrier(const Stmt& s) {
+  bool found = false;
+  visit(s, [&](const Stmt& part) {
+    found |= part->kind == StmtKind::Evaluate && part->args[0]->text == Service::kBarrier;
+  });
+  return found;
+}
+
+/// `s`, run only if `guard` holds, but for its barriers.
+Stmt guard_all_but_barriers(const Stmt& s, const Expr& guard) {
+  const auto guarded = [&](const Expr& e) { return if_else(guard, e, number(e->dtype, 0)); };
+  if (s->kind == StmtKind::Let)
+    return s->args[0]->has_load || s->args[0]->has_check ? let(s->var, guarded(s->args[0])) : s;
+  if (is_declaration(s)) return s;
+  if (!has_barrier(s)) return if_then(guard, s);
+  Stmts parts = s->body;
+  if (s->kind == StmtKind::Block) {
+    for (Stmt& part : parts) part = guard_all_but_barriers(part, guard);
+    return block(parts);
+  }
+  if (s->kind == StmtKind::If) {
+    const Expr taken = variable("taken", DType::Bool, Sort::Data);
+    for (size_t arm = 0; arm < parts.size(); ++arm)
+      parts[arm] = guard_all_but_barriers(parts[arm], arm == 0 ? taken : guard & ~taken);
+    parts.insert(parts.begin(), let(taken, guarded(s->args[0])));
+    return block(parts);
+  }
+  if (s->kind == StmtKind::Evaluate) return s;
+  // A loop of a known length is not even skipped.
+  if (s->kind == StmtKind::For && as_int(s->args[0]))
+    return with_parts(s, s->args, {guard_all_but_barriers(parts[0], guard)});
+  return with_parts(s, {guarded(s->args[0])}, {guard_all_but_barriers(parts[0], true)});
+}
+
 }  // namespace
+
+Stmt with_unconditional_barriers(const Stmt& body) { return guard_all_but_barriers(body, true); }
 
 bool is_collective(const Stmt& s) {
   return has_loop(s, [](LoopKind kind) { return binds_threads(kind) || kind == LoopKind::Scanned; });

@@ -31,4 +31,7 @@ void place_memory(Launch& launch, const Facts& facts, const Target& target,
 /// wrote, or overwrite what others use.
 void insert_barriers(Launch& launch);
 
+/// Takes the barriers out of the conditions around them, which PoCL 3.1 miscompiles even if all threads agree.
+Stmt with_unconditional_barriers(const Stmt& body);
+
 }  // namespace treadle

@@ -76,7 +76,7 @@ std::vector<double> Bench::time(const Model& model) const {
   if (call_seconds_ < kLongCall) model.run(views_);
   std::vector<KernelProfile> profile;
   const Stopwatch watch;
-  double calls = 0;
+  int calls = 0;
   for (; calls == 0 || watch.seconds() < kShortestTurn; ++calls) model.run(views_, {.profile = &profile});
   std::vector<double> seconds;
   for (const KernelProfile& kernel : profile) seconds.push_back(kernel.seconds / calls);

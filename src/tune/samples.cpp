@@ -7,12 +7,14 @@
 namespace treadle::tune {
 namespace {
 
-/// Floats are random. Integers are 1: a valid token id, divisor or attention mask.
-Tensor make_up(DType dtype, const std::vector<int64_t>& shape) {
+/// Floats and bytes are random. Other integers, and bools, are 1: a valid token id, divisor or attention mask.
+Tensor make_up(DType dtype, const std::vector<int64_t>& shape, size_t seed) {
   Tensor tensor = Tensor::allocate(dtype, shape);
-  std::mt19937 random(static_cast<uint32_t>(tensor.count()));
+  std::mt19937 random(seed);
   std::normal_distribution<double> normal;
-  for (int64_t i = 0; i < tensor.count(); ++i) tensor.set(i, {.i = 1, .f = normal(random)});
+  const bool is_byte = dtype == DType::I8 || dtype == DType::U8;
+  for (int64_t i = 0; i < tensor.count(); ++i)
+    tensor.set(i, {.i = is_byte ? 1 + static_cast<int64_t>(random() % 127) : 1, .f = normal(random)});
   return tensor;
 }
 
@@ -38,7 +40,8 @@ std::vector<Tensor> complete_inputs(const Signature& signature, std::vector<std:
       if (dimension.size < 0 && !sizes.contains(dimension.name)) sizes[dimension.name] = size_of(dimension.name);
       shape.push_back(dimension.size < 0 ? sizes[dimension.name] : dimension.size);
     }
-    inputs.push_back(tensor ? *tensor : make_up(info.dtype, shapes.contains(info.name) ? shapes[info.name] : shape));
+    inputs.push_back(
+        tensor ? *tensor : make_up(info.dtype, shapes.contains(info.name) ? shapes[info.name] : shape, inputs.size()));
   }
   return inputs;
 }

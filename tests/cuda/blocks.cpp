@@ -110,9 +110,9 @@ std::map<std::string, Kernel> compile(const std::string& source) {
       "env -u LD_PRELOAD g++ -std=c++17 -O1 -w -ffp-contract=off -fno-strict-aliasing -shared -fPIC -I'" DEVICE_HEADERS
       "' -include device.h '" +
       stem + ".cpp' '" + self.dli_fname + "' -o '" + stem + ".so'";
-  void* library = std::system(command.c_str()) == 0
-                      ? dlopen((stem + ".so").c_str(), RTLD_NOW)
-                      : nullptr;  // NOLINT(bugprone-command-processor): the words are the test's own.
+  // NOLINTNEXTLINE(bugprone-command-processor): the words are the test's own.
+  const bool is_built = std::system(command.c_str()) == 0;
+  void* library = is_built ? dlopen((stem + ".so").c_str(), RTLD_NOW) : nullptr;
   for (const char* suffix : {".cpp", ".so"}) std::filesystem::remove(stem + suffix);
   if (!library) return {};
   for (auto& [name, kernel] : kernels) {

@@ -127,6 +127,38 @@ def test_more_threads_and_shared_memory_than_a_block_has(gpu):
     assert_equal(run(graph, gpu, values, schedule=schedule), values + values[:, ::-1])
 
 
+def test_the_copies_of_a_peeled_loop_each_get_their_own_memory(gpu):
+    x, values = td.input("x", (2, 8, 8)), normal(2, 8, 8)
+
+    def body(out):
+        with td.ir.loop(2, kind="blockIdx.x") as b, td.ir.loop(8, name="row") as i:
+            held = td.ir.alloc((8,), "float32")
+            held[0] = x[b, i, 0]
+            with td.ir.when(i > 0), td.ir.loop(8, kind="threadIdx.x") as j:
+                held[j] = x[b, i, j]
+            with td.ir.loop(8) as j:
+                out[b, i] = out[b, i] + held[j]
+
+    graph, passes = td.Graph([x], [td.loops((2, 8), "float32", body)]), [lambda k: td.ir.peel_loop(k, "row", first=1)]
+    assert_close(run(graph, gpu, values, passes=passes), np.c_[values[:, 0, :1], values[:, 1:].sum(axis=2)])
+
+
+def test_barriers_in_a_block_that_may_have_nothing_to_do(gpu):
+    def schedule(s):
+        i, j = s.loops("d")
+        outer, inner = s.split(j, 3)
+        s.compute_at("m", inner)
+        s.reorder(inner, i)
+        s.bind(s.fuse(inner, outer), "blockIdx.y")
+        s.peel(i, first=1)
+        s.bind("r", "threadIdx.x", atomic=True)
+
+    a, r, values = td.input("a", (13, 11)), td.reduce_axis(11, name="r"), normal(13, 11)
+    m = td.compute((13,), lambda i: td.max(a[i, r], axis=r), name="m")
+    graph = td.Graph([a], [td.compute((13, 11), lambda i, j: a[i, j] - m[i], name="d")])
+    assert_equal(run(graph, gpu, values, schedule=schedule), values - values.max(1, keepdims=True))
+
+
 def test_a_schedule_that_binds_nothing_runs_on_the_cpu(gpu):
     model = td.compile(matmul(), target=gpu, schedule=lambda s: s.parallel("i"))
     a, b = normal(37, 50), normal(50, 70)

@@ -123,6 +123,26 @@ def test_only_the_guilty_kernel_of_a_trial_is_blamed(fault, path):
     assert verdicts == {"first": fault.replace("crashes", "crashed"), "second": "kept", "third": "kept"}
 
 
+def test_made_up_inputs_differ(path):
+    def difference(name, is_swapped):
+        def update(out, p, q):
+            with td.ir.loop(8) as j:
+                out[j] = q[j] - p[j] if is_swapped else p[j] - q[j]
+
+        p, q = td.input("p", (8,)), td.input("q", (8,))
+        return td.Intrinsic(name, td.compute((8,), lambda j: p[j] - q[j]), update=update)
+
+    a, b = td.input("a", (8,)), td.input("b", (8,))
+    source = td.Graph([a, b], [td.compute((8,), lambda j: a[j] - b[j])])
+    tune(
+        path,
+        source=source,
+        inputs=None,
+        schedule=lambda s: s.tensorize("j", difference("minus", s.choose("swaps", [0, 1]))),
+    )
+    assert [line["status"] for line in lines_of(path)] == ["wrong"]
+
+
 def test_a_second_run_resumes(records, path):
     path.write_bytes(records)
     tune(path, "slow", "fast", "wrong")
