@@ -88,7 +88,9 @@ TEST_F(CApi, NamesWhatIsWrongWithACall) {
   EXPECT_EQ(with([](auto& t) { t.shape = nullptr; }), R"(input "x": its shape is NULL)");
   EXPECT_THAT(with([](auto& t) { t.ndim = -1; }), HasSubstr("its ndim is -1"));
   EXPECT_THAT(with([](auto& t) { t.ndim = 99; }), HasSubstr("the limit is 32"));
-  EXPECT_THAT(with([](auto& t) { t.device.type = 2; }), HasSubstr("not in the CPU's memory"));
+  EXPECT_THAT(with([](auto& t) { t.device.type = 2; }),
+              HasSubstr("in the memory of cuda, but the model was compiled for"));
+  EXPECT_THAT(with([](auto& t) { t.device.type = 7; }), HasSubstr("its device type is 7"));
   EXPECT_THAT(with([](auto& t) { t.dtype.lanes = 0; }), HasSubstr("not supported"));
   EXPECT_THAT(with([](auto& t) { t.dtype.code = TREADLE_INT; }), HasSubstr("expected dtype float32, but got int32"));
   length = -1;
