@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,7 +29,7 @@ def parameters(function: Any) -> str:
 
 def entry(name: str, value: Any, indent: str = "") -> str:
     is_made_by_users = not (inspect.isclass(value) and (value.__init__.__doc__ or "").startswith("Private"))
-    is_called = inspect.isroutine(value) or (
+    is_called = (inspect.isroutine(value) and not isinstance(value, cached_property)) or (
         inspect.isclass(value) and is_made_by_users and inspect.isfunction(value.__init__)
     )
     summary = " ".join(inspect.cleandoc(value.__doc__ or "").partition("\n\n")[0].split())
@@ -38,14 +39,13 @@ def entry(name: str, value: Any, indent: str = "") -> str:
 
 
 def members(owner: type) -> Iterator[str]:
-    # The members of a private base class are its heirs'.
-    classes = [
-        each
-        for each in reversed(owner.__mro__)
-        if each is owner or each.__name__.startswith("_") or each.__module__.startswith("treadle._")
-    ]
+    # The members of a private base class are those of its first public heir.
+    public = [each for each in owner.__mro__[1:-1] if not each.__module__.startswith("treadle._")]
+    classes = [each for each in reversed(owner.__mro__) if not any(issubclass(base, each) for base in public)]
     for name, value in {name: value for each in classes for name, value in vars(each).items()}.items():
-        if not name.startswith("_") and (callable(value) or isinstance(value, property | classmethod)):
+        if not name.startswith("_") and (
+            callable(value) or isinstance(value, property | cached_property | classmethod)
+        ):
             yield entry(name, getattr(owner, name), "  ")
 
 

@@ -40,5 +40,7 @@ class Operators:
     __neg__ = _operator("negative")
     __abs__ = _operator("abs")
     __invert__ = _operator("invert")
-    astype = _operator("astype")
     __hash__ = object.__hash__
+
+    def astype(self, dtype: Any) -> Any:
+        return _operator("astype")(self, dtype)

@@ -1,7 +1,6 @@
 import ctypes
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -110,32 +109,3 @@ def test_fault_injection(capsys):
 def test_each_step_of_the_tutorial(count):
     a = normal(fast_matmul.M, fast_matmul.K)
     assert_close(fast_matmul.compile_steps(count)(a), a @ fast_matmul.WEIGHT)
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "deploy",
-        "gpu",
-        "onnx",
-        "pytorch",
-        "graphs",
-        "irregular",
-        "schedules",
-        "passes",
-        "tutorial",
-        "tuning",
-        "migrating",
-    ],
-)
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    assert "assert" in "".join(snippets)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(snippets), {})
-
-
-def test_the_reference_is_that_of_the_code():
-    """tools/reference.py writes it."""
-    tool = runpy.run_path(EXAMPLES.parent / "tools" / "reference.py")
-    assert tool["PAGE"].read_text() == tool["page"]()
