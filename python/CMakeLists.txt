@@ -19,3 +19,14 @@ endfunction()
 
 treadle_module(runtime runtime dlpack.cpp runtime.cpp)
 treadle_module(compiler cli compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp tune.cpp)
+
+# A wheel holds code of these libraries, so it carries their licences, as the system's packages give them.
+if(SKBUILD)
+  set(packages llvm-${LLVM_VERSION_MAJOR}-dev libfmt-dev libcli11-dev libprotozero-dev libxxhash-dev nlohmann-json3-dev
+               opencl-c-headers libzstd-dev)
+  foreach(package IN LISTS packages)
+    install(FILES /usr/share/doc/${package}/copyright DESTINATION treadle/licenses RENAME ${package}.txt OPTIONAL)
+  endforeach()
+  file(GLOB licence ${nanobind_ROOT}/../../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${licence} DESTINATION treadle/licenses RENAME nanobind.txt)
+endif()

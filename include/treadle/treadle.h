@@ -3,8 +3,9 @@
 // libtreadle_runtime has everything here but treadle_compile. libtreadle has all of it, and needs LLVM. Link one of
 // them.
 //
-// A function that fails returns NULL or a number other than 0, and treadle_last_error says why. Threads may share a
-// model. An options struct may be NULL; else zero it, set its `size` to its sizeof, and then the fields that you need.
+// A function that fails returns NULL, a status other than 0 or a count of 0, and treadle_last_error says why. Threads
+// may share a model. An options struct may be NULL; else zero it, set its `size` to its sizeof, and then the fields
+// that you need.
 
 #ifndef TREADLE_TREADLE_H
 #define TREADLE_TREADLE_H
@@ -25,7 +26,8 @@ enum { TREADLE_INT = 0, TREADLE_UINT = 1, TREADLE_FLOAT = 2, TREADLE_BFLOAT = 4,
 /// DLPack's device types.
 enum { TREADLE_CPU = 1, TREADLE_CUDA = 2, TREADLE_OPENCL = 4 };
 
-/// float32 is {TREADLE_FLOAT, 32, 1}, and bool {TREADLE_BOOL, 8, 1}. An element of under 8 bits takes a whole byte.
+/// float32 is {TREADLE_FLOAT, 32, 1}, and bool {TREADLE_BOOL, 8, 1}. An element of under 8 bits takes a whole byte,
+/// as with DLPack's flag for padded types.
 typedef struct TreadleDType {
   uint8_t code;
   uint8_t bits;
@@ -82,6 +84,7 @@ typedef struct TreadleCompileOptions {
   size_t dim_count;       ///< Pins so many symbolic dimensions, by name.
   const char* const* dim_names;
   const int64_t* dim_sizes;
+  const char* tuning;  ///< NULL, or a file of tuning records. Stale ones are skipped.
 } TreadleCompileOptions;
 
 typedef struct TreadleModel TreadleModel;
@@ -124,5 +127,7 @@ TREADLE_API void treadle_results_free(TreadleResults* results);
 #ifdef __cplusplus
 }
 #endif
+
+#undef TREADLE_API
 
 #endif  // TREADLE_TREADLE_H

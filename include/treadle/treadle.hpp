@@ -78,6 +78,7 @@ struct CompileOptions {
   std::string precision = "float32";
   std::string weights = {};
   std::map<std::string, int64_t> dims = {};
+  std::string tuning = {};
 };
 
 struct RunOptions {
@@ -101,13 +102,9 @@ class Model {
       names.push_back(name.c_str());
       sizes.push_back(size);
     }
-    const TreadleCompileOptions plain{sizeof plain,
-                                      options.target.c_str(),
-                                      options.precision.c_str(),
-                                      options.weights.c_str(),
-                                      names.size(),
-                                      names.data(),
-                                      sizes.data()};
+    const TreadleCompileOptions plain{
+        sizeof plain, options.target.c_str(), options.precision.c_str(), options.weights.c_str(), names.size(),
+        names.data(), sizes.data(),           options.tuning.c_str()};
     const TreadleLoadOptions plain_load = to_c(load);
     return Model(treadle_compile(path.c_str(), &plain, &plain_load));
   }

@@ -4,8 +4,8 @@
 
 #include "cli/cli.h"
 #include "driver/compile.h"
-#include "driver/peaks.h"
 #include "support/target.h"
+#include "tune/peaks.h"
 
 namespace treadle::python {
 namespace {

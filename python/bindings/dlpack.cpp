@@ -16,7 +16,13 @@ struct Managed {
   void (*deleter)(Managed*);
 };
 
+/// Such a capsule has no flag for padded types, so its narrow elements would be packed.
+void require_whole_bytes(DType dtype) {
+  if (bits_of(dtype) < 8) fail("a GPU's array of {} cannot be shared through DLPack", str(dtype));
+}
+
 nb::object to_capsule(const Tensor& tensor) {
+  require_whole_bytes(tensor.dtype);
   auto* own = new Tensor(tensor);
   auto* managed = new Managed{c_api::to_c(*own), own, [](Managed* self) {
                                 delete static_cast<Tensor*>(self->owner);
@@ -33,7 +39,9 @@ nb::object to_capsule(const Tensor& tensor) {
 
 TensorView view_of_capsule(nb::handle capsule) {
   if (!PyCapsule_IsValid(capsule.ptr(), kUnused)) fail("its __dlpack__ did not return a fresh DLPack capsule");
-  return c_api::view_of(static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kUnused))->tensor);
+  TensorView view = c_api::view_of(static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kUnused))->tensor);
+  require_whole_bytes(view.dtype);
+  return view;
 }
 
 void bind_device_tensor(nb::module_& m) {

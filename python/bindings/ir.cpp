@@ -6,6 +6,7 @@
 #include "ir/syntax.h"
 #include "ir/verifier.h"
 #include "ir/visit.h"
+#include "ops/elementwise.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -72,6 +73,7 @@ void bind_expressions(nb::module_& m) {
   m.def("address", address);
   m.def("ramp", ramp);
   m.def("broadcast", broadcast);
+  m.def("integer_power", ops::integer_power);
   m.def("view_argument", view_argument);
   m.def("checked", [](const Expr& condition, const Expr& value, std::string_view message) {
     return checked(condition, value, escape_braces(message));

@@ -55,9 +55,8 @@ Values apply_from_python(GraphBuilder& g, const std::string& op, const Values& i
 CustomImporter custom_importer(nb::handle function) {
   return [function](GraphBuilder& g, const NodeProto& node, const Values& inputs) {
     const nb::gil_scoped_acquire locked;
-    const nb::object made =
-        function(nb::cast(inputs, nb::rv_policy::copy), attributes_to_python(node), node.outputs.size(),
-                 to_python(node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name));
+    const nb::object made = function(nb::cast(inputs, nb::rv_policy::copy), attributes_to_python(node),
+                                     node.outputs.size(), to_python(label_of(node)));
     Replay replay(g);
     replay.captures = true;
     for (Graph fragment : nb::cast<std::vector<Graph>>(made[0])) {

@@ -10,6 +10,7 @@
 #include "shared.h"
 #include "support/error.h"
 #include "support/file.h"
+#include "support/hash.h"
 #include "support/text.h"
 
 namespace treadle::python {

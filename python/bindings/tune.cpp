@@ -60,7 +60,7 @@ void bind_tune(nb::module_& m) {
                         const std::string& results) { self.report(parse_records(trial), parse_records(results)); })
       .def_prop_ro("speed_up", &Search::speed_up)
       .def_prop_ro("status", &Search::status);
-  m.def("parse_budget", tune::parse_budget);
+  m.def("parse_duration", tune::parse_duration);
   m.def("reread_records", [](const std::string& text) { return to_lines(parse_records(text)); });
   m.def("this_cpu", this_cpu);
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle import _ops, _sparse
 from treadle._error import Error, quoted
+from treadle._model import bare
 from treadle._native import native
 from treadle._step import Step, assemble, decode_attributes, open_step
 from treadle._tensor import Tensor, input, to_tensor, use
@@ -138,7 +139,7 @@ class Graph:
                 _bind(step, replay, declared[name], argument)
             replay.run(self._graph)
             results = [replay.value(value) for _, value in self._graph.outputs]
-        return _bare([Tensor(value, step, value.buffer.name) for value in results])
+        return bare([Tensor(value, step, value.buffer.name) for value in results])
 
     def rewrite(self, function: Callable[[Node], Any]) -> Graph:
         """A new graph, in which `function` has seen each op in order.
@@ -185,7 +186,3 @@ class Graph:
 
     def __repr__(self) -> str:
         return str(self._graph.show(native.Options("x86-64-v3", None, [], [], {}), "graph"))
-
-
-def _bare(results: list[Tensor]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)

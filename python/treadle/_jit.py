@@ -27,6 +27,20 @@ def _input_like(name: str, array: Any) -> Any:
     return input(name, tuple(array.shape), array.dtype)
 
 
+def _value_key(value: Any) -> Any:
+    """Python's own equality would join 1 and 1.0, and the two zeros."""
+    if isinstance(value, tuple):
+        return type(value), *map(_value_key, value)
+    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+
+def _key(argument: Any) -> Any:
+    """Equal for arguments that trace alike."""
+    if not _is_array(argument):
+        return _value_key(argument)
+    return _dtypes.dtype_name(argument.dtype), tuple(argument.shape), is_sparse(argument) and block_of(argument)
+
+
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Traces a function of tensors on its first call, and compiles it with `options`. Also a decorator.
 
@@ -53,7 +67,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         args = [*positional, *named.values()]
         if any(isinstance(x, Tensor | _sparse.Tensor) for x in args):
             return function(*positional, **named)
-        key = (*named, *((_dtypes.dtype_name(x.dtype), tuple(x.shape)) if _is_array(x) else (type(x), x) for x in args))
+        key = (*named, *map(_key, args))
         try:
             known = compiled.get(key)
         except TypeError as error:

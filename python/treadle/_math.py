@@ -186,6 +186,8 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 def power(a: Expr, b: Expr) -> Expr:
     if b.op == "const" and b._expr.value in (1, 2, 3, 4):
         return functools.reduce(multiply, [a] * int(b._expr.value))
+    if a.dtype in _dtypes.INTEGERS:
+        return wrap(native.integer_power(a._expr, b._expr), [a, b])
     working = _dtypes.accumulator(a.dtype) if a.dtype in _dtypes.FLOATS else "float64"
     return to_expr(apply("pow", to_expr(a, working), to_expr(b, working)), a.dtype)
 

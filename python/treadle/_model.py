@@ -58,7 +58,8 @@ def _wholes(arrays: tuple[TensorInfo, ...], composites: Mapping[str, Any]) -> tu
     return tuple(wholes.get(a.name, a) for a in arrays if a.name not in wholes or a.name.endswith(".data"))
 
 
-def _bare(results: list[Any]) -> Any:
+def bare(results: list[Any]) -> Any:
+    """One result by itself, or else a tuple."""
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -160,7 +161,7 @@ class Model:
             try:
                 result = self._call_with_sparse(args) if self._sparse else self._native.call(args)
             except Error as error:
-                return _bare(self._run_again(error, dict(zip(self._names, args, strict=False)), None, None))
+                return bare(self._run_again(error, dict(zip(self._names, args, strict=False)), None, None))
             if result is not None:
                 return result
         if len(args) > len(self._inputs):
@@ -175,7 +176,7 @@ class Model:
             if repeated := inputs.keys() & kwargs.keys():
                 raise Error(f"input {quoted(repeated)} is given both by position and by name")
             inputs.update(kwargs)
-        return _bare(self._run(inputs, None, None))
+        return bare(self._run(inputs, None, None))
 
     def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> list[KernelProfile]:
         """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""

@@ -89,7 +89,7 @@ def tune(
         ray_address: A Ray cluster to time the candidates on. Its nodes must have this machine's kind of CPU.
         progress: Whether to report on standard error.
     """
-    start, seconds, path = time.monotonic(), native.parse_budget(str(budget)), as_path(records)
+    start, seconds, path = time.monotonic(), native.parse_duration("the budget", str(budget)), as_path(records)
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise Error(f"timeout must be a positive number of seconds, not {timeout!r}")
     options = target, precision, weights, schedule, list(passes) if isinstance(passes, Iterator) else passes, None

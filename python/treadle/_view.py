@@ -127,6 +127,8 @@ class View:
                     raise Error("a view cannot have a step")
                 first = position(0 if item.start is None else item.start)
                 part._sizes[axis] = apply("-", size if item.stop is None else position(item.stop), first)
+                if isinstance(length := from_size(part._sizes[axis]._expr.simplified()), int) and length < 0:
+                    raise Error(f'a view of "{self.name}" ends before it starts on axis {axis}')
             else:
                 first = position(item)
             part._starts[axis] = apply("+", self._starts[axis], first)

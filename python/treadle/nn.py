@@ -60,7 +60,9 @@ def conv(
     with open_step("conv"):
         if is_sparse(weight) and groups == 1 and out_dtype is None:
             x, sparse = _sparse.promoted(x, weight)
-            return _layer("sparse_conv", x, sparse, _optional(bias, x.dtype), _window(x, (), stride, padding, dilation))
+            return _ops.run_one(
+                "sparse_conv", x, sparse, _optional(bias, x.dtype), _window(x, (), stride, padding, dilation)
+            )
         x, weight = _ops.promoted(x, _sparse.to_sparse(weight).to_dense() if is_sparse(weight) else weight)
         window, working = _window(x, (), stride, padding, dilation), _ops.sum_dtype(x.dtype, out_dtype)
         # A float bias joins integer sums only once they are converted.
@@ -70,16 +72,13 @@ def conv(
         return _ops.converted(y + _ops.reshape(bias, [-1] + [1] * (x.ndim - 2)) if is_late else y, out_dtype)
 
 
-def _layer(op: str, *args: Any) -> Tensor:
-    result: Tensor = _ops.run(op, op, *args)
-    return result
-
-
 def max_pool(
     x: Any, size: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Tensor:
     x = to_tensor(x)
-    return _layer("max_pool", x, _window(x, size, size if stride is None else stride, padding, dilation, ceil_mode))
+    return _ops.run_one(
+        "max_pool", x, _window(x, size, size if stride is None else stride, padding, dilation, ceil_mode)
+    )
 
 
 def avg_pool(
@@ -87,7 +86,7 @@ def avg_pool(
 ) -> Tensor:
     x = to_tensor(x)
     window = _window(x, size, size if stride is None else stride, padding, 1, ceil_mode)
-    return _layer("average_pool", x, window, bool(count_include_pad))
+    return _ops.run_one("average_pool", x, window, bool(count_include_pad))
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
@@ -103,15 +102,15 @@ def relu(x: Any) -> Any:
 
 def gelu(x: Any, *, approximate: bool = False) -> Tensor:
     """`approximate` chooses the form with tanh."""
-    return _layer("gelu", to_tensor(x), approximate not in (False, "none"))
+    return _ops.run_one("gelu", to_tensor(x), approximate not in (False, "none"))
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
-    return _layer("softmax", to_tensor(x), _ops.integers(axis, "the axis"))
+    return _ops.run_one("softmax", to_tensor(x), _ops.integers(axis, "the axis"))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
-    return _layer("log_softmax", to_tensor(x), _ops.integers(axis, "the axis"))
+    return _ops.run_one("log_softmax", to_tensor(x), _ops.integers(axis, "the axis"))
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, axis: int = -1, eps: float = 1e-5) -> Tensor:
@@ -131,4 +130,4 @@ def batch_norm(x: Any, mean: Any, variance: Any, weight: Any = None, bias: Any =
         mean = to_tensor(mean)
         weight = _ops.ones_like(mean) if weight is None else weight
         bias = _ops.zeros_like(mean) if bias is None else bias
-        return _layer("batch_norm", *map(to_tensor, (x, weight, bias, mean, variance)), float(eps))
+        return _ops.run_one("batch_norm", *map(to_tensor, (x, weight, bias, mean, variance)), float(eps))

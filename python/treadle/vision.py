@@ -21,10 +21,7 @@ def roi_pool(
     x: Any, rois: Any, output_size: Any, spatial_scale: float = 1.0, *, layout: Literal["NCHW", "NHWC"] = "NCHW"
 ) -> Tensor:
     """The maximum over each bin. Ties round away from zero, and an empty bin is 0. `layout` is the result's too."""
-    result: Tensor = _ops.run(
-        "roi_pool", "roi_pool", to_tensor(x), to_tensor(rois), _bins(output_size, spatial_scale, layout)
-    )
-    return result
+    return _ops.run_one("roi_pool", to_tensor(x), to_tensor(rois), _bins(output_size, spatial_scale, layout))
 
 
 def roi_align(
@@ -40,8 +37,7 @@ def roi_align(
     """The mean of bilinear samples in each bin."""
     sampling = native.Builder.RoiSampling(as_integer(sampling_ratio, "the sampling ratio"), bool(aligned), False)
     bins = _bins(output_size, spatial_scale, layout)
-    result: Tensor = _ops.run("roi_align", "roi_align", to_tensor(x), to_tensor(rois), native.Value(), bins, sampling)
-    return result
+    return _ops.run_one("roi_align", to_tensor(x), to_tensor(rois), native.Value(), bins, sampling)
 
 
 def nms(boxes: Any, scores: Any, iou_threshold: float) -> Tensor:

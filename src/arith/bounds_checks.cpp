@@ -28,6 +28,10 @@ class Checker {
  public:
   Checker(const Stmt& code, const std::string& place) : place_(escape_braces(place)) {
     for (const Access& write : writes_of(code)) written_.insert(write.buffer);
+    // A function that is called may write what it is given.
+    visit_exprs(code, [&](const Expr& e) {
+      if (e->op == Op::Address) written_.insert(e->buffer);
+    });
   }
 
   Stmt check(const Stmt& s, Scope scope) const {
@@ -74,7 +78,7 @@ class Checker {
     if (is_view_argument(e) && e[0]->op == Op::Address) {
       Exprs starts = args[0]->args;
       for (size_t axis = 0; axis < starts.size(); ++axis) {
-        const Expr size = is_int(e[axis + 1], -1) ? 1 : e[axis + 1];
+        const Expr size = is_int(e[axis + 1], -1) ? 1 : args[axis + 1];
         starts[axis] = check_range(e[0]->buffer, axis, starts[axis], size - 1, scope, "passes on");
       }
       args[0] = address(e[0]->buffer, starts);
@@ -101,6 +105,17 @@ class Checker {
            std::ranges::any_of(loads_in(e), [&](const Expr& read) { return written_.contains(read->buffer); });
   }
 
+  /// Whether a loop further in may be empty in only some iterations of the loop at this position.
+  bool shapes_others(const Scope& scope, size_t position) const {
+    Exprs varying = {scope.loops[position].var};
+    for (const auto& [name, outside] : scope.names) {
+      if (outside > position) varying.push_back(name);
+    }
+    return std::ranges::any_of(std::span(scope.loops).subspan(position + 1), [&](const Loop& inner) {
+      return uses_any(inner.extent, varying) || can_change(inner.extent);
+    });
+  }
+
   /// Checks the elements from `index` to `index + reach` on one axis.
   Expr check_range(const Buffer& buffer, size_t axis, const Expr& index, const Expr& reach, const Scope& scope,
                    const char* verb) const {
@@ -117,9 +132,7 @@ class Checker {
     for (size_t i = first; i < scope.loops.size(); ++i) {
       const Loop& loop = scope.loops[i];
       const int64_t step = as_int(linear_coefficient(fixed, loop.var).value_or(Expr())).value_or(0);
-      const bool shapes_others =
-          std::ranges::any_of(scope.loops, [&](const Loop& other) { return uses(other.extent, loop.var); });
-      if (step == 0 || step < -(1 << 15) || step > (1 << 15) || shapes_others || can_change(loop.extent) ||
+      if (step == 0 || step < -(1 << 15) || step > (1 << 15) || shapes_others(scope, i) || can_change(loop.extent) ||
           uses(reach, loop.var))
         continue;
       fixed = Polynomial(fixed - loop.var * step).expr();

@@ -13,7 +13,7 @@ namespace {
 /// The rules walk their operands as trees, and a few shared nodes can make a huge one.
 constexpr uint32_t kTooLarge = 4000;
 
-bool is_index(const Expr& e) { return e->dtype == DType::I64 && e->lanes == 1; }
+bool is_scalar_int64(const Expr& e) { return e->dtype == DType::I64 && e->lanes == 1; }
 
 bool is_float_constant(const Expr& e, double value) {
   return e->op == Op::Const && is_float(e->dtype) && e->value.f == value &&
@@ -34,7 +34,7 @@ class Simplifier {
   Expr run(const Expr& e) {
     if (e->op == Op::Const) return e;
     if (const auto found = done_.find(e.get()); found != done_.end()) return found->second.second;
-    Expr result = is_index(e) && is_ring_operation(e) && !e->has_call && e->size <= kTooLarge
+    Expr result = is_scalar_int64(e) && is_ring_operation(e) && !e->has_call && e->size <= kTooLarge
                       ? recombine(expand(e)).expr()
                       : run_on_atom(e);
     done_[e.get()] = {e, result};
@@ -94,7 +94,7 @@ class Simplifier {
     if (result->op == e->op && result->lanes == 1) result = apply_rules(result);
     if (result->op == Op::Const) return result;
     if (const Expr known = facts_.replacement(result)) return run(known);
-    if (is_index(result)) {
+    if (is_scalar_int64(result)) {
       const Interval range = facts_.range(result);
       if (range.low == range.high && range.is_finite() && !result->has_check) return range.low;
     }
@@ -114,12 +114,12 @@ class Simplifier {
       case Op::Sub: return is_float_constant(x[1], 0.0) ? x[0] : e;
       case Op::Mul: return is_float_constant(x[1], 1) ? x[0] : is_float_constant(x[0], 1) ? x[1] : e;
       case Op::Div:
-      case Op::Mod: return is_index(e) ? divide(e) : is_float_constant(x[1], 1) ? x[0] : e;
+      case Op::Mod: return is_scalar_int64(e) ? divide(e) : is_float_constant(x[1], 1) ? x[0] : e;
       case Op::TruncDiv:
       case Op::TruncMod:
-        if (!is_index(e) || !at_most(0, x[0]) || !at_most(0, x[1])) return e;
+        if (!is_scalar_int64(e) || !at_most(0, x[0]) || !at_most(0, x[1])) return e;
         return run(e->op == Op::TruncDiv ? x[0] / x[1] : x[0] % x[1]);
-      case Op::Abs: return is_index(e) && at_most(0, x[0]) ? x[0] : e;
+      case Op::Abs: return is_scalar_int64(e) && at_most(0, x[0]) ? x[0] : e;
       case Op::Min:
       case Op::Max: return extremum(e);
       case Op::And:
@@ -127,7 +127,7 @@ class Simplifier {
       case Op::Eq:
       case Op::Ne:
       case Op::Lt:
-      case Op::Le: return is_index(x[0]) ? comparison(e) : e;
+      case Op::Le: return is_scalar_int64(x[0]) ? comparison(e) : e;
       case Op::Select:
       case Op::If: return selection(e);
       default: return e;
@@ -151,7 +151,7 @@ class Simplifier {
   Expr extremum(const Expr& e) {
     const bool is_min = e->op == Op::Min;
     if (same(e[0], e[1])) return e[0];
-    if (!is_index(e)) return e;
+    if (!is_scalar_int64(e)) return e;
     if (at_most(e[0], e[1])) return e[is_min ? 0 : 1];
     if (at_most(e[1], e[0])) return e[is_min ? 1 : 0];
     // A constant goes last, where it meets the next one.
@@ -167,7 +167,7 @@ class Simplifier {
     if (same(e[1], e[2])) return e[1];
     if (e->dtype == DType::Bool && is_int(e[1], 1) && is_int(e[2], 0)) return c;
     // If the two sides are equal whenever the condition holds, one of them is enough.
-    if (c->op == Op::Eq && is_index(e) && !e->may_wrap && is_index(c[0])) {
+    if (c->op == Op::Eq && is_scalar_int64(e) && !e->may_wrap && is_scalar_int64(c[0])) {
       const Polynomial gap = Polynomial(e[1]) - Polynomial(e[2]);
       const Polynomial zero = Polynomial(c[0]) - Polynomial(c[1]);
       if (gap.divide(zero).rest.terms().empty()) return e[2];

@@ -52,7 +52,7 @@ Stmt simplify_block(Stmts rest, Facts facts) {
       const Stmt after =
           Substitution(s->var, s->args[0])(block({rest.begin() + static_cast<ptrdiff_t>(i) + 1, rest.end()}));
       rest.resize(i + 1);
-      const Stmts tail = after->kind == StmtKind::Block ? after->body : Stmts{after};
+      const Stmts tail = statements_of(after);
       rest.insert(rest.end(), tail.begin(), tail.end());
       continue;
     }

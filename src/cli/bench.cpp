@@ -3,10 +3,10 @@
 #include <numeric>
 
 #include "cli/loading.h"
-#include "driver/peaks.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "tune/clock.h"
+#include "tune/peaks.h"
 #include "tune/samples.h"
 
 namespace treadle::cli {
@@ -72,7 +72,7 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
     if (p.calls == 0) continue;
     const double flops = static_cast<double>(p.flops) / p.seconds;
     const double bytes = static_cast<double>(p.bytes) / p.seconds;
-    const std::string remark = limits ? limits->share_of(flops, bytes, p.bytes)
+    const std::string remark = limits ? limits->share_of(flops, bytes, p.bytes / p.calls)
                                       : std::string(str(kernels[i].is_on_gpu ? device : DeviceKind::Cpu));
     fmt::print("{:9.4f} {:5.1f}% {:8.1f} {:7.1f} {:>14}  {:<32} {}\n", p.seconds * 1e3, 100 * p.seconds / total,
                flops / 1e9, bytes / 1e9, remark, kernels[i].name, join(kernels[i].nodes));
@@ -83,7 +83,7 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
 
 void bench_command(const Arguments& arguments) {
   const Stopwatch opening;
-  const Model model(open_model(arguments), {arguments.threads, arguments.memory_limit});
+  const Model model(open_model(arguments, true), {arguments.threads, arguments.memory_limit});
   model.require_runnable();
   const double ready = opening.seconds();
   const std::vector<Tensor> inputs = tune::complete_inputs(
@@ -106,8 +106,9 @@ void bench_command(const Arguments& arguments) {
     }
     return samples;
   };
-  measure(arguments.seconds / 8, 1);
-  const std::vector<double> samples = measure(arguments.seconds, 3);
+  const double budget = arguments.budget.value_or(2);
+  measure(budget / 8, 1);
+  const std::vector<double> samples = measure(budget, 3);
   fmt::print("ready in {:.2f} s, for {}\n", ready, target_of(model.signature()));
   fmt::print("median {:.4g} ms (10% to 90%: {:.4g} to {:.4g} ms) over {} runs on {} thread{}\n", quantile(samples, 0.5),
              quantile(samples, 0.1), quantile(samples, 0.9), samples.size(), model.threads(),

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
+#include "cli/loading.h"
 #include "driver/compile.h"
 #include "support/error.h"
 #include "tune/search.h"
@@ -21,16 +22,6 @@ CLI::Option* add_repeated(CLI::App& command, const char* flag, std::vector<std::
   return command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
 }
 
-CLI::Validator matching(const std::string& form, const std::string& characters) {
-  return {[=](const std::string& text) {
-            const size_t equals = text.rfind('=');
-            const bool fits = equals != std::string::npos && equals > 0 &&
-                              text.find_first_not_of(characters, equals + 1) == std::string::npos;
-            return fits ? "" : "expected " + form + ", but got \"" + text + "\"";
-          },
-          ""};
-}
-
 /// Accepts what `parse` does.
 template <class Parse>
 CLI::Validator parsed_by(Parse parse) {
@@ -45,6 +36,15 @@ CLI::Validator parsed_by(Parse parse) {
           ""};
 }
 
+void add_duration(CLI::App& command, const char* flag, std::optional<double>& seconds, const char* help) {
+  const auto parse = [](const std::string& text) { return tune::parse_duration("it", text); };
+  command
+      .add_option_function<std::string>(
+          flag, [parse, &seconds](const std::string& text) { seconds = parse(text); }, help)
+      ->type_name("TIME")
+      ->check(parsed_by(parse));
+}
+
 void add_inputs(CLI::App& command, Arguments& arguments) {
   add_repeated(command, "-i,--input", arguments.inputs, "NAME=FILE", "An input, from a NumPy .npy file");
   command.add_option("--threads", arguments.threads, "How many threads to use (default: one for each usable core)")
@@ -52,11 +52,7 @@ void add_inputs(CLI::App& command, Arguments& arguments) {
       ->check(CLI::Range(1, 1024));
 }
 
-CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {
-  CLI::App& command = *app.add_subcommand(name, help);
-  command.add_option("model", arguments.model, runs ? "An ONNX model, or a compiled one (.tdl)" : "An ONNX model")
-      ->type_name("FILE")
-      ->required();
+void add_code_options(CLI::App& command, Arguments& arguments) {
   command
       .add_option("--target", arguments.target,
                   "What to generate code for: native, x86-64-v3, x86-64-v4, aarch64-linux, cuda or opencl")
@@ -67,10 +63,15 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, con
       ->capture_default_str();
   command.add_option("--weights", arguments.weights, "Store the weights of matrix products in 8 bits")
       ->check(CLI::IsMember({"int8"}));
-  add_repeated(command, "--dim", arguments.dims, "NAME=SIZE", "Pin a symbolic dimension, as in batch=1")
-      ->check(matching("NAME=SIZE", "0123456789"));
-  add_repeated(command, "--shape", arguments.shapes, "INPUT=SHAPE", "Pin an input's shape, as in x=1,3,224,224")
-      ->check(matching("INPUT=SIZE,SIZE,...", "0123456789,x"));
+}
+
+CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("model", arguments.model, runs ? "An ONNX model, or a compiled one (.tdl)" : "An ONNX model")
+      ->type_name("FILE")
+      ->required();
+  add_repeated(command, "--dim", arguments.dims, "NAME=SIZE", "Pin a symbolic dimension, as in batch=1");
+  add_repeated(command, "--shape", arguments.shapes, "INPUT=SHAPE", "Pin an input's shape, as in x=1,3,224,224");
   if (runs) {
     add_inputs(command, arguments);
     command.add_option("--memory-limit", arguments.memory_limit, "The most bytes that a call may allocate")
@@ -98,15 +99,11 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
   run.add_option("-o,--output", arguments.output,
                  "A folder for the results, one .npy file each (default: print a summary)")
       ->type_name("FOLDER");
-  run.add_option("--timeout", arguments.timeout, "Stop the call after this long")
-      ->type_name("SECONDS")
-      ->check(CLI::NonNegativeNumber.description(""));
+  add_duration(run, "--timeout", arguments.timeout, "Stop the call after this long, as in 0.5s");
   CLI::App& bench = add_command(app, arguments, "bench", "Time a model; inputs that are not given are made up", true);
   bench.add_flag("--profile", arguments.profile,
                  "List each kernel's time, share of the machine's limit and source nodes");
-  bench.add_option("--seconds", arguments.seconds, "How long to measure")
-      ->check(CLI::Range(0.0, 86400.0).description(""))
-      ->capture_default_str();
+  add_duration(bench, "--budget", arguments.budget, "How long to measure (default: 2s)");
   const CLI::App& check = add_command(app, arguments, "check", "Say whether a model is supported", false);
   CLI::App& show = add_command(app, arguments, "show", "Print a model at one stage of the compiler", false);
   show.add_option("--stage", arguments.stage, "The stage")
@@ -120,19 +117,20 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
   add_inputs(tuning, arguments);
   tuning.add_option("-o,--output", arguments.output, "The records to add to (default: the model's name, with .jsonl)")
       ->type_name("FILE");
-  tuning.add_option("--budget", arguments.budget, "How long to search, as in 90s, 5m or 1h")
-      ->type_name("TIME")
-      ->check(parsed_by(tune::parse_budget))
-      ->capture_default_str();
-  tuning.add_option("--timeout", arguments.timeout, "Drop a candidate whose trial takes longer")
-      ->type_name("SECONDS")
-      ->check(CLI::PositiveNumber.description(""));
+  add_duration(tuning, "--budget", arguments.budget, "How long to search, as in 90s or 1h (default: 5m)");
+  add_duration(tuning, "--timeout", arguments.timeout, "Drop a candidate whose trial takes longer");
+  for (CLI::App* command : {&compile, &run, &bench, &show, &tuning}) add_code_options(*command, arguments);
 
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) {
       std::cerr << app.help();
       return kMisused;
+    }
+    try {
+      parse_pins(arguments);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(error.what());
     }
     if (compile.parsed()) compile_command(arguments);
     if (run.parsed()) run_command(arguments);

@@ -22,12 +22,11 @@ struct Arguments {
   std::vector<std::string> inputs;
   std::string output;
   std::string tuning;
-  std::string budget = "5m";
+  std::optional<double> budget;
   std::optional<int64_t> threads;
   std::optional<int64_t> memory_limit;
   std::optional<double> timeout;
   std::string stage = "graph";
-  double seconds = 2;
   bool profile = false;
   std::vector<std::string> cuda_homes;  ///< Not a flag: see `CompileOptions`.
 };

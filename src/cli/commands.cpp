@@ -22,9 +22,7 @@ std::string file_name(std::string name, std::set<std::string>& taken) {
     if (c == '/' || static_cast<unsigned char>(c) < ' ') c = '_';
   }
   if (name.empty() || name[0] == '.') name.insert(0, "_");
-  std::string unique = name;
-  for (int suffix = 2; !taken.insert(unique).second; ++suffix) unique = fmt::format("{}_{}", name, suffix);
-  return unique + ".npy";
+  return unique_name(name, [&](const std::string& each) { return taken.insert(each).second; }) + ".npy";
 }
 
 std::string first_elements(const Tensor& tensor) {
@@ -47,9 +45,7 @@ std::string first_elements(const Tensor& tensor) {
 }  // namespace
 
 void compile_command(const Arguments& arguments) {
-  const std::string path = arguments.output.empty()
-                               ? fs::path(arguments.model).filename().replace_extension(".tdl").string()
-                               : arguments.output;
+  const std::string path = output_path(arguments, ".tdl");
   const Image image = compile_model(arguments);
   if (std::error_code ignored; fs::equivalent(path, arguments.model, ignored))
     fail("{}: this is the model itself; choose another output", path);
@@ -59,7 +55,7 @@ void compile_command(const Arguments& arguments) {
 }
 
 void run_command(const Arguments& arguments) {
-  const Model model(open_model(arguments), {arguments.threads, arguments.memory_limit});
+  const Model model(open_model(arguments, false), {arguments.threads, arguments.memory_limit});
   const Signature& signature = model.signature();
   const std::vector<std::optional<Tensor>> inputs = read_inputs(arguments, signature);
   std::vector<TensorView> views;

@@ -15,17 +15,33 @@
 namespace treadle::cli {
 namespace {
 
-/// NAME=1,2,3 as the name and the numbers. A name may hold "=" itself.
-std::pair<std::string, std::vector<int64_t>> parse_sizes(const std::string& text) {
+/// NAME=1,2,3 as the name and the numbers, or else nothing. A name may hold "=" itself.
+std::optional<std::pair<std::string, std::vector<int64_t>>> parse_sizes(const std::string& text) {
   const size_t equals = text.rfind('=');
+  if (equals == std::string::npos || equals == 0) return std::nullopt;
   std::vector<int64_t> sizes;
   const char* end = text.data() + text.size();
   for (const char* at = text.data() + equals; at != end && at + 1 != end;) {
     const auto result = std::from_chars(at + 1, end, sizes.emplace_back());
-    if (result.ec != std::errc()) fail("{} does not end in valid sizes", quote(text));
     at = result.ptr;
+    if (result.ec != std::errc() || sizes.back() < 0 || (at != end && *at != ',')) return std::nullopt;
   }
-  return {text.substr(0, equals), sizes};
+  return std::pair(text.substr(0, equals), sizes);
+}
+
+/// With a compiled model, pins only size the inputs that are made up.
+void require_symbolic(const Pins& pins, const Signature& signature) {
+  std::set<std::string> names;
+  for (const TensorInfo& input : signature.inputs) {
+    for (const Dimension& dimension : input.shape) {
+      if (dimension.size < 0) names.insert(dimension.name);
+    }
+  }
+  for (const auto& [name, size] : pins.dims) {
+    if (!names.contains(name))
+      fail("it has no dimension named {}; those that are still symbolic are {}", quote(name),
+           names.empty() ? "none" : join(names, quote));
+  }
 }
 
 bool feeds(const std::string& flag, const std::string& name) { return flag.starts_with(name + "="); }
@@ -48,15 +64,28 @@ std::pair<size_t, std::string> parse_input(const std::string& flag, const std::v
 Pins parse_pins(const Arguments& arguments) {
   Pins pins;
   for (const std::string& flag : arguments.dims) {
-    const auto [name, sizes] = parse_sizes(flag);
-    if (sizes.size() != 1) fail("--dim {}: expected NAME=SIZE", flag);
-    pins.dims[name] = sizes[0];
+    const auto pin = parse_sizes(flag);
+    if (!pin || pin->second.size() != 1) fail("--dim: expected NAME=SIZE, but got {}", quote(flag));
+    if (!pins.dims.emplace(pin->first, pin->second[0]).second) fail("--dim: {} is given twice", quote(pin->first));
   }
   for (const std::string& flag : arguments.shapes) {
-    const auto [name, sizes] = parse_sizes(flag);
-    pins.shapes[name] = sizes;
+    const auto pin = parse_sizes(flag);
+    if (!pin) fail("--shape: expected INPUT=SIZE,SIZE,..., but got {}", quote(flag));
+    if (!pins.shapes.insert(*pin).second) fail("--shape: {} is given twice", quote(pin->first));
   }
   return pins;
+}
+
+std::string output_path(const Arguments& arguments, const char* extension) {
+  if (!arguments.output.empty()) return arguments.output;
+  return std::filesystem::path(arguments.model).filename().replace_extension(extension);
+}
+
+std::vector<std::string> fed_among(const Arguments& arguments, std::vector<std::string> names) {
+  std::erase_if(names, [&](const std::string& name) {
+    return std::ranges::none_of(arguments.inputs, [&](const std::string& flag) { return feeds(flag, name); });
+  });
+  return names;
 }
 
 void print_note(const std::string& text) {
@@ -77,7 +106,7 @@ Image compile_model(const Arguments& arguments, std::vector<std::string> fed_def
   return compile({.path = arguments.model}, {parse_pins(arguments), std::move(fed_defaults)}, options);
 }
 
-Image open_model(const Arguments& arguments) {
+Image open_model(const Arguments& arguments, bool makes_up_inputs) {
   std::string start(8, '\0');
   if (std::filesystem::is_regular_file(arguments.model))
     std::ifstream(arguments.model).read(start.data(), std::ssize(start));
@@ -91,13 +120,13 @@ Image open_model(const Arguments& arguments) {
     if (arguments.target != "native" &&
         (wanted.device != image.signature.device || (names_cpu && wanted.name != image.signature.target)))
       fail("{}: it is already compiled, for {}", arguments.model, target_of(image.signature));
+    if (!makes_up_inputs && !(arguments.dims.empty() && arguments.shapes.empty()))
+      fail("{}: it is already compiled, so its dimensions cannot be pinned", arguments.model);
+    at_place(arguments.model, [&] { require_symbolic(parse_pins(arguments), image.signature); });
     return image;
   }
   Image image = compile_model(arguments);
-  std::vector<std::string> fed = image.signature.defaulted_inputs;
-  std::erase_if(fed, [&](const std::string& name) {
-    return std::ranges::none_of(arguments.inputs, [&](const std::string& flag) { return feeds(flag, name); });
-  });
+  const std::vector<std::string> fed = fed_among(arguments, image.signature.defaulted_inputs);
   return fed.empty() ? image : compile_model(arguments, fed);
 }
 

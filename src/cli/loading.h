@@ -10,6 +10,11 @@ namespace treadle::cli {
 
 void print_note(const std::string& text);
 
+/// `--output`, or else the model's name with this extension.
+std::string output_path(const Arguments& arguments, const char* extension);
+/// Those of the names that `--input` gives a file for.
+std::vector<std::string> fed_among(const Arguments& arguments, std::vector<std::string> names);
+
 Pins parse_pins(const Arguments& arguments);
 CompileOptions parse_options(const Arguments& arguments);
 
@@ -17,7 +22,7 @@ CompileOptions parse_options(const Arguments& arguments);
 Image compile_model(const Arguments& arguments, std::vector<std::string> fed_defaults = {});
 
 /// Loads a compiled model, or compiles an ONNX one so that it takes every input that the flags give.
-Image open_model(const Arguments& arguments);
+Image open_model(const Arguments& arguments, bool makes_up_inputs);
 
 /// An entry for each of the model's inputs: empty unless a flag gives it.
 std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature);

@@ -1,5 +1,3 @@
-#include <filesystem>
-
 #include "cli/loading.h"
 #include "cli/progress.h"
 #include "tune/search.h"
@@ -8,11 +6,11 @@ namespace treadle::cli {
 
 void tune_command(const Arguments& arguments) {
   const tune::Stopwatch watch;
-  const double budget = tune::parse_budget(arguments.budget);
-  const std::string path = arguments.output.empty()
-                               ? std::filesystem::path(arguments.model).filename().replace_extension(".jsonl").string()
-                               : arguments.output;
-  const Graph graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), {}});
+  const double budget = arguments.budget.value_or(300);
+  const std::string path = output_path(arguments, ".jsonl");
+  Graph graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), {}});
+  if (const auto fed = fed_among(arguments, graph.defaulted_inputs); !fed.empty())
+    graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), fed});
   Signature names;
   for (const Value& input : graph.inputs) names.inputs.push_back({input.name()});
   tune::Bench bench = at_place(arguments.model, [&] {

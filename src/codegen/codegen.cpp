@@ -107,7 +107,7 @@ void try_in_child(const std::function<void()>& work, const std::string& intrinsi
   int status = 0;
   while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  if (child < 0) fail("cannot start a process to try {} in: {}", intrinsics, system_error());
+  if (child < 0) fail("cannot start a process to try {} in: {}", intrinsics, errno_text());
   std::string said(300, '\0');
   said.resize(std::max<ssize_t>(pread(log.get(), said.data(), said.size(), 0), 0));
   if (status == 0 && said.empty()) return;

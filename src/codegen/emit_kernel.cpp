@@ -15,6 +15,9 @@ namespace {
 
 /// Larger buffers go on the runtime's scratch stack, since the calling thread's own stack may be small.
 constexpr int64_t kLargestStackBuffer = 16 << 10;
+/// So do those that unrolling adds to a full frame, unless they are small enough to end up in registers.
+constexpr int64_t kLargestFrame = 256 << 10;
+constexpr int64_t kLargestCell = 256;
 
 /// Emits one function: a kernel, or the body of a parallel loop.
 class FunctionEmitter {
@@ -316,7 +319,9 @@ class FunctionEmitter {
 
   LlvmValue allocate(const Buffer& buffer) {
     const Expr bytes = buffer->shape[0] * size_of(buffer->dtype);
-    if (const auto size = as_int(bytes); size && *size <= kLargestStackBuffer) {
+    const int64_t room = std::clamp(kLargestFrame - frame_bytes_, kLargestCell, kLargestStackBuffer);
+    if (const auto size = as_int(bytes); size && *size <= room) {
+      frame_bytes_ += *size > kLargestCell ? *size : 0;
       return b_.stack_slot(
           LLVMArrayType2(b_.memory_type(buffer->dtype), std::max<int64_t>(*size, 0) / size_of(buffer->dtype)));
     }
@@ -366,7 +371,7 @@ class FunctionEmitter {
                             return LLVMIsAArgument(pointer) || LLVMIsAAllocaInst(pointer) || LLVMIsACallInst(pointer);
                           });
     FunctionEmitter inner(b_, name, scalars, buffers, disjoint);
-    Stmts body = loop->body[0]->kind == StmtKind::Block ? loop->body[0]->body : loop->body;
+    Stmts body = statements_of(loop->body[0]);
     std::erase_if(body, [&](const Stmt& s) {
       const auto is_outer = [&](const Expr& var) { return inner.names_.contains(var->newest); };
       const bool hoists = s->kind == StmtKind::Alloc && !s->buffer->shape[0]->has_load &&
@@ -415,6 +420,7 @@ class FunctionEmitter {
   LlvmValue context_ = nullptr;
   LlvmValue first_scratch_ = nullptr;  ///< The first scratch block of the innermost scope.
   int parallel_loops_ = 0;
+  int64_t frame_bytes_ = 0;
   std::unordered_map<uint64_t, LlvmValue> names_;
   std::unordered_map<const ExprNode*, LlvmValue> computed_;  ///< Within the current statement.
 };

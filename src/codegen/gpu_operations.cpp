@@ -12,6 +12,8 @@
 namespace treadle {
 namespace {
 
+bool fits_int32(Interval range) { return range.low > INT32_MIN && range.high < INT32_MAX; }
+
 constexpr std::string_view kCudaPrelude = R"(typedef long long i64;
 typedef unsigned long long u64;
 typedef double f64;
@@ -293,8 +295,6 @@ std::string_view c_type(DType dtype) {
   if (dtype == DType::Pointer) bug("a GPU kernel holds a pointer in a variable");
   return is_tiny(dtype) ? "u8" : kNames[static_cast<int>(dtype)];
 }
-
-bool fits_int32(Interval range) { return range.low > INT32_MIN && range.high < INT32_MAX; }
 
 CValue c_constant(const Expr& e) {
   const DType dtype = e->dtype;

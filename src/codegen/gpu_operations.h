@@ -18,8 +18,6 @@ struct CValue {
   bool is_narrow = false;
 };
 
-bool fits_int32(Interval range);
-
 CValue c_constant(const Expr& e);
 
 /// An operation on values that are already computed. `named` gives a value a name, so that it can be used twice.

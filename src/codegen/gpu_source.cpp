@@ -187,7 +187,7 @@ class FunctionWriter {
   // Statements.
 
   void write_all(const Stmt& scope) {
-    for (const Stmt& s : scope->kind == StmtKind::Block ? scope->body : Stmts{scope}) write(s);
+    for (const Stmt& s : statements_of(scope)) write(s);
   }
 
   void write(const Stmt& s) {

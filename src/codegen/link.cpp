@@ -4,7 +4,6 @@
 
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <mutex>
 
 #include "codegen/codegen.h"
@@ -24,7 +23,7 @@ class ScratchFolder {
       path_ = parent + "/treadle-XXXXXX";
       if (!parent.empty() && mkdtemp(path_.data())) return;
     }
-    fail("cannot create a temporary folder to link in ({}); set TMPDIR to a writable folder", system_error());
+    fail("cannot create a temporary folder to link in ({}); set TMPDIR to a writable folder", errno_text());
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
@@ -36,8 +35,7 @@ class ScratchFolder {
   std::string path(const std::string& name) const { return path_ + "/" + name; }
 
   std::string write(const std::string& name, const std::string& bytes) const {
-    std::ofstream file(path(name), std::ios::binary);
-    if (!(file << bytes << std::flush)) fail("{}: cannot write the file: {}", path(name), system_error());
+    write_file(path(name), {bytes}, Durability::Cached);
     return path(name);
   }
 

@@ -83,8 +83,8 @@ LlvmValue emit_compress(const LlvmBuilder& b, const Expr& e, LlvmValue vector, L
 /// `Op::DotBytes` and its kin.
 LlvmValue emit_dot(const LlvmBuilder& b, const Expr& e, const LlvmValues& args);
 
-/// Adds a lowered kernel, and a function for each of its parallel loops, to the builder's module.
 struct Kernel;
+/// Adds a lowered kernel, and a function for each of its parallel loops, to the builder's module.
 void emit_kernel(const LlvmBuilder& b, const Kernel& kernel);
 
 }  // namespace treadle

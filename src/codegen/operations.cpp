@@ -99,10 +99,8 @@ class Operations {
       case Op::Div: return binary(LLVMFDiv, x[0], x[1]);
       case Op::Min:
       case Op::Max: return extremum(op, x[0], x[1]);
-      case Op::Fma:
-        return intrinsic("llvm.fma", x);
-        // The rest have the names of their functions in C.
-      default: return library(std::string(syntax::text_of(op)), x);
+      case Op::Fma: return intrinsic("llvm.fma", x);
+      default: return library(std::string(syntax::text_of(op)), x);  // They have the names of their functions in C.
     }
   }
 

@@ -13,6 +13,7 @@ TreadleModel* treadle_compile(const char* path, const TreadleCompileOptions* opt
     const TreadleLoadOptions load = read_options(load_options);
     CompileOptions compiling{chosen.target ? chosen.target : "native"};
     set_precision(compiling, chosen.precision ? chosen.precision : "float32", chosen.weights ? chosen.weights : "");
+    if (chosen.tuning && *chosen.tuning) use_records(compiling, chosen.tuning);
     Pins pins;
     for (size_t i = 0; i < chosen.dim_count; ++i)
       pins.dims[given(given(chosen.dim_names, "dim_names")[i], "a dimension's name")] =

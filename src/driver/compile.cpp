@@ -11,10 +11,11 @@
 #include "driver/tuned.h"
 #include "ir/printer.h"
 #include "lower/lower.h"
-#include "ops/hooks.h"
 #include "support/error.h"
 #include "support/file.h"
+#include "support/hash.h"
 #include "support/text.h"
+#include "transform/hooks.h"
 
 namespace treadle {
 
@@ -35,6 +36,9 @@ void require_all_scheduled(std::set<std::string> wanted, const std::vector<std::
 }
 
 FusedGraph optimize(Graph graph, const CompileOptions& options) {
+  const Target target = find_target(options.target);
+  if (target.has_gpu() && options.precision != Precision::Float32)
+    fail("a GPU has no kernels for the precision bfloat16");
   report(options, "folding constants");
   const int64_t budget = folding_budget(graph);
   // A schedule sees the ops as they were written.
@@ -43,13 +47,13 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   if (finds_patterns) graph = merge_projections(find_attention(std::move(graph)));
-  if (options.quantizes_weights) graph = find_quantized_products(quantize_weights(std::move(graph)));
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  if (options.quantizes_weights)
+    graph = fold_constants(find_quantized_products(quantize_weights(std::move(graph))), budget, evaluate_jobs);
   report(options, "fusing");
   FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
   if (!options.schedule) {
     // A user's pass is promised the results of each kernel.
-    const Target target = find_target(options.target);
     if (options.passes.empty() && !target.has_gpu()) fused.program = block_layers(std::move(fused.program), target);
     return fused;
   }
@@ -174,8 +178,6 @@ void set_precision(CompileOptions& options, std::string_view precision, std::str
 
 Compiled compile(const Graph& source, const CompileOptions& options) {
   const Target target = resolve_target(options);
-  if (target.has_gpu() && options.precision != Precision::Float32)
-    fail("a GPU has no kernels for the precision bfloat16");
   const Graph graph = with_hooks(source, options.hooks);
   Module module = assemble(graph, optimize(graph, options), target, options);
   Signature signature = signature_of(graph, target, module);

@@ -3,7 +3,7 @@
 #include "driver/library.h"
 #include "runtime/context.h"
 #include "runtime/library.h"
-#include "transform/fold.h"
+#include "transform/passes.h"
 
 namespace treadle {
 

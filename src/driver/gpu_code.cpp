@@ -19,7 +19,7 @@ void add_cuda_code(Signature& signature, std::span<const Launch> launches, const
     code.push_back({GpuCode::kCubin, architecture, std::vector<std::string>(modules)});
   // The driver compiles this for later GPUs.
   code.push_back({GpuCode::kPtx, code[0].architecture, std::vector<std::string>(modules)});
-  run_jobs(modules * target.architectures.size(), "compiling for CUDA", options.progress, [&](size_t job) {
+  for_each_in_parallel(modules * target.architectures.size(), "compiling for CUDA", options.progress, [&](size_t job) {
     const size_t module = job % modules;
     GpuCode& own = code[job / modules];
     const std::span<const Launch> rest = launches.subspan(module * kModuleKernels);

@@ -33,7 +33,8 @@ std::vector<Kernel> KernelSet::finish(const Buffer& inputs, const Buffer& dims, 
   return all;
 }
 
-void run_jobs(size_t count, std::string_view phase, const Progress& progress, const std::function<void(size_t)>& job) {
+void for_each_in_parallel(size_t count, std::string_view phase, const Progress& progress,
+                          const std::function<void(size_t)>& job) {
   std::atomic<size_t> started = 0;
   std::atomic<size_t> done = 0;
   const auto work = [&](const Progress& report) {
@@ -57,7 +58,7 @@ void run_jobs(size_t count, std::string_view phase, const Progress& progress, co
 
 std::string build_library(const std::vector<Kernel>& kernels, const Target& target, const Progress& progress) {
   std::vector<std::string> objects(kernels.size());
-  run_jobs(kernels.size(), "compiling kernels", progress, [&](size_t turn) {
+  for_each_in_parallel(kernels.size(), "compiling kernels", progress, [&](size_t turn) {
     // The entry point, which is last, is often the largest.
     const size_t i = kernels.size() - 1 - turn;
     objects[i] = generate_code(lower(kernels[i], target), target);

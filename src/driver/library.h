@@ -24,7 +24,8 @@ class KernelSet {
 };
 
 /// Runs `job` for each number below `count`, on all the cores.
-void run_jobs(size_t count, std::string_view phase, const Progress& progress, const std::function<void(size_t)>& job);
+void for_each_in_parallel(size_t count, std::string_view phase, const Progress& progress,
+                          const std::function<void(size_t)>& job);
 
 /// Lowers and compiles the kernels in parallel, and links them into the bytes of a shared object.
 std::string build_library(const std::vector<Kernel>& kernels, const Target& target, const Progress& progress = {});

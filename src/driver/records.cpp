@@ -124,7 +124,7 @@ Records read_records(const std::string& path, const Note& note) {
 
 void append_records(const std::string& path, const Records& records) {
   const Descriptor file(open(path.c_str(), O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0666));
-  if (file.get() < 0) fail("{}: cannot write: {}", path, system_error());
+  if (file.get() < 0) fail("{}: cannot write: {}", path, errno_text());
   if (records.empty()) return;
   char last = '\n';
   const off_t size = lseek(file.get(), 0, SEEK_END);
@@ -132,7 +132,7 @@ void append_records(const std::string& path, const Records& records) {
   // One write, so that tuners which share a file do not mix their lines.
   if (!write_all(file.get(), (is_torn ? "\n" : "") + to_lines(records)) ||
       (fdatasync(file.get()) != 0 && errno != EINVAL))
-    fail("{}: cannot write: {}", path, system_error());
+    fail("{}: cannot write: {}", path, errno_text());
 }
 
 const std::string& this_cpu() {

@@ -5,6 +5,7 @@
 #include "ir/printer.h"
 #include "ir/visit.h"
 #include "support/error.h"
+#include "support/hash.h"
 #include "support/text.h"
 
 namespace treadle {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "kernels/kernels.h"
-#include "transform/fold.h"
+#include "transform/passes.h"
 
 namespace treadle {
 

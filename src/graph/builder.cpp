@@ -1,7 +1,6 @@
 #include "graph/builder.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "graph/tracking.h"
 #include "ir/printer.h"
@@ -179,7 +178,7 @@ Value GraphBuilder::named(const Value& value, const std::string& name) {
 
 Expr GraphBuilder::bind(const std::string& name, const Expr& value, Sort sort) {
   for (const Bind& known : bindings_) {
-    if (same(known.value, value) && known.symbol->sort == sort) return known.symbol;
+    if (!value->has_call && same(known.value, value) && known.symbol->sort == sort) return known.symbol;
   }
   const Bind binding = bindings_.emplace_back(Bind{variable(name, value->dtype, sort), value});
   graph_.nodes.push_back({"bind", values_read_by(invoke("", {value}), {}), {}, binding, origin, attributes});

@@ -13,8 +13,6 @@
 
 namespace treadle {
 
-enum class MemorySpace : uint8_t { Host, Device };
-
 /// A value is identified by its buffer, which holds its name, dtype and logical shape. Its physical layout is chosen
 /// when the graph is fused.
 struct Value {
@@ -25,7 +23,6 @@ struct Value {
   /// If not empty, this input holds the stored elements of a sparse tensor of this shape. Its indices and its row
   /// pointers are the next two inputs.
   Exprs sparse_shape;
-  MemorySpace space = MemorySpace::Host;
 
   explicit operator bool() const { return buffer != nullptr; }
   const std::string& name() const { return buffer->name; }
@@ -128,7 +125,7 @@ struct Graph {
 
 /// The stage that fills `output` by a Compute.
 Stage stage_of(const Compute& compute, const Buffer& output);
-/// Everything in a Compute, its extents included, for analyses to look through.
+/// Everything in a Compute, the extents of its reduction included, for analyses to look through.
 Stmt code_of(const Compute& compute);
 Exprs loads_in(const Compute& compute);
 Compute rewrite_exprs(Compute compute, const ExprRewriter& rewriter);

@@ -22,7 +22,7 @@ Expr resolve_load(const Expr& e, const Values& inputs, const Facts& facts) {
 }
 
 std::optional<int64_t> small_count(const std::vector<Loop>& loops) {
-  const auto count = as_ints(extents_of(loops)) ? as_int(product(extents_of(loops))) : std::nullopt;
+  const auto count = as_ints(extents_of(loops)) ? as_int(count_of(loops)) : std::nullopt;
   return count <= kMostElements ? count : std::nullopt;
 }
 
@@ -44,11 +44,10 @@ std::optional<Exprs> track(const Compute& compute, const Values& inputs, const F
 
   Exprs elements;
   for (int64_t position = 0; position < *count; ++position) {
-    const Expr term =
-        Substitution(vars_of(compute.axes), delinearize(position, extents_of(compute.axes)))(compute.value);
+    const Expr term = at_position(compute.axes, position)(compute.value);
     Expr element = identity_of(compute.reducer, term->dtype);
     for (int64_t step = 0; step < *steps && !element->has_load; ++step) {
-      const Substitution at(vars_of(compute.reduction), delinearize(step, extents_of(compute.reduction)));
+      const Substitution at = at_position(compute.reduction, step);
       const Expr value = rewrite(at(term), [&](const Expr& e) { return resolve_load(e, inputs, facts); });
       element = facts.simplify(compute.reduction.empty() ? value : apply(compute.reducer, {element, value}));
     }

@@ -10,7 +10,7 @@ namespace treadle {
 /// The element at a row-major position, if it is a constant or tracked; else null.
 Expr known_element(const Value& value, int64_t position);
 
-/// Every element of a small Compute over `inputs`, null where one depends on data. Empty if it is not small.
+/// Every element of a small Compute over `inputs`, null where one depends on data. Nothing if it is not small.
 std::optional<Exprs> track(const Compute& compute, const Values& inputs, const Facts& facts);
 
 }  // namespace treadle

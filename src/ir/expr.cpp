@@ -235,6 +235,8 @@ Expr broadcast(const Expr& e, int lanes) {
   return make_expr({.op = Op::Broadcast, .dtype = e->dtype, .lanes = lanes, .args = {e}});
 }
 
+Expr two_to_the(const Expr& exponent) { return bitcast(DType::F32, (exponent + 127) << 23); }
+
 Expr shuffle(const Expr& a, const Expr& b, int lanes, const std::function<int(int)>& pick) {
   Exprs args = {a, b};
   for (int lane = 0; lane < lanes; ++lane) args.emplace_back(pick(lane));

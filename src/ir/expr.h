@@ -139,7 +139,7 @@ struct Service {
   static constexpr const char* kCheckpoint = "checkpoint";  // (kernel, flops, bytes)
   static constexpr const char* kPrefetch = "prefetch";      // (pointer): fetches toward L2, and never faults
   static constexpr const char* kGrow = "grow";              // (number, bytes) -> pointer: a segment that keeps its data
-  static constexpr const char* kRandom = "random";          // (any number) -> uint64: new bits in each call
+  static constexpr const char* kRandom = "random";          // () -> uint64: new bits in each call
   static constexpr const char* kStream = "stream";          // (pointer, vector): an aligned store past the caches
   // For a host that drives a GPU. Its segments and outputs are then in the GPU's memory.
   static constexpr const char* kLaunch = "launch";                 // (kernel, blocks, pointer to a word per argument)
@@ -178,6 +178,8 @@ Expr apply(Op op, Exprs args);
 Expr cast(DType dtype, const Expr& e);
 /// Of a vector, to elements of another size, it changes the number of lanes.
 Expr bitcast(DType dtype, const Expr& e);
+/// A float32, from an int32 in the range of its normal exponents.
+Expr two_to_the(const Expr& exponent);
 Expr load(const Buffer& buffer, Exprs indices);
 Expr address(const Buffer& buffer, Exprs indices);
 Expr call(const char* service, DType dtype, Exprs args);

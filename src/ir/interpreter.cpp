@@ -6,6 +6,7 @@
 #include "ir/evaluate.h"
 #include "ir/printer.h"
 #include "support/error.h"
+#include "support/hash.h"
 #include "support/text.h"
 
 namespace treadle {

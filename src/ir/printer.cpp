@@ -35,9 +35,8 @@ std::string word(std::string_view text) { return text.empty() ? "" : " " + std::
 std::string Printer::name(uint64_t serial, const std::string& wanted) {
   auto [entry, is_new] = names_.try_emplace(serial);
   if (is_new) {
-    std::string unique = anonymous_ ? "v" + std::to_string(names_.size()) : wanted;
-    for (int suffix = 2; !taken_.insert(unique).second; ++suffix) unique = fmt::format("{}_{}", wanted, suffix);
-    entry->second = spell(unique);
+    entry->second = spell(unique_name(anonymous_ ? "v" + std::to_string(names_.size()) : wanted,
+                                      [&](const std::string& name) { return taken_.insert(name).second; }));
   }
   return entry->second;
 }
@@ -126,7 +125,7 @@ std::string Printer::print_line(const Stmt& s, int indent) {
 
 std::string Printer::print(const Stmt& s, int indent) {
   std::string text;
-  for (const Stmt& line : s->kind == StmtKind::Block ? s->body : Stmts{s}) {
+  for (const Stmt& line : statements_of(s)) {
     text += std::string(indent, ' ') + print_line(line, indent) + "\n";
   }
   return text;

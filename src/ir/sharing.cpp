@@ -12,18 +12,22 @@ namespace {
 constexpr uint32_t kLarge = 20'000;
 constexpr uint32_t kTooLarge = 1'000'000;
 
+bool is_larger(const Stmt& s, uint32_t size) {
+  return std::ranges::any_of(s->args, [&](const Expr& arg) { return arg->size > size; });
+}
+
 class Namer {
  public:
   Stmts run(const Stmt& s) {
-    count_uses(s->args[0]);
-    find_certain(s->args[0]);
     Exprs args = s->args;
-    args[0] = rebuild(args[0]);
-    stmts_.push_back(with_parts(s, std::move(args), {}));
-    for (const Stmt& stmt : stmts_) {
-      if (stmt->args[0]->size > kTooLarge)
-        fail("an expression has over {} operations; split it into several tensors", kTooLarge);
+    for (const Expr& arg : args) {
+      count_uses(arg);
+      find_certain(arg);
     }
+    for (Expr& arg : args) arg = rebuild(arg);
+    stmts_.push_back(with_parts(s, std::move(args), s->body));
+    if (std::ranges::any_of(stmts_, [](const Stmt& stmt) { return is_larger(stmt, kTooLarge); }))
+      fail("an expression has over {} operations; split it into several tensors", kTooLarge);
     return stmts_;
   }
 
@@ -57,23 +61,22 @@ class Namer {
   Stmts stmts_;
 };
 
-bool is_large(const Stmt& s) { return (is_update(s) || s->kind == StmtKind::Let) && s->args[0]->size > kLarge; }
-
 }  // namespace
 
 Stmt name_shared_parts(const Stmt& s) {
   // A Let is spliced into its block, so that its name stays in scope.
   Stmts stmts;
-  for (const Stmt& child : s->kind == StmtKind::Block ? s->body : Stmts{s}) {
-    if (is_large(child)) {
-      std::ranges::copy(Namer().run(child), std::back_inserter(stmts));
-    } else if (child->kind == StmtKind::Block) {
+  for (const Stmt& child : statements_of(s)) {
+    if (child->kind == StmtKind::Block) {
       stmts.push_back(name_shared_parts(child));
-    } else {
-      Stmts body = child->body;
-      for (Stmt& inner : body) inner = name_shared_parts(inner);
-      stmts.push_back(with_parts(child, child->args, std::move(body)));
+      continue;
     }
+    Stmts body = child->body;
+    for (Stmt& inner : body) inner = name_shared_parts(inner);
+    const Stmt rebuilt = with_parts(child, child->args, std::move(body));
+    // The condition of a While is evaluated again and again, so no part of it can be named before.
+    const bool is_named = rebuilt->kind != StmtKind::While && is_larger(rebuilt, kLarge);
+    std::ranges::copy(is_named ? Namer().run(rebuilt) : Stmts{rebuilt}, std::back_inserter(stmts));
   }
   return block(stmts);
 }

@@ -35,7 +35,7 @@ Stmt nest(std::span<const Loop> loops, Stmt body) {
   return body;
 }
 
-std::vector<Loop> peel_off(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted) {
+std::vector<Loop> unnest(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted) {
   std::vector<Loop> loops;
   for (; body->kind == StmtKind::For && is_wanted(body); body = Stmt(body->body[0])) loops.push_back(loop_of(body));
   return loops;

@@ -51,6 +51,8 @@ struct StagedKernel {
 
 Exprs vars_of(std::span<const Loop> loops);
 Exprs extents_of(std::span<const Loop> loops);
+/// How many iterations the loops have together.
+inline Expr count_of(std::span<const Loop> loops) { return product(extents_of(loops)); }
 std::vector<Loop> loops_marked(const Stage& stage, LoopMark mark);
 
 /// A loop with a fresh variable for each extent, named `prefix` and a number.
@@ -59,7 +61,7 @@ std::vector<Loop> make_loops(const std::string& prefix, const Exprs& extents, Lo
 Stmt nest(std::span<const Loop> loops, Stmt body);
 
 /// Takes the loops that hold nothing but the next one off `body`, as long as they pass `is_wanted`.
-std::vector<Loop> peel_off(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted);
+std::vector<Loop> unnest(Stmt& body, const std::function<bool(const Stmt&)>& is_wanted);
 
 /// An unscheduled stage as plain loops.
 Stmt nest(const Stage& stage);

@@ -114,6 +114,7 @@ inline Kernel with_body(Kernel kernel, Stmt body) {
 
 inline Loop loop_of(const Stmt& s) { return {s->var, s->args[0], s->mark, s->loop_kind}; }
 inline Exprs indices_of(const Stmt& store) { return {store->args.begin() + 1, store->args.end()}; }
+inline Stmts statements_of(const Stmt& scope) { return scope->kind == StmtKind::Block ? scope->body : Stmts{scope}; }
 inline bool is_update(const Stmt& s) { return s->kind == StmtKind::Store || s->kind == StmtKind::Atomic; }
 inline bool is_empty(const Stmt& s) { return !s || (s->kind == StmtKind::Block && s->body.empty()); }
 inline bool is_declaration(const Stmt& s) { return s->kind >= StmtKind::Let && s->kind <= StmtKind::View; }

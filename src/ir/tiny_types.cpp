@@ -24,7 +24,6 @@ Format format_of(DType dtype) {
 }
 
 Expr word(int value) { return number(DType::I32, value); }
-Expr power_of_two(const Expr& exponent) { return bitcast(DType::F32, (exponent + 127) << 23); }
 
 Expr encode_integer(DType dtype, const Expr& e) {
   const int count = 1 << bits_of(dtype);
@@ -48,7 +47,7 @@ Expr encode(DType dtype, const Expr& x, bool saturates) {
   const Expr bounded = select(size < 0x1p20, size, 0x1p20);
   const Expr exponent = max((bitcast(DType::I32, bounded) >> 23) - 127, 1 - f.bias);
   // A fraction that rounds up to the next power of two carries into the exponent by itself.
-  const Expr steps = cast(DType::I32, apply(Op::Round, {bounded * power_of_two(word(f.mantissa) - exponent)}));
+  const Expr steps = cast(DType::I32, apply(Op::Round, {bounded * two_to_the(word(f.mantissa) - exponent)}));
   const Expr exact = ((exponent + (f.bias - 1)) << f.mantissa) + steps;
   const Expr code = min(exact, saturates || f.nan == 0 ? f.largest : f.largest + 1);
   const Expr sign = (bitcast(DType::I32, x) >> 31) & (1 << (bits_of(dtype) - 1));
@@ -67,7 +66,7 @@ Expr from_tiny(const Expr& e) {
   const Format f = format_of(e->dtype);
   const Expr size = code & ((1 << (bits - 1)) - 1);
   const Expr exponent = max(size >> f.mantissa, 1);
-  Expr value = cast(DType::F32, size - ((exponent - 1) << f.mantissa)) * power_of_two(exponent - (f.bias + f.mantissa));
+  Expr value = cast(DType::F32, size - ((exponent - 1) << f.mantissa)) * two_to_the(exponent - (f.bias + f.mantissa));
   if (f.nan != 0) value = select(f.nan == 0x80 ? eq(code, 0x80) : size > f.largest, kNan, value);
   if (f.has_infinity) value = select(eq(size, f.largest + 1), kInfinity, value);
   return select(eq(size, code), value, -value);

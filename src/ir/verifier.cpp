@@ -81,7 +81,7 @@ class Verifier {
   void scope(const Stmt& body, const Expr& var = {}) {
     const size_t mark = declared_.size();
     if (var) declare(var->newest, var->text);
-    for (const Stmt& s : body->kind == StmtKind::Block ? body->body : Stmts{body}) check(s);
+    for (const Stmt& s : statements_of(body)) check(s);
     for (; declared_.size() > mark; declared_.pop_back()) visible_.erase(declared_.back());
   }
 
@@ -109,6 +109,7 @@ class Verifier {
       case StmtKind::If:
       case StmtKind::While:
         require_type(s->args[0], DType::Bool, "a condition");
+        if (s->args[0]->lanes != 1) fail("a condition cannot be a vector");
         for (const Stmt& branch : s->body) scope(branch);
         break;
       case StmtKind::Let:
@@ -146,11 +147,12 @@ void verify_operands(Op op, const Exprs& args) {
   if (selects) require_type(args[0], DType::Bool, "a condition");
   const std::string_view name = syntax::text_of(op);
   const DType dtype = args.back()->dtype;
-  for (size_t i = selects ? 1 : 0; i < args.size(); ++i) {
+  for (size_t i = 0; i < args.size(); ++i) {
     if (args[i]->lanes != args.back()->lanes && std::min(args[i]->lanes, args.back()->lanes) > 1) {
       fail("the operands of {} have {} and {} lanes", quote(name), args[i]->lanes, args.back()->lanes);
     }
-    if (args[i]->dtype != dtype) fail("the operands of {} are {} and {}", quote(name), str(args[i]->dtype), str(dtype));
+    if (args[i]->dtype != dtype && (i > 0 || !selects))
+      fail("the operands of {} are {} and {}", quote(name), str(args[i]->dtype), str(dtype));
   }
   if (!is_defined_on(op, dtype)) fail("{} is not defined on {}", quote(name), str(dtype));
 }

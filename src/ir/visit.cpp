@@ -244,6 +244,20 @@ bool uses(const Stmt& s, const Expr& var) {
   return found;
 }
 
+Substitution at_position(std::span<const Loop> loops, const Expr& position) {
+  return {vars_of(loops), delinearize(position, extents_of(loops))};
+}
+
+bool is_box(std::span<const Loop> loops) {
+  return std::ranges::none_of(loops, [&](const Loop& loop) { return uses_any(loop.extent, vars_of(loops)); });
+}
+
+bool calls(const Stmt& s, std::string_view service) {
+  bool found = false;
+  visit_exprs(s, [&](const Expr& e) { found |= e->op == Op::Call && !e->callee && e->text == service; });
+  return found;
+}
+
 bool has_effects(const Stmt& s) {
   bool found = false;
   visit_exprs(s, [&](const Expr& e) { found |= e->callee != nullptr; });

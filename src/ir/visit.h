@@ -48,6 +48,12 @@ class Substitution {
   std::unordered_map<uint64_t, Expr> values_;
 };
 
+/// The values of the loops' variables in their iteration with this number.
+Substitution at_position(std::span<const Loop> loops, const Expr& position);
+
+/// Whether the extents are fixed before the first of the loops starts.
+bool is_box(std::span<const Loop> loops);
+
 /// The routine over new variables, which nothing else uses and which are newer than every symbol.
 Routine with_new_axes(Routine routine);
 
@@ -73,6 +79,9 @@ bool uses(const Stmt& s, const Expr& var);
 
 /// Whether the code calls a user's function.
 bool has_effects(const Stmt& s);
+
+/// Whether the code calls this `Service`.
+bool calls(const Stmt& s, std::string_view service);
 
 /// Whether the code has a loop, of a kind that passes the test if one is given.
 bool has_loop(const Stmt& s, bool (*is_wanted)(LoopKind) = [](LoopKind) { return true; });

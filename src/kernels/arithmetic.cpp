@@ -11,7 +11,7 @@
 namespace treadle {
 namespace {
 
-Expr depth_of(const Contraction& c) { return Facts().simplify(product(extents_of(c.depth))); }
+Expr depth_of(const Contraction& c) { return Facts().simplify(count_of(c.depth)); }
 
 Expr padded_bytes(const Contraction& c, DType dtype) {
   return max(ceil_div(depth_of(c) * size_of(dtype), kCacheLine), 1) * kCacheLine;
@@ -51,7 +51,6 @@ Arithmetic arithmetic_of(const Contraction& c, Method method, const Tiling& tili
   switch (method) {
     case Method::Plain: return plain_arithmetic(c, c.b);
     case Method::RoundedWeights: return plain_arithmetic(c, cast(DType::F32, cast(DType::BF16, c.b)));
-
     case Method::BFloat16: return bfloat16_arithmetic(c, tiling);
     default: return byte_arithmetic(c, method, tiling, constant_of);
   }
@@ -67,7 +66,7 @@ Expr narrow_source(const Expr& b) {
 }
 
 Expr at_depth(const Contraction& c, const Expr& e, const Expr& position) {
-  const Substitution at(vars_of(c.depth), delinearize(position, extents_of(c.depth)));
+  const Substitution at = at_position(c.depth, position);
   return if_else(position < depth_of(c), at(e), number(e->dtype, 0));
 }
 

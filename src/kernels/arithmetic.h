@@ -53,7 +53,7 @@ Implementation generate_contraction(const StagedKernel& group, const Contraction
 
 // arithmetic.cpp
 Arithmetic arithmetic_of(const Contraction& c, Method method, const Tiling& tiling, const ConstantOf& constant_of);
-/// The narrowest value that `b` is only a conversion of.
+/// The narrowest value that `b` is only a conversion of, less a constant.
 Expr narrow_source(const Expr& b);
 /// `e` at a position of the whole depth; zero past its end.
 Expr at_depth(const Contraction& c, const Expr& e, const Expr& position);

@@ -48,16 +48,16 @@ class AttentionWriter {
         value_panels_(ceil_div(a_.width.extent, mixing_.columns())) {}
 
   void run() {
-    const Expr heads = product(extents_of(a_.heads));
+    const Expr heads = count_of(a_.heads);
     const Expr threads = thread_count(b_);
-    const Expr is_uneven = ne(heads % threads, 0) & (heads < threads * 6);
     const Expr work = a_.query.extent * a_.key.extent * a_.depth.extent;
     // The scores of a block take up to a quarter of L2.
     const Expr largest =
         b_.let("largest",
                block_rows_ > 0 ? block_rows_ : clamp(target_.l2_bytes / 16 / max(a_.key.extent, 1) / 24, 1, 2) * 24);
-    const Expr blocks = b_.let("blocks", count_blocks(a_.query.extent, largest, select(is_uneven, threads, 1)));
-    b_.parallel("head", heads, outer_grain(heads, work, is_uneven), [&](const Expr& head) {
+    const Expr blocks =
+        b_.let("blocks", count_blocks(a_.query.extent, largest, select(is_uneven(heads, threads), threads, 1)));
+    b_.parallel("head", heads, outer_grain(heads, work, is_uneven(heads, threads)), [&](const Expr& head) {
       keys_ = b_.alloc("keys", DType::F32, {key_panels_, a_.depth.extent, scoring_.columns()});
       values_ = b_.alloc("values", DType::F32, {value_panels_, a_.key.extent, mixing_.columns()});
       enter(b_, a_.heads, head);
@@ -86,7 +86,7 @@ class AttentionWriter {
       return Substitution(a_.key.var, b_.let("key", min(first + j, a_.key.extent - 1)))(a_.k);
     };
     const Loop loops[] = {a_.key, a_.depth};
-    const Exprs offsets = offsets_in(invoke("", {a_.k}), loops);
+    const Exprs offsets = offsets_in(a_.k, loops);
     const bool lies_along_depth = !offsets.empty() && estimate_stride(offsets[0], a_.depth) == 1;
     b_.when((a_.depth.extent >= lanes_) & lies_along_depth,
             [&] {
@@ -127,7 +127,7 @@ class AttentionWriter {
       });
     });
     b_.loop("panel", key_panels_, LoopKind::Plain, [&](const Expr& panel) {
-      for_each_tile(b_, count_, scoring_.rows, [&](const Expr&, const Expr& first, const Expr&, int height) {
+      for_each_tile(b_, count_, scoring_.rows, [&](const Expr&, const Expr& first, int height) {
         const SumTile sums(b_, DType::F32, {height, scoring_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, a_.depth.extent}, address(queries_, {first, 0}));
         b_.loop("d", a_.depth.extent, LoopMark::Serial, [&](const Expr& d) {
@@ -171,7 +171,7 @@ class AttentionWriter {
     const int64_t columns = mixing_.columns();
     b_.loop("panel", value_panels_, LoopKind::Plain, [&](const Expr& panel) {
       const Buffer tile = b_.alloc("tile", DType::F32, {kMostRows, columns});
-      for_each_tile(b_, count_, mixing_.rows, [&](const Expr&, const Expr& first, const Expr&, int height) {
+      for_each_tile(b_, count_, mixing_.rows, [&](const Expr&, const Expr& first, int height) {
         const SumTile sums(b_, DType::F32, {height, mixing_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, scores_->shape[1]}, address(scores_, {first, 0}));
         b_.loop("key", a_.key.extent, LoopMark::Serial, [&](const Expr& j) {
@@ -179,8 +179,7 @@ class AttentionWriter {
         });
         sums.store([&](int i, int j) { return run_at(tile, {first + i, j}, lanes_); });
       });
-      const Expr width =
-          is_int(a_.width.extent % columns, 0) ? columns : min(a_.width.extent - panel * columns, columns);
+      const Expr width = piece_of(a_.width.extent, panel * columns, columns);
       b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) {
         b_.loop("e", width, LoopKind::Vectorized, [&](const Expr& e) {
           const Substitution at({a_.query.var, a_.width.var}, {first_ + row, panel * columns + e});

@@ -63,7 +63,7 @@ std::optional<Bands> plan_bands(const StagedKernel& producer, const Buffer& imag
       is_contraction_term(second->term(), second->outer.back()))
     return std::nullopt;
   const Exprs written = only_access(writes_of(first->epilogue), image);
-  const Exprs read = only_access(reads_of(consumer.stages[0].body), image);
+  const Exprs read = only_access(reads_of(code_of(consumer.stages[0])), image);
   if (written.empty() || read.empty() || std::ranges::count(reads_of(second->epilogue), image, &Access::buffer) > 0)
     return std::nullopt;
   const auto row = find_row_loop(*first, written);
@@ -88,7 +88,7 @@ std::optional<Bands> plan_bands(const StagedKernel& producer, const Buffer& imag
   if (count == 0) return std::nullopt;
   // Measured: an element that stays in L2 saves about half a cycle.
   const int64_t repeated = rows_for(count) - (count * *stride);
-  if (repeated * estimate(product(extents_of(first->depth))) > count * *stride * target.lanes()) return std::nullopt;
+  if (repeated * estimate(count_of(first->depth)) > count * *stride * target.lanes()) return std::nullopt;
 
   const int64_t per_image = *as_int(rows.extent) / count;
   const Loop band{variable("band"), image->shape[0] * per_image, LoopMark::Independent, LoopKind::Parallel};

@@ -79,12 +79,12 @@ Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) 
   constexpr int64_t kRun = 64;
   Builder b;
   const Expr runs = ceil_div(c.column.extent, kRun);
-  b.parallel("run", table->shape[0] * runs, grain_for(product(extents_of(c.depth)) * kRun), [&](const Expr& run) {
+  b.parallel("run", table->shape[0] * runs, grain_for(count_of(c.depth) * kRun), [&](const Expr& run) {
     const Buffer sums = b.alloc("sums", DType::I32, {kRun});
     enter(b, c.batch, run / runs);
     const Expr first = b.let("first", run % runs * kRun);
-    const Loop lane{variable("lane"), is_int(c.column.extent % kRun, 0) ? kRun : min(c.column.extent - first, kRun),
-                    LoopMark::Independent, LoopKind::Vectorized};
+    const Loop lane{variable("lane"), piece_of(c.column.extent, first, kRun), LoopMark::Independent,
+                    LoopKind::Vectorized};
     const Expr sum = load(sums, {lane.var});
     const auto for_columns = [&](const Expr& place, const Expr& value) {
       return Substitution(c.column.var, first + lane.var)(for_loop(lane, store(place->buffer, place->args, value)));
@@ -154,7 +154,7 @@ Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& ti
   if (!is_int(input.zero, 0)) {
     const Expr one = number(DType::I32, 1);
     const bool is_fixed = input.zero->op == Op::Const;
-    m.of_columns = make_buffer("column_sums", DType::I32, {product(extents_of(c.batch)), c.column.extent});
+    m.of_columns = make_buffer("column_sums", DType::I32, {count_of(c.batch), c.column.extent});
     m.fill_columns = sum_columns(c, m.of_columns, is_fixed ? input.zero : one);
     excess = excess + load(m.of_columns, {batch_number(c), c.column.var}) * (is_fixed ? one : input.zero);
   }

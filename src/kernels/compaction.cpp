@@ -9,18 +9,16 @@
 namespace treadle {
 namespace {
 
-constexpr int64_t kChunkSize = kMaskWord * kMaskChunk;
-
 Expr popcount(const Expr& bits) { return cast(DType::I64, apply(Op::PopCount, {bits})); }
 
 /// The elements of a routine, by their row-major positions.
 struct Positions {
   std::vector<Loop> axes;
-  Expr size = product(extents_of(axes));
-  Expr chunks = ceil_div(size, kChunkSize);
+  Expr size = count_of(axes);
+  Expr chunks = ceil_div(size, kMaskChunkBits);
 
   Expr words_in(const Expr& chunk) const { return min(ceil_div(size, kMaskWord) - chunk * kMaskChunk, kMaskChunk); }
-  Substitution at(const Expr& position) const { return {vars_of(axes), delinearize(position, extents_of(axes))}; }
+  Substitution at(const Expr& position) const { return at_position(axes, position); }
 
   /// Runs `along_row` if the word that starts at `first` lies within one row, and `is_safe`. It gets a function that
   /// gives some lanes of an operand.
@@ -58,7 +56,7 @@ class Compactor {
       chunk_ = chunk;
       first_ = b_.index("first", load(counts, {chunk}));
       kept_ = b_.index("kept", load(counts, {chunk + 1}) - first_);
-      const Expr has_few = b_.let("has_few", kept_ * 20 < kChunkSize);
+      const Expr has_few = b_.let("has_few", kept_ * 20 < kMaskChunkBits);
       // An operand that can fail must not be evaluated where the mask is false.
       const Expr goes_by_list = (may_fail || !reads) | has_few | (all_.axes.back().extent < kMaskWord);
       b_.when(kept_ > 0, [&] {
@@ -77,7 +75,7 @@ class Compactor {
   Buffer list_positions(const Expr& has_few) {
     constexpr int kLanes = 8;
     constexpr int kAtOnce = 3;  // Writing a few too many costs less than a mispredicted branch for each.
-    Buffer list = b_.alloc("list", DType::U16, {kChunkSize + kLanes});
+    Buffer list = b_.alloc("list", DType::U16, {kMaskChunkBits + kLanes});
     const auto narrow = [](const Expr& e) { return cast(DType::U16, e); };
     const auto for_each_word = [&](const std::function<void(const Expr&, Expr, const Expr&)>& body) {
       const Expr count = b_.cell("count", 0);
@@ -114,13 +112,13 @@ class Compactor {
   /// The coordinates at `offset`, an int32, from the chunk's start. Vectors cannot divide integers, but these are small
   /// enough for float32.
   Substitution coordinates_at(Expr offset) {
-    const Exprs start = delinearize(chunk_ * kChunkSize, extents_of(all_.axes));
+    const Exprs start = delinearize(chunk_ * kMaskChunkBits, extents_of(all_.axes));
     Substitution at;
     for (size_t axis = all_.axes.size(); axis-- > 0;) {
       const Expr& extent = all_.axes[axis].extent;
       const Expr first = b_.let("start", start[axis]);
-      const Expr period = b_.let("period", cast(DType::I32, min(extent, kChunkSize)));
-      const Expr shifted = offset + b_.let("shift", period - cast(DType::I32, min(extent - first, kChunkSize)));
+      const Expr period = b_.let("period", cast(DType::I32, min(extent, kMaskChunkBits)));
+      const Expr shifted = offset + b_.let("shift", period - cast(DType::I32, min(extent - first, kMaskChunkBits)));
       const Expr turns =
           cast(DType::I32, (cast(DType::F32, shifted) + 0.5) * b_.let("inverse", 1.0 / cast(DType::F32, period)));
       const Expr in_first_row = first + cast(DType::I64, offset);
@@ -168,9 +166,9 @@ class Compactor {
   Sink open_sink(size_t i) {
     const DType dtype = r_.operands[i]->dtype;
     const Expr start = address(r_.results[i]->buffer, result(i, 0)->args);
-    const Buffer staged = b_.alloc("staged", dtype, {select(streams_, kChunkSize + kMaskWord, 0)});
+    const Buffer staged = b_.alloc("staged", dtype, {select(streams_, kMaskChunkBits + kMaskWord, 0)});
     const Expr head = b_.index("head", distance_to_alignment(start, kCacheLine) / size_of(dtype));
-    return {b_.view("sink", dtype, {kChunkSize + kMaskWord}, select(streams_, address(staged, {0}), start)), head,
+    return {b_.view("sink", dtype, {kMaskChunkBits + kMaskWord}, select(streams_, address(staged, {0}), start)), head,
             b_.cell("flushed", head)};
   }
 
@@ -211,7 +209,7 @@ class Compactor {
     const Expr words = b_.let("words", all_.words_in(chunk_));
     b_.loop("word", words, LoopMark::Serial, [&](const Expr& word) {
       const Expr bits = b_.let("bits", word_at(word));
-      const Expr first = b_.let("position", chunk_ * kChunkSize + word * kMaskWord);
+      const Expr first = b_.let("position", chunk_ * kMaskChunkBits + word * kMaskWord);
       const Expr end = b_.let("end", next + popcount(bits));
       // A few lines at a time, so that the memory works while the next word is compressed.
       b_.when(streams_, [&] {
@@ -262,7 +260,7 @@ void generate_pack_mask(Builder& b, const Routine& routine, const Target& target
   b.parallel("chunk", all.chunks, 4, [&](const Expr& chunk) {
     const Expr total = b.cell("total", 0);
     b.loop("word", all.words_in(chunk), LoopMark::Serial, [&](const Expr& word) {
-      const Expr first = b.let("position", chunk * kChunkSize + word * kMaskWord);
+      const Expr first = b.let("position", chunk * kMaskChunkBits + word * kMaskWord);
       const Expr bits = b.cell("bits", number(DType::U64, 0));
       const auto add = [&](const Expr& some, const Expr& shift) {
         b.set(bits, bits | (some << cast(DType::U64, shift)));

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "kernels/kernels.h"
+#include "kernels/anchored.h"
 
 namespace treadle {
 
@@ -40,28 +40,8 @@ struct Tiling {
   int64_t tile_columns() const { return tile_vectors * lanes; }
 };
 
-/// The product in a stage of the form `sum = sum + x * y`, or null.
-Expr summed_product(const Stage& stage);
-
 /// Whether `term` is a product in which one factor is the same for a whole run of `column`.
 bool is_contraction_term(const Expr& term, const Loop& column);
-
-/// A group of a stage that reduces into a temporary, and an elementwise stage that reads each result in its place.
-struct Anchored {
-  std::vector<Loop> outer;
-  std::vector<Loop> depth;
-  Expr start;
-  Expr update;  ///< An Add, Mul, Min or Max of the result so far and a term.
-  Buffer sums;
-  Stmt epilogue;  ///< In terms of `outer`.
-
-  const Expr& term() const { return update[1]; }
-};
-std::optional<Anchored> match_anchored(const StagedKernel& group);
-/// One that sums products, from zero.
-std::optional<Anchored> match_sum_of_products(const StagedKernel& group);
-/// An epilogue that has `sum` in place of its element of `sums`.
-Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum);
 
 std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of);
 

@@ -10,7 +10,7 @@ namespace treadle {
 namespace {
 
 /// An unknown number of rows is taken to be large, and a multiple of every tile.
-int64_t likely_rows(const Contraction& c) { return as_int(product(extents_of(c.rows))).value_or(840); }
+int64_t likely_rows(const Contraction& c) { return as_int(count_of(c.rows)).value_or(840); }
 
 /// What a method asks of a tile.
 struct Demand {
@@ -55,7 +55,7 @@ Method choose_method(const Contraction& c, const ConstantOf& constant_of, const 
   if (c.sums->dtype != DType::F32) return Method::Plain;
   const bool may_round = precision == Precision::BFloat16;
   const int weight_bytes = size_of(narrow_source(c.b)->dtype);
-  const auto is_rounded = [](const Expr& e) { return narrow_source(e)->dtype == DType::BF16; };
+  const auto is_rounded = [](const Expr& e) { return e->op == Op::Cast && e[0]->dtype == DType::BF16; };
   // With few rows, the time goes into reading the weights.
   if (target.has_bfloat16_dots && likely_rows(c) >= 4 &&
       ((may_round && weight_bytes > 1) || (is_rounded(c.a) && is_rounded(c.b))))
@@ -66,7 +66,7 @@ Method choose_method(const Contraction& c, const ConstantOf& constant_of, const 
 Tiling choose_tiling(const Contraction& contraction, Method method, const Target& target, Choices& choices) {
   const Demand demand = demand_of(contraction, method);
   const int64_t columns = estimate(contraction.column.extent);
-  const int64_t depth = estimate(product(extents_of(contraction.depth)));
+  const int64_t depth = estimate(count_of(contraction.depth));
   const int64_t rows = likely_rows(contraction);
   // Each row needs a general register for its address, and x86 has few. Beyond 8 they spill.
   constexpr int64_t kMostRows = 8;

@@ -15,7 +15,6 @@
 #include "ir/visit.h"
 #include "kernels/arithmetic.h"
 #include "kernels/depth_blocks.h"
-#include "kernels/tile.h"
 #include "kernels/vectors.h"
 
 namespace treadle {
@@ -31,9 +30,9 @@ class Generator {
         dtype_(c_.sums->dtype),
         width_(tiling.tile_columns()),
         step_size_(width_ * std::ssize(m_.b)),
-        row_{variable("row"), Facts().simplify(product(extents_of(c_.rows)))},
-        row_axes_(vars_of(c_.rows), delinearize(row_.var, extents_of(c_.rows))),
-        batches_(product(extents_of(c_.batch))),
+        row_{variable("row"), Facts().simplify(count_of(c_.rows))},
+        row_axes_(at_position(c_.rows, row_.var)),
+        batches_(count_of(c_.batch)),
         panels_(ceil_div(c_.column.extent, width_)) {}
 
   Implementation run(const StagedKernel& group) {
@@ -141,8 +140,8 @@ class Generator {
     const Expr row_blocks = count_row_blocks(tiles);
     const Loop task{variable("task"), batches_ * row_blocks * panels_, LoopMark::Independent, LoopKind::Parallel};
     // A multiply-add in a tile costs about a quarter of an operation in other vector code.
-    const Expr work = min(row_.extent, tiles * t_.tile_rows) / max(row_blocks, 1) * (step_size_ / 4 + 1) *
-                      product(extents_of(m_.depth));
+    const Expr work =
+        min(row_.extent, tiles * t_.tile_rows) / max(row_blocks, 1) * (step_size_ / 4 + 1) * count_of(m_.depth);
     b_.loop(
         task,
         [&] {
@@ -163,14 +162,11 @@ class Generator {
             if (own_panel) pack(own_panel, panel, pass.block);
             b_.loop("tile", own_tiles, LoopKind::Plain, [&](const Expr& tile) {
               const Expr first_row = b_.let("first_row", (first + first_tile + tile) * t_.tile_rows);
-              const Expr height =
-                  b_.let("height", is_int(row_.extent % t_.tile_rows, 0) ? t_.tile_rows
-                                                                         : min(row_.extent - first_row, t_.tile_rows));
+              const Expr height = b_.let("height", piece_of(row_.extent, first_row, t_.tile_rows));
               const Buffer tile_sums =
                   b_.view("tile_sums", dtype_, {t_.tile_rows, width_}, address(sums, {has_one_block ? 0 : tile, 0, 0}));
-              b_.when(eq(index, blocks_.count() - 1),
-                      [&] { prefetch_for_epilogue({tile, first_row, height, tile_sums}, panel); });
               const Tile own{tile, first_row, height, tile_sums};
+              b_.when(eq(index, blocks_.count() - 1), [&] { prefetch_for_epilogue(own, panel); });
               const Expr is_whole = eq(height, t_.tile_rows) & ((panel + 1) * width_ <= c_.column.extent);
               b_.when(
                   is_whole & (has_one_block && t_.finishes_in_registers),
@@ -234,8 +230,7 @@ class Generator {
         const Expr part = product(term.atoms);
         if (!part->has_load && !uses_any(part, vars_of(pass.block.loops))) fixed = fixed + Polynomial(term);
       }
-      const Buffer flat =
-          b_.view("a", e->dtype, {product(e->buffer->shape)}, address(e->buffer, Exprs(e->args.size(), 0)));
+      const Buffer flat = flat_view(b_, e->buffer);
       return load(flat, {b_.let("start", at_row(fixed.expr())) + (offset - fixed).expr()});
     }));
   }
@@ -336,7 +331,7 @@ class Generator {
 
   void finish(const Tile& tile, const Expr& panel) {
     const Expr& columns = c_.column.extent;
-    const Expr width = is_int(columns % width_, 0) ? width_ : min(columns - panel * width_, width_);
+    const Expr width = piece_of(columns, panel * width_, width_);
     b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
       b_.add(let(row_.var, tile.first_row + i));
       b_.loop("j", width, LoopKind::Vectorized,

@@ -42,7 +42,7 @@ void split_divided_depth(Contraction& c, std::vector<Loop>& all_loops) {
   for (size_t i = 0; i < c.depth.size(); ++i) {
     const Loop whole = c.depth[i];
     int64_t divisor = 0;
-    for (const Expr& offset : offsets_in(invoke("", {c.a}), all_loops)) {
+    for (const Expr& offset : offsets_in(c.a, all_loops)) {
       visit(offset, [&](const Expr& e) {
         if ((e->op == Op::Div || e->op == Op::Mod) && e[0].is(whole.var))
           divisor = std::max(divisor, as_int(e[1]).value_or(0));
@@ -62,11 +62,11 @@ void split_divided_depth(Contraction& c, std::vector<Loop>& all_loops) {
 /// Orders the depth loops as `a` lies in memory, and merges those that follow on from each other there.
 void arrange_depth(Contraction& c, std::vector<Loop> all_loops) {
   split_divided_depth(c, all_loops);
-  c.depth = sorted_by_stride(c.depth, offsets_in(invoke("", {c.a}), all_loops).back());
+  c.depth = sorted_by_stride(c.depth, offsets_in(c.a, all_loops).back());
   for (size_t i = c.depth.size() - 1; i > 0; --i) {
     const Loop outer = c.depth[i - 1];
     const Loop inner = c.depth[i];
-    if (!is_contiguous(outer, inner, offsets_in(invoke("", {c.a}), all_loops))) continue;
+    if (!is_contiguous(outer, inner, offsets_in(c.a, all_loops))) continue;
     const Loop merged{variable("k"), outer.extent * inner.extent, LoopMark::Reduction};
     const Substitution split({outer.var, inner.var}, {merged.var / inner.extent, merged.var % inner.extent});
     c.a = split(c.a);
@@ -79,56 +79,13 @@ void arrange_depth(Contraction& c, std::vector<Loop> all_loops) {
 
 }  // namespace
 
-Expr summed_product(const Stage& stage) {
-  const Stmt& update = stage.body;
-  if (!stage.init || update->kind != StmtKind::Store || update->args[0]->op != Op::Add) return {};
-  const Expr& sum = update->args[0];
-  return sum[0]->buffer == update->buffer && sum[1]->op == Op::Mul ? sum[1] : Expr();
-}
-
 bool is_contraction_term(const Expr& term, const Loop& column) { return find_factors(term, column).has_value(); }
-
-std::optional<Anchored> match_anchored(const StagedKernel& group) {
-  if (group.stages.size() != 2 || group.temporaries.size() != 1) return std::nullopt;
-  const Stage& folding = group.stages[0];
-  const Stage& finishing = group.stages[1];
-  if (!folding.init || folding.body->kind != StmtKind::Store || folding.body->buffer != group.temporaries[0] ||
-      finishing.init)
-    return std::nullopt;
-  Anchored fold{loops_marked(folding, LoopMark::Independent), loops_marked(folding, LoopMark::Reduction),
-                folding.init->args[0], folding.body->args[0], group.temporaries[0]};
-  const Op op = fold.update->op;
-  if ((op != Op::Add && op != Op::Mul && op != Op::Min && op != Op::Max) || fold.update[0]->buffer != fold.sums ||
-      reads_buffer(fold.term(), fold.sums) || fold.outer.empty() || fold.depth.empty() ||
-      !same(extents_of(fold.outer), extents_of(finishing.loops)))
-    return std::nullopt;
-  fold.epilogue = Substitution(vars_of(finishing.loops), vars_of(fold.outer))(finishing.body);
-  const auto reads_own_sum = [&](const Access& read) {
-    return read.buffer != fold.sums || same(read.indices, indices_of(folding.body));
-  };
-  const auto is_empty = [](const Loop& loop) { return is_int(loop.extent, 0); };
-  if (!std::ranges::all_of(reads_of(fold.epilogue), reads_own_sum) || std::ranges::any_of(folding.loops, is_empty))
-    return std::nullopt;
-  return fold;
-}
-
-std::optional<Anchored> match_sum_of_products(const StagedKernel& group) {
-  auto sum = match_anchored(group);
-  return sum && summed_product(group.stages[0]) && same(sum->start, number(sum->start->dtype, 0)) ? sum : std::nullopt;
-}
-
-Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum) {
-  return rewrite_exprs(epilogue, [&](const Expr& e) { return e->buffer == sums ? sum : e; });
-}
 
 std::optional<Contraction> match_contraction(const StagedKernel& group, const ConstantOf& constant_of) {
   const auto sum = match_sum_of_products(group);
   const auto factors = sum ? find_factors(sum->term(), sum->outer.back()) : std::nullopt;
   const Stage& summing = group.stages[0];
-  const auto is_plain = [&](const Loop& loop) {
-    return !loop.extent->has_load && !uses_any(loop.extent, vars_of(summing.loops));
-  };
-  if (!factors || !std::ranges::all_of(summing.loops, is_plain)) return std::nullopt;
+  if (!factors || !is_box(summing.loops) || count_of(summing.loops)->has_load) return std::nullopt;
 
   Contraction c{.column = factors->column,
                 .depth = sum->depth,
@@ -148,8 +105,7 @@ std::optional<Contraction> match_contraction(const StagedKernel& group, const Co
   std::vector<Loop> of_b = c.batch;
   of_b.push_back(c.column);
   of_b.insert(of_b.end(), c.depth.begin(), c.depth.end());
-  c.b_is_constant = std::ranges::all_of(loads_in(c.b), [&](const Expr& l) { return constant_of(l->buffer); }) &&
-                    free_variables(nest(of_b, invoke("", {c.b}))).empty();
+  c.b_is_constant = is_constant_over(c.b, of_b, constant_of);
   // Packing `b` on every call repays only if several rows use it.
   if (c.rows.empty() && !c.b_is_constant) return std::nullopt;
   return c;

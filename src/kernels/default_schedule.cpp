@@ -47,8 +47,7 @@ class DefaultScheduler {
     const auto last = std::find_if(stage.loops.rbegin(), stage.loops.rend(),
                                    [](const Loop& loop) { return loop.mark != LoopMark::Independent; });
     const std::vector<Loop> inner(last.base(), stage.loops.end());
-    if (inner.size() < 2 || stage.body->kind != StmtKind::Store || uses_any(product(extents_of(inner)), vars_of(inner)))
-      return;
+    if (inner.size() < 2 || stage.body->kind != StmtKind::Store || !is_box(inner)) return;
     s_.reorder(vars_of(sorted_by_stride(inner, offset_in(stage.body->buffer, indices_of(stage.body)))));
     merge_inner_loops(0, LoopMark::Independent);
   }
@@ -67,9 +66,8 @@ class DefaultScheduler {
 
   /// Whether neighbouring results differ in the length of their reduction.
   bool has_ragged_columns(size_t depth) const {
-    return std::ranges::any_of(stages(), [&](const Stage& stage) {
-      return uses(product(extents_of(stage.loops)), stage.loops[depth - 1].var);
-    });
+    return std::ranges::any_of(
+        stages(), [&](const Stage& stage) { return uses(count_of(stage.loops), stage.loops[depth - 1].var); });
   }
 
   /// The offset of the first access that a stage's reduction moves.
@@ -87,19 +85,16 @@ class DefaultScheduler {
       const Stage& stage = stages()[index];
       const Loop inner = stage.loops.back();
       const Loop outer = stage.loops[stage.loops.size() - 2];
-      const Stmt without_indices = rewrite_accesses(stage.body, [](const Access& a) { return Access{a.buffer, {}}; });
-      if (inner.mark != mark || outer.mark != mark || uses(without_indices, inner.var) ||
-          uses(without_indices, outer.var) || uses(inner.extent, outer.var) || inner.extent->may_wrap ||
-          !is_contiguous(outer, inner, offsets_in(stage.body, stage.loops))) {
+      if (inner.mark != mark || outer.mark != mark || uses(inner.extent, outer.var) || inner.extent->may_wrap ||
+          !are_one_run(outer, inner, stage.body, stage.loops))
         return;
-      }
       s_.fuse(outer.var, inner.var);
     }
   }
 
   void order_reduction(size_t index) {
     const std::vector<Loop> loops = loops_marked(stages()[index], LoopMark::Reduction);
-    if (loops.size() < 2 || uses_any(product(extents_of(loops)), vars_of(loops))) return;
+    if (loops.size() < 2 || !is_box(loops)) return;
     s_.reorder(vars_of(sorted_by_stride(loops, reduced_offset(stages()[index]))));
     merge_inner_loops(index, LoopMark::Reduction);
   }

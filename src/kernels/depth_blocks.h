@@ -4,6 +4,7 @@
 
 #include "ir/stage.h"
 #include "ir/visit.h"
+#include "kernels/vectors.h"
 
 namespace treadle {
 
@@ -29,7 +30,7 @@ class DepthBlocks {
     steps_ = chunk_->value.i * inner_steps;
   }
 
-  Expr count() const { return product(extents_of(outer_)) * chunks_; }
+  Expr count() const { return count_of(outer_) * chunks_; }
   /// The most steps in a block.
   int64_t steps() const { return steps_; }
 
@@ -46,8 +47,7 @@ class DepthBlocks {
     Block block{inner_, {}, Substitution(vars_of(outer_), at)};
     const Expr first = is_int(chunks_, 1) ? 0 : at.back() * chunk_;
     const Expr& whole = inner_[0].extent;
-    block.loops[0] = {variable("k"), is_int(whole % chunk_, 0) ? chunk_ : min(chunk_, whole - first),
-                      LoopMark::Reduction};
+    block.loops[0] = {variable("k"), piece_of(whole, first, chunk_), LoopMark::Reduction};
     block.depth.set(inner_[0].var, first + block.loops[0].var);
     block.step = linearize(vars_of(block.loops), extents_of(block.loops));
     return block;

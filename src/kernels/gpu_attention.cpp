@@ -55,10 +55,9 @@ class AttentionWriter {
   /// `e` runs over `axis` from `start`, and over `depth` from `skipped`.
   Factor factor(const Expr& e, const Loop& axis, const Expr& start, const Loop& depth, const Expr& skipped) const {
     const Loop both[] = {axis, depth};
-    const Exprs offsets = offsets_in(invoke("", {e}), both);
     return {
         [=, this](const Expr& i, const Expr& k) { return at(e, axis, clamped(axis, start + i), depth, skipped + k); },
-        !offsets.empty() && estimate_stride(offsets.back(), depth) < estimate_stride(offsets.back(), axis)};
+        runs_along_depth(e, depth, axis, both)};
   }
 
   void score(const Expr& first_key) {

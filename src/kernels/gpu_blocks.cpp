@@ -52,14 +52,6 @@ void each_block(Builder& b, const Exprs& box, const std::function<void(const Exp
   });
 }
 
-Substitution at_position(std::span<const Loop> loops, const Expr& position) {
-  return {vars_of(loops), delinearize(position, extents_of(loops))};
-}
-
-bool is_box(std::span<const Loop> loops) {
-  return std::ranges::none_of(loops, [&](const Loop& loop) { return uses_any(loop.extent, vars_of(loops)); });
-}
-
 size_t count_spreadable(std::span<const Loop> loops) {
   size_t count = 0;
   while (count < loops.size() && loops[count].mark == LoopMark::Independent && !loops[count].extent->has_load &&
@@ -89,17 +81,14 @@ Stmt spread(std::span<const Loop> loops, const Stmt& body) {
 }
 
 Stmt spread(const Stage& stage) {
-  const Exprs reads = stage.body->kind == StmtKind::Store ? loads_in(stage.body->args[0]) : Exprs();
+  const Expr read = copied_load(stage);
   const auto is_long = [](const Loop& loop) { return estimate(loop.extent) >= kSide / 2; };
-  if (reads.size() != 1 || stage.loops.size() < 2 || !is_long(stage.loops.back()))
-    return spread(stage.loops, stage.body);
-  const Expr& value = stage.body->args[0];
-  const Expr offset = offsets_in(invoke("", reads), stage.loops)[0];
-  const bool is_copy = !value->has_check && (value.is(reads[0]) || (value->op == Op::Cast && value[0].is(reads[0])));
-  for (size_t i = 0; is_copy && i + 1 < stage.loops.size(); ++i) {
+  if (!read || stage.loops.size() < 2 || !is_long(stage.loops.back())) return spread(stage.loops, stage.body);
+  const Expr offset = offsets_in(read, stage.loops)[0];
+  for (size_t i = 0; i + 1 < stage.loops.size(); ++i) {
     if (is_long(stage.loops[i]) && estimate_stride(offset, stage.loops[i]) == 1 &&
         estimate_stride(offset, stage.loops.back()) >= kSide / 2)
-      return transpose(stage, reads[0], i);
+      return transpose(stage, read, i);
   }
   return spread(stage.loops, stage.body);
 }

@@ -23,13 +23,8 @@ inline void unrolled(Builder& b, int64_t count, const Each& body) { b.loop("step
 /// A block for each point of a box, whose last axis counts fastest.
 void each_block(Builder& b, const Exprs& box, const std::function<void(const Exprs&)>& body);
 
-inline Expr count_of(std::span<const Loop> loops) { return product(extents_of(loops)); }
-/// The values of the loops' variables in their iteration with this number.
-Substitution at_position(std::span<const Loop> loops, const Expr& position);
 /// How many loops, from the first on, are independent and have extents that the host knows.
 size_t count_spreadable(std::span<const Loop> loops);
-/// Whether the extents are fixed before the first of the loops starts.
-bool is_box(std::span<const Loop> loops);
 
 /// A launch with a thread for each iteration of such loops.
 Stmt spread(std::span<const Loop> loops, const Stmt& body);

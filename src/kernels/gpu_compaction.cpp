@@ -7,9 +7,8 @@
 namespace treadle::gpu {
 namespace {
 
-constexpr int64_t kChunk = kMaskWord * kMaskChunk;
 /// Each thread has half a word.
-constexpr int64_t kBits = kChunk / kThreads;
+constexpr int64_t kBits = kMaskChunkBits / kThreads;
 static_assert(kBits == 32);
 
 Expr count_bits(const Expr& bits) { return cast(DType::I32, apply(Op::PopCount, {bits})); }
@@ -26,7 +25,7 @@ void generate_pack_mask(Builder& b, const Routine& routine, const Target& target
   const Buffer halves = halves_of(b, routine.results[0]);
   const Buffer& counts = routine.results[1]->buffer;
   const auto sum = Reducer::of(Op::Add, DType::I32);
-  TiledScan scan{1, Facts().simplify(ceil_div(size, kChunk)), Reducer::of(Op::Add, DType::I64)};
+  TiledScan scan{1, Facts().simplify(ceil_div(size, kMaskChunkBits)), Reducer::of(Op::Add, DType::I64)};
   scan.finish_needs_fold = false;
   scan.fold = [&](const Expr&, const Expr& chunk) {
     // Four bytes between the rows put them in different banks.
@@ -36,7 +35,7 @@ void generate_pack_mask(Builder& b, const Routine& routine, const Target& target
       b.loop("part", kBits / 8, LoopMark::Serial, [&](const Expr& part) {
         unrolled(b, 8, [&](const Expr& i) {
           const Expr item = (part * 8 + i) * kThreads + t;
-          const Expr position = b.let("position", chunk * kChunk + item);
+          const Expr position = b.let("position", chunk * kMaskChunkBits + item);
           const Expr is_kept = at_position(routine.axes, b.let("inside", min(position, size - 1)))(routine.operands[0]);
           b.store(flags, {item / kBits, item % kBits}, cast(DType::U8, is_kept & (position < size)));
         });
@@ -66,7 +65,7 @@ void generate_compaction(Builder& b, const Routine& routine, const Target& targe
   std::vector<Buffer> runs;
   for (const Expr& start : routine.results) runs.push_back(b.view("run", start->buffer->dtype, {kMaxSize}, start));
   const auto sum = Reducer::of(Op::Add, DType::I32);
-  each_block(b, ceil_div(count_of(routine.axes), kChunk), [&](const Expr& chunk) {
+  each_block(b, ceil_div(count_of(routine.axes), kMaskChunkBits), [&](const Expr& chunk) {
     const Buffer bits = b.alloc("bits", DType::U32, {kThreads});
     const Tuples ends(b, "ends", *sum, {kThreads});
     each_thread(b, kThreads, [&](const Expr& t) {
@@ -87,8 +86,9 @@ void generate_compaction(Builder& b, const Routine& routine, const Target& targe
           const Buffer values = b.alloc("values", runs[m]->dtype, {kBatch});
           unrolled(b, kBatch, [&](const Expr& i) {
             b.when(ne(from_here(i) & 1, 0), [&] {
-              b.store(values, {i},
-                      at_position(routine.axes, b.let("position", chunk * kChunk + item(i)))(routine.operands[m]));
+              b.store(
+                  values, {i},
+                  at_position(routine.axes, b.let("position", chunk * kMaskChunkBits + item(i)))(routine.operands[m]));
             });
           });
           unrolled(b, kBatch, [&](const Expr& i) {

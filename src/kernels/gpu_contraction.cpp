@@ -30,19 +30,13 @@ TileShape choose_shape(const Contraction& c) {
   return std::ranges::min(std::span(kShapes).first(std::size(kShapes) - (size_of(c.sums->dtype) == 8)), {}, cost);
 }
 
-bool runs_along_depth(const Expr& factor, const Loop& depth, const Loop& other, std::span<const Loop> loops) {
-  const Expr offset = offsets_in(invoke("", {factor}), loops).back();
-  return estimate_stride(offset, depth) < estimate_stride(offset, other);
-}
-
 /// Lays a constant right factor out with its columns innermost.
 std::optional<Preparation> pack(Contraction& c, const Target& target) {
   const Expr source = c.b->op == Op::Cast ? c.b[0] : c.b;
   std::vector<Loop> loops = c.batch;
   loops.insert(loops.end(), c.depth.begin(), c.depth.end());
   loops.push_back(c.column);
-  if (!c.b_is_constant || source->op != Op::Load ||
-      estimate_stride(offsets_in(invoke("", {source}), loops).back(), c.column) == 1)
+  if (!c.b_is_constant || source->op != Op::Load || estimate_stride(offsets_in(source, loops).back(), c.column) == 1)
     return std::nullopt;
   for (Loop& loop : loops) loop.mark = LoopMark::Independent;
   const Buffer packed = make_buffer("packed", source->dtype, extents_of(loops));

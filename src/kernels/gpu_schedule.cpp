@@ -271,7 +271,7 @@ Stmt spread_top_loops(const Stmt& code) {
   if (has_loop(code, is_bound)) return code;
   std::vector<Loop> loops;
   Stmt body = code;
-  peel_off(body, [&](const Stmt& s) {
+  unnest(body, [&](const Stmt& s) {
     loops.push_back(loop_of(s));
     if (gpu::count_spreadable(loops) == loops.size()) return true;
     loops.pop_back();

@@ -22,7 +22,7 @@ Dense with_tokens_innermost(Builder& b, const SparseProduct& p) {
   std::vector<Loop> loops = p.depth;
   loops.insert(loops.end(), p.tokens.begin(), p.tokens.end());
   for (Loop& loop : loops) loop.mark = LoopMark::Independent;
-  const Exprs offsets = offsets_in(invoke("", {p.dense}), loops);
+  const Exprs offsets = offsets_in(p.dense, loops);
   Expr element = p.dense;
   if (!offsets.empty() && estimate_stride(offsets.back(), p.tokens.back()) > 1) {
     element = load(b.alloc("packed", p.dense->dtype, extents_of(loops)), vars_of(loops));

@@ -4,6 +4,7 @@
 // tile of sums in registers. The next slices are on their way while these are multiplied.
 
 #include "kernels/gpu_blocks.h"
+#include "kernels/strides.h"
 
 namespace treadle::gpu {
 
@@ -45,5 +46,11 @@ class TileProduct {
   DType dtype_;
   std::array<Buffer, 2> slices_;
 };
+
+/// Whether a factor, which runs inside `loops`, lies in memory along `depth` rather than along `other`.
+inline bool runs_along_depth(const Expr& factor, const Loop& depth, const Loop& other, std::span<const Loop> loops) {
+  const Exprs offsets = offsets_in(factor, loops);
+  return !offsets.empty() && estimate_stride(offsets.back(), depth) < estimate_stride(offsets.back(), other);
+}
 
 }  // namespace treadle::gpu

@@ -27,7 +27,7 @@ class Ranker {
   void run() {
     b_.add(assertion(size_ <= int64_t{1} << 31, "cannot sort an axis of {} elements; the most is 2^31", {size_}));
     const std::span<const Loop> outer(r_.axes.data(), r_.axes.size() - 1);
-    const Expr rows = product(extents_of(outer));
+    const Expr rows = count_of(outer);
     threads_ = thread_count(b_);
     b_.parallel("row", rows, outer_grain(rows, size_ * 32, (rows < threads_) & (size_ >= kWorthSharing)),
                 [&](const Expr& row) {

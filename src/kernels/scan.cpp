@@ -10,7 +10,6 @@
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "kernels/routines.h"
-#include "kernels/tile.h"
 #include "kernels/vectors.h"
 
 namespace treadle {
@@ -49,7 +48,7 @@ class ScanGenerator {
 
   void run() {
     const Expr threads = thread_count(b_);
-    const Expr rows = product(extents_of(outer_));
+    const Expr rows = count_of(outer_);
     const Expr share = ceil_div(column_.extent, ceil_div(threads, max(rows, 1)));
     strip_ = b_.let("strip", has_columns_ ? clamp(ceil_div(share, 256) * 256, 256, kWidestStrip) : 1);
     const Expr strips = b_.let("strips", ceil_div(column_.extent, strip_));

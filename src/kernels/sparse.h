@@ -7,6 +7,9 @@
 
 namespace treadle {
 
+/// With no more tokens, each is multiplied by itself, with gathers.
+constexpr int64_t kMostVectorTokens = 2;
+
 /// sums[token, feature] = the sum over `depth` of matrix[feature, depth] * dense[token, depth]
 struct SparseProduct {
   std::vector<Loop> tokens;
@@ -17,7 +20,7 @@ struct SparseProduct {
   Buffer sums;
   Stmt epilogue;
 
-  Expr token_count() const { return product(extents_of(tokens)); }
+  Expr token_count() const { return count_of(tokens); }
   Stmt epilogue_with(const Expr& sum) const { return with_sum(epilogue, sums, sum); }
 };
 

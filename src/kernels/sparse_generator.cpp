@@ -43,33 +43,31 @@ class TileWriter {
   Expr features;  ///< In this chunk.
 
   void run(const Multiply& multiply) {
-    const Expr columns = product(extents_of(p_.depth));
+    const Expr columns = count_of(p_.depth);
     const Expr tiles = b_.let("tiles", ceil_div(count_, t_.tokens()));
     const Expr threads = thread_count(b_);
-    const Expr is_uneven = ne(tiles % threads, 0) & (tiles < threads * 6);
-    b_.parallel("tile", tiles, outer_grain(tiles, columns * p_.feature.extent, is_uneven), [&](const Expr& tile) {
-      packed = b_.alloc("packed", dtype_, {(columns + 1) * t_.tokens()});
-      first_ = b_.let("first_token", tile * t_.tokens());
-      width_ = b_.let("width", is_int(count_ % t_.tokens(), 0) ? t_.tokens() : min(count_ - first_, t_.tokens()));
-      const std::vector<int> widths = tile_widths();
-      Expr vectors = widths[0];
-      for (int narrower : widths) vectors = select(width_ <= narrower * t_.lanes, narrower, vectors);
-      vectors = b_.let("vectors", vectors);
-      pack(vectors);
-      b_.loop("j", t_.tokens(), LoopKind::Vectorized,
-              [&](const Expr& j) { b_.store(packed, {columns * t_.tokens() + j}, 0); });
+    b_.parallel("tile", tiles, outer_grain(tiles, columns * p_.feature.extent, is_uneven(tiles, threads)),
+                [&](const Expr& tile) {
+                  packed = b_.alloc("packed", dtype_, {(columns + 1) * t_.tokens()});
+                  first_ = b_.let("first_token", tile * t_.tokens());
+                  width_ = b_.let("width", piece_of(count_, first_, t_.tokens()));
+                  const std::vector<int> widths = tile_widths();
+                  Expr vectors = widths[0];
+                  for (int narrower : widths) vectors = select(width_ <= narrower * t_.lanes, narrower, vectors);
+                  vectors = b_.let("vectors", vectors);
+                  pack(vectors);
+                  b_.loop("j", t_.tokens(), LoopKind::Vectorized,
+                          [&](const Expr& j) { b_.store(packed, {columns * t_.tokens() + j}, 0); });
 
-      b_.parallel("chunk", ceil_div(p_.feature.extent, t_.chunk), grain_for(columns * t_.chunk * 4),
-                  [&](const Expr& index) {
-                    chunk = index;
-                    sums = b_.alloc("sums", dtype_, {round_up(t_.chunk, t_.lanes) + t_.rows, t_.tokens()});
-                    features = b_.let("features", is_int(p_.feature.extent % t_.chunk, 0)
-                                                      ? t_.chunk
-                                                      : min(p_.feature.extent - chunk * t_.chunk, t_.chunk));
-                    for (int width : widths) b_.when(eq(vectors, width), [&] { multiply(*this, width); });
-                    p_.feature_is_innermost ? finish_transposed() : finish_in_runs();
-                  });
-    });
+                  b_.parallel("chunk", ceil_div(p_.feature.extent, t_.chunk), grain_for(columns * t_.chunk * 4),
+                              [&](const Expr& index) {
+                                chunk = index;
+                                sums = b_.alloc("sums", dtype_, {round_up(t_.chunk, t_.lanes) + t_.rows, t_.tokens()});
+                                features = b_.let("features", piece_of(p_.feature.extent, chunk * t_.chunk, t_.chunk));
+                                for (int width : widths) b_.when(eq(vectors, width), [&] { multiply(*this, width); });
+                                p_.feature_is_innermost ? finish_transposed() : finish_in_runs();
+                              });
+                });
   }
 
  private:
@@ -126,18 +124,15 @@ class TileWriter {
     b_.when(
         transposes ? false : is_run(0, t_.tokens()), [&] { copy_run(0, t_.tokens()); },
         [&] {
-          b_.parallel(
-              "vector", vectors, grain_for(product(extents_of(p_.depth)) * t_.lanes * 2), [&](const Expr& vector) {
-                const Expr token = vector * t_.lanes;
-                b_.when(
-                    transposes ? across->extent >= t_.lanes : is_run(token, t_.lanes),
-                    [&] {
-                      transposes ? transpose_in(dense, token, across - p_.depth.begin()) : copy_run(token, t_.lanes);
-                    },
-                    [&] {
-                      b_.loop("lane", t_.lanes, LoopMark::Serial, [&](const Expr& lane) { copy_run(token + lane, 1); });
-                    });
-              });
+          b_.parallel("vector", vectors, grain_for(count_of(p_.depth) * t_.lanes * 2), [&](const Expr& vector) {
+            const Expr token = vector * t_.lanes;
+            b_.when(
+                transposes ? across->extent >= t_.lanes : is_run(token, t_.lanes),
+                [&] { transposes ? transpose_in(dense, token, across - p_.depth.begin()) : copy_run(token, t_.lanes); },
+                [&] {
+                  b_.loop("lane", t_.lanes, LoopMark::Serial, [&](const Expr& lane) { copy_run(token + lane, 1); });
+                });
+          });
         });
   }
 

@@ -1,7 +1,6 @@
 // Finds the sparse matrix in a sum of products, and chooses among the ways to multiply by it.
 
 #include <algorithm>
-#include <cstring>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
@@ -14,7 +13,6 @@
 namespace treadle {
 namespace {
 
-constexpr int64_t kMostVectorTokens = 2;
 /// A dense product is kept unless the sparse one is expected to be this much faster.
 constexpr double kWorthSkippingZeros = 0.8;
 constexpr int64_t kLargestTable = int64_t{1} << 30;
@@ -31,7 +29,7 @@ SparseProduct product_by(const Anchored& sum, const Expr& feature, std::vector<L
 
 /// Whether the sizes are fixed, and small enough for 32-bit tables.
 bool can_specialize(const SparseProduct& p) {
-  const auto columns = as_int(Facts().simplify(product(extents_of(p.depth))));
+  const auto columns = as_int(Facts().simplify(count_of(p.depth)));
   return is_float(p.sums->dtype) && as_int(p.feature.extent).value_or(kMaxSize) < kLargestTable &&
          columns.value_or(kMaxSize) < kLargestTable / 256;
 }
@@ -50,7 +48,7 @@ std::optional<KnownRows> read_rows(const SparseProduct& p, const BlockRows& matr
     interpreter.bind(at[2], {.i = column});
     return interpreter.evaluate(parts[part]);
   };
-  const int64_t columns = *as_int(Facts().simplify(product(extents_of(p.depth))));
+  const int64_t columns = *as_int(Facts().simplify(count_of(p.depth)));
   KnownRows rows(*as_int(p.feature.extent));
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
     std::vector<Entry> entries;

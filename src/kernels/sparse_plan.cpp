@@ -10,7 +10,7 @@ namespace treadle {
 namespace {
 
 int most_rows(const Target& target) { return target.vector_registers / 4; }
-int64_t columns_of(const SparseProduct& p) { return *as_int(Facts().simplify(product(extents_of(p.depth)))); }
+int64_t columns_of(const SparseProduct& p) { return *as_int(Facts().simplify(count_of(p.depth))); }
 
 /// The columns in which any of `height` rows from `first` on has an entry.
 std::vector<int64_t> shared_columns(const KnownRows& rows, int64_t first, int64_t height) {
@@ -134,7 +134,7 @@ std::pair<int64_t, double> choose_block_height(const SparseProduct& p, const Kno
   const auto height = static_cast<double>(rows.size());
   const auto width = static_cast<double>(columns_of(p));
   // With one or two tokens, a dense product waits on memory for each weight, and a sparse one gathers.
-  if (as_int(Facts().simplify(p.token_count())).value_or(kMaxSize) <= 2)
+  if (as_int(Facts().simplify(p.token_count())).value_or(kMaxSize) <= kMostVectorTokens)
     return {1, ((4.0 * static_cast<double>(stored)) + (32 * height)) / (height * width)};
 
   // Cycles for a vector of tokens. A step costs its FMAs, or its loads where rows share too few of them.

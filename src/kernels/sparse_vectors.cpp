@@ -20,8 +20,7 @@ void multiply_vectors(Builder& b, const SparseProduct& p, const BlockRows& matri
   const int along = across * down > 1 ? 1 : std::min(most, 8);
   const int lanes = across * down * along;
   const auto dense = [&](const Expr& entry, const Expr& j) {
-    return Substitution(vars_of(p.depth),
-                        delinearize(matrix.column(entry) * matrix.width + j, extents_of(p.depth)))(p.dense);
+    return at_position(p.depth, matrix.column(entry) * matrix.width + j)(p.dense);
   };
 
   const Expr rows = p.feature.extent / matrix.height;

@@ -35,4 +35,17 @@ bool is_contiguous(const Loop& outer, const Loop& inner, const Exprs& offsets) {
                              [&](const Expr& offset) { return Polynomial(offset - merged(offset)).terms().empty(); });
 }
 
+bool are_one_run(const Loop& outer, const Loop& inner, const Stmt& code, std::span<const Loop> loops) {
+  const Stmt without_indices = rewrite_accesses(code, [](const Access& a) { return Access{a.buffer, {}}; });
+  return !uses(without_indices, outer.var) && !uses(without_indices, inner.var) &&
+         is_contiguous(outer, inner, offsets_in(code, loops));
+}
+
+Expr copied_load(const Stage& stage) {
+  if (stage.body->kind != StmtKind::Store) return {};
+  const Expr& value = stage.body->args[0];
+  const Expr& read = value->op == Op::Cast ? value[0] : value;
+  return read->op == Op::Load && loads_in(read).size() == 1 && !read->has_check && !read->has_call ? read : Expr();
+}
+
 }  // namespace treadle

@@ -13,7 +13,7 @@ void generate_suppression(Builder& b, const Routine& routine, const Target& targ
   constexpr int64_t kBatch = 128;
   const Loop& rank = routine.axes.back();
   const std::span<const Loop> outer(routine.axes.data(), routine.axes.size() - 1);
-  const Expr groups = product(extents_of(outer));
+  const Expr groups = count_of(outer);
   const int lanes = 2 * target.lanes(size_of(routine.operands[0]->dtype));
   const auto result = [&](const Expr& k) { return Substitution(rank.var, k)(routine.results[0]); };
 

@@ -41,23 +41,16 @@ void SumTile::store(const Vectors& place) const {
 }
 
 void for_each_tile(Builder& b, const Expr& count, int most,
-                   const std::function<void(const Expr&, const Expr&, const Expr&, int)>& body) {
+                   const std::function<void(const Expr&, const Expr&, int)>& body) {
   const Expr tiles = b.let("tiles", ceil_div(count, most));
   const Expr least = b.let("least", count / max(tiles, 1));
   const Expr taller = b.let("taller", count - least * tiles);
   b.loop("tile", tiles, LoopMark::Serial, [&](const Expr& tile) {
     const Expr first = b.let("first", tile * least + min(tile, taller));
     const Expr own = b.let("own", least + cast(DType::I64, tile < taller));
-    const auto with = [&](int height) { return [&, height] { body(tile, first, own, height); }; };
+    const auto with = [&](int height) { return [&, height] { body(tile, first, height); }; };
     b.when(own >= most, with(most), [&] { b.when(own >= most - 1, with(most - 1), with(most - 2)); });
   });
-}
-
-void prefetch(Builder& b, const Expr& pointer) { b.add(evaluation(call(Service::kPrefetch, DType::I32, {pointer}))); }
-
-Expr count_blocks(const Expr& items, const Expr& largest, const Expr& threads) {
-  const Expr least = ceil_div(items, largest);
-  return min(select(least < threads, least, ceil_div(least, threads) * threads), items);
 }
 
 }  // namespace treadle

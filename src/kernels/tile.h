@@ -1,5 +1,5 @@
 #pragma once
-// The innermost loops of every product: a tile of sums in registers.
+// A tile of sums in registers, for attention, Winograd and sparse products.
 
 #include "ir/builder.h"
 #include "support/target.h"
@@ -35,16 +35,9 @@ class SumTile {
   Exprs sums_;
 };
 
-/// Covers `count` rows with tiles of nearly equal height. `body` gets a tile's number, its first row, the rows that are
-/// its own, and a fixed height that may reach up to `most - 1` rows further.
+/// Covers `count` rows with tiles of nearly equal height. `body` gets a tile's number, its first row, and a fixed
+/// height that may reach up to `most - 1` rows past its own.
 void for_each_tile(Builder& b, const Expr& count, int most,
-                   const std::function<void(const Expr& tile, const Expr& first, const Expr& own, int height)>& body);
-
-/// Fetches the cache line at a pointer toward L2.
-void prefetch(Builder& b, const Expr& pointer);
-
-/// As few blocks of at most `largest` items as there can be, in a number that the threads can share if there are
-/// enough.
-Expr count_blocks(const Expr& items, const Expr& largest, const Expr& threads);
+                   const std::function<void(const Expr& tile, const Expr& first, int height)>& body);
 
 }  // namespace treadle

@@ -44,15 +44,11 @@ struct Copy {
 
 std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target& target) {
   const Stage& stage = group.stages[0];
-  if (group.stages.size() != 1 || stage.init || stage.loops.size() < 2 || stage.body->kind != StmtKind::Store ||
+  const Expr read = copied_load(stage);
+  if (group.stages.size() != 1 || !read || stage.init || stage.loops.size() < 2 ||
       !loops_marked(stage, LoopMark::Serial).empty())
     return std::nullopt;
-  const Expr& value = stage.body->args[0];
-  const Exprs reads = loads_in(value);
-  if (reads.size() != 1 || value->has_check || value->has_call ||
-      (!value.is(reads[0]) && !(value->op == Op::Cast && value[0].is(reads[0]))))
-    return std::nullopt;
-  const Buffer& source = reads[0]->buffer;
+  const Buffer& source = read->buffer;
   const Buffer& result = stage.body->buffer;
   if (size_of(source->dtype) < 2 || size_of(source->dtype) > 4) return std::nullopt;
 
@@ -79,12 +75,8 @@ std::optional<Kernel> generate_transpose(const StagedKernel& group, const Target
         task,
         [&] {
           enter(b, copy.loops, task.var / extents.back());
-          const auto flat = [&](const Buffer& buffer) {
-            return b.view(buffer->name, buffer->dtype, {product(buffer->shape)},
-                          address(buffer, Exprs(buffer->shape.size(), 0)));
-          };
-          const Buffer in = flat(source);
-          const Buffer out = flat(result);
+          const Buffer in = flat_view(b, source);
+          const Buffer out = flat_view(b, result);
           const Expr i = start_of(task.var % extents.back(), *along);
           b.loop("tile", ceil_div(across->extent, lanes), LoopMark::Serial, [&](const Expr& tile) {
             const Expr j = start_of(tile, *across);

@@ -15,6 +15,19 @@ Expr outer_grain(const Expr& count, const Expr& work, const Expr& inner_is_bette
   return select(inner_is_better, count, grain_for(work));
 }
 
+void prefetch(Builder& b, const Expr& pointer) { b.add(evaluation(call(Service::kPrefetch, DType::I32, {pointer}))); }
+
+Expr count_blocks(const Expr& items, const Expr& largest, const Expr& threads) {
+  const Expr least = ceil_div(items, largest);
+  return min(select(least < threads, least, ceil_div(least, threads) * threads), items);
+}
+
+Expr is_uneven(const Expr& count, const Expr& threads) { return ne(count % threads, 0) & (count < threads * 6); }
+
+Expr piece_of(const Expr& whole, const Expr& first, const Expr& size) {
+  return is_int(whole % size, 0) ? size : min(whole - first, size);
+}
+
 Expr lanes_of(Builder& b, int lanes, const std::function<Expr(const Expr&)>& element) {
   if (lanes == 1) return b.let("element", element(0));
   // By way of memory, so that this works even if the loop has no vector form. LLVM keeps it in registers.
@@ -94,23 +107,19 @@ void enter(Builder& b, std::span<const Loop> loops, const Expr& number) {
   for (size_t i = 0; i < at.size(); ++i) b.add(let(loops[i].var, at[i]));
 }
 
+Buffer flat_view(Builder& b, const Buffer& whole) {
+  return b.view(whole->name, whole->dtype, {product(whole->shape)}, address(whole, Exprs(whole->shape.size(), 0)));
+}
+
 Stmt with_flat_views(Builder& b, const Stmt& code, std::span<const Loop> loops) {
   const Facts facts = Facts().inside(loops);
   std::unordered_map<Buffer, Buffer> views;
   return rewrite_accesses(code, [&](const Access& access) {
     const Buffer& whole = access.buffer;
     Buffer& view = views[whole];
-    if (!view)
-      view = b.view(whole->name, whole->dtype, {product(whole->shape)}, address(whole, Exprs(whole->shape.size(), 0)));
+    if (!view) view = flat_view(b, whole);
     return Access{view, {facts.simplify(offset_in(whole, access.indices))}};
   });
-}
-
-bool are_one_run(const Loop& outer, const Loop& inner, const Stmt& code) {
-  const Stmt without_indices = rewrite_accesses(code, [](const Access& a) { return Access{a.buffer, {}}; });
-  if (uses(without_indices, outer.var) || uses(without_indices, inner.var)) return false;
-  const Loop both[] = {outer, inner};
-  return is_contiguous(outer, inner, offsets_in(code, both));
 }
 
 Routine flattened(Builder& b, Routine routine) {

@@ -15,6 +15,18 @@ Expr thread_count(Builder& b);
 /// `inner_is_better`.
 Expr outer_grain(const Expr& count, const Expr& work, const Expr& inner_is_better);
 
+/// Fetches the cache line at a pointer toward L2.
+void prefetch(Builder& b, const Expr& pointer);
+
+/// As few blocks of at most `largest` items as there can be, in a number that the threads can share if there are
+/// enough.
+Expr count_blocks(const Expr& items, const Expr& largest, const Expr& threads);
+
+/// Whether so many equal tasks leave some threads idle for a good part of the time.
+Expr is_uneven(const Expr& count, const Expr& threads);
+/// The length of the piece that starts at `first`, when `whole` is cut into pieces of `size`.
+Expr piece_of(const Expr& whole, const Expr& first, const Expr& size);
+
 /// A vector of what `element` gives for each lane. One lane is a scalar.
 Expr lanes_of(Builder& b, int lanes, const std::function<Expr(const Expr& lane)>& element);
 /// The values of `e` for `var` from `first` on.
@@ -38,10 +50,9 @@ void store_or_stream(Builder& b, const Expr& streams, const Buffer& buffer, cons
 /// Gives the variables of `loops` the values of their iteration with this number.
 void enter(Builder& b, std::span<const Loop> loops, const Expr& number);
 
+Buffer flat_view(Builder& b, const Buffer& whole);
 /// `code`, which runs inside `loops`, on one-dimensional views that are declared now.
 Stmt with_flat_views(Builder& b, const Stmt& code, std::span<const Loop> loops);
-/// Whether flat code sees two loops only as one of their joint length, so that the inner can run on past its end.
-bool are_one_run(const Loop& outer, const Loop& inner, const Stmt& code);
 /// The routine on flat views, with as few axes as do the same. It keeps at least one, and any that is serial.
 Routine flattened(Builder& b, Routine routine);
 

@@ -21,7 +21,7 @@ constexpr int64_t kMostTaps = 49;
 int64_t choose_neighbours(const Anchored& fold) {
   if (fold.update->op == Op::Max || fold.update->op == Op::Min) return 2;
   const int64_t width = as_int(fold.outer.end()[-2].extent).value_or(kMaxSize);
-  if (width > 24 || *as_int(product(extents_of(fold.depth))) > 9) return 4;
+  if (width > 24 || *as_int(count_of(fold.depth)) > 9) return 4;
   return std::ranges::min({4, 5, 6, 7}, {}, [&](int64_t count) { return ceil_divide(width, count) * (count + 1); });
 }
 
@@ -44,8 +44,8 @@ class WindowWriter {
       b_.loop("channel", channel_.extent, LoopKind::Vectorized,
               [&](const Expr& c) { b_.store(padding_, {c}, source_[2]); });
     }
-    const Expr work = pixel_.extent * channel_.extent * product(extents_of(f_.depth)) * 2;
-    b_.parallel("row", product(extents_of(rows_)), grain_for(work), [&](const Expr& row) {
+    const Expr work = pixel_.extent * channel_.extent * count_of(f_.depth) * 2;
+    b_.parallel("row", count_of(rows_), grain_for(work), [&](const Expr& row) {
       enter(b_, rows_, row);
       b_.loop("tile", ceil_div(pixel_.extent, neighbours_), LoopMark::Serial, [&](const Expr& tile) {
         // The last tile steps back to fit, and writes some results a second time.
@@ -66,12 +66,12 @@ class WindowWriter {
   }
 
   void write_tile(const Expr& first) {
-    const int64_t taps = *as_int(product(extents_of(f_.depth)));
+    const int64_t taps = *as_int(count_of(f_.depth));
     Exprs sums(neighbours_);
     Stmts body;
     for (int64_t tap = 0; tap < taps; ++tap) {
       for (int64_t i = 0; i < neighbours_; ++i) {
-        Substitution at(vars_of(f_.depth), delinearize(tap, extents_of(f_.depth)));
+        Substitution at = at_position(f_.depth, tap);
         at.set(pixel_.var, first + i);
         const Expr element = load(channels_at(at), {channel_.var});
         const Expr term = at(rewrite(f_.term(), [&](const Expr& e) { return same(e, source_) ? element : e; }));
@@ -103,7 +103,7 @@ class WindowWriter {
 std::optional<Kernel> generate_window(const StagedKernel& group, const Target& target, Choices& choices) {
   const auto fold = match_anchored(group);
   if (!fold || fold->outer.size() < 2 || fold->update->has_check || fold->update->has_call ||
-      !as_ints(extents_of(fold->depth)) || *as_int(product(extents_of(fold->depth))) > kMostTaps)
+      !as_ints(extents_of(fold->depth)) || *as_int(count_of(fold->depth)) > kMostTaps)
     return std::nullopt;
   const Loop& channel = fold->outer.back();
   Exprs reads = loads_in(fold->term());

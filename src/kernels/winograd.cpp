@@ -73,12 +73,9 @@ std::optional<Convolution> match_convolution(const StagedKernel& group, const Co
   const auto last = sum->outer.end() - 1;
   Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,          sum->depth[0],
                 {sum->depth[1].var, sum->depth[2].var}, sum->term()[0],       sum->term()[1], *sum};
-  const auto is_constant = [&](const Expr& read) { return constant_of(read->buffer) != nullptr; };
   std::vector<Loop> of_weight = sum->depth;
   of_weight.push_back(c.output);
-  if (uses(c.input, c.output.var) || !std::ranges::all_of(loads_in(c.weight), is_constant) ||
-      !free_variables(nest(of_weight, invoke("", {c.weight}))).empty())
-    return std::nullopt;
+  if (uses(c.input, c.output.var) || !is_constant_over(c.weight, of_weight, constant_of)) return std::nullopt;
   for (int axis : {0, 1}) {
     const Substitution moved({c.pixel[axis].var, c.taps[axis]}, {c.pixel[axis].var + c.taps[axis], 0});
     if (!is_int(sum->depth[axis + 1].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
@@ -92,7 +89,7 @@ int choose_side(const Convolution& c, const Target& target) {
   const auto inputs = static_cast<double>(c.channel.extent->value.i);
   const auto outputs = static_cast<double>(c.output.extent->value.i);
   const auto cycles = [&](int side) {
-    auto squares = static_cast<double>(as_int(product(extents_of(c.images))).value_or(1));
+    auto squares = static_cast<double>(as_int(count_of(c.images)).value_or(1));
     for (const Loop& loop : c.pixel)
       squares *= static_cast<double>(ceil_divide(as_int(loop.extent).value_or(28), std::max(side, 1)));
     const double positions = side == 0 ? 9 : (side + 2) * (side + 2);
@@ -211,7 +208,7 @@ class WinogradWriter {
     // Far enough ahead to cover the latency of memory.
     const int64_t lead = ceil_divide(4096, channels_ * tile_.columns());
     b_.loop("position", span_ * span_, LoopKind::Plain, [&](const Expr& position) {
-      for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, const Expr&, int height) {
+      for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, int height) {
         const SumTile sums(b_, DType::F32, {height, tile_.vectors, tile_.lanes});
         const Buffer rows = b_.view("rows", DType::F32, {height, channels_}, address(inputs, {position, first, 0}));
         const Buffer ahead =
@@ -234,8 +231,7 @@ class WinogradWriter {
           [&](int i, int j, const Expr& value) { b_.store(results, {i, j, lane}, value); });
     });
     const Expr first = panel * tile_.columns();
-    const Expr width = is_int(c_.output.extent % tile_.columns(), 0) ? tile_.columns()
-                                                                     : min(c_.output.extent - first, tile_.columns());
+    const Expr width = piece_of(c_.output.extent, first, tile_.columns());
     b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
       b_.loop("x", min(c_.pixel[1].extent - corner[1], side_), LoopKind::Plain, [&](const Expr& x) {
         b_.loop("j", width, LoopKind::Vectorized, [&](const Expr& lane) {

@@ -11,13 +11,7 @@
 namespace treadle {
 namespace {
 
-bool needs_host(const Stmt& s) {
-  bool clears = false;
-  visit(s, [&](const Stmt& part) {
-    clears |= part->kind == StmtKind::Evaluate && part->args[0]->text == Service::kClear;
-  });
-  return clears || has_loop(s, binds_blocks);
-}
+bool needs_host(const Stmt& s) { return calls(s, Service::kClear) || has_loop(s, binds_blocks); }
 
 Expr to_word(const Expr& e) { return cast(DType::I64, bitcast(bits_type(e->dtype), e)); }
 Expr from_word(DType dtype, const Expr& word) { return bitcast(dtype, cast(bits_type(dtype), word)); }
@@ -31,7 +25,7 @@ class Outliner {
     return b_.capture([&] {
       if (!needs_host(scope)) return launch(scope);
       Stmts waiting;
-      for (const Stmt& s : scope->kind == StmtKind::Block ? scope->body : Stmts{scope}) {
+      for (const Stmt& s : statements_of(scope)) {
         if (!needs_host(s) && !is_declaration(s)) {
           waiting.push_back(s);
           continue;

@@ -7,9 +7,6 @@
 
 namespace treadle {
 
-/// Runs the passes below in order, and the verifier after each.
-Kernel lower(Kernel kernel, const Target& target);
-
 /// Splits a kernel whose buffers are on a GPU into the lowered functions that run there, which join `launches`, and the
 /// kernel for the host that launches them. Each nest of block loops is a launch, and what lies between them has one
 /// block. Bound loops that cannot run so are an `Error`.
@@ -17,6 +14,9 @@ Kernel outline_launches(const Kernel& kernel, const Target& target, std::vector<
 
 /// `e` for the host, when what it loads is on a GPU.
 Expr with_fetches(const Expr& e);
+
+/// Runs the passes below in order, and the verifier after each.
+Kernel lower(Kernel kernel, const Target& target);
 
 /// Turns `sum = sum + a * b` on floats, inside a reduction loop, into a fused multiply-add.
 Kernel fuse_multiply_adds(const Kernel& kernel);

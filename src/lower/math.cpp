@@ -22,8 +22,6 @@ Expr polynomial(const Expr& x, const std::vector<double>& coefficients) {
   return sum;
 }
 
-Expr power_of_two(const Expr& exponent) { return bitcast(DType::F32, (exponent + 127) << 23); }
-
 /// exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2.
 Expr expand_exp(const Expr& input) {
   // Masked attention feeds huge negative numbers. They bypass the arithmetic, since underflow is slow on many CPUs.
@@ -37,7 +35,7 @@ Expr expand_exp(const Expr& input) {
   // Scaling in two steps reaches the subnormal numbers and infinity.
   const Expr exponent = bitcast(DType::I32, shifted) - 0x4b400000;
   const Expr half = exponent >> 1;
-  return select(underflows, 0.0, y * power_of_two(half) * power_of_two(exponent - half));
+  return select(underflows, 0.0, y * two_to_the(half) * two_to_the(exponent - half));
 }
 
 /// Near 0, where subtracting 1 would cancel, it is the Taylor series.

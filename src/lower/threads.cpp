@@ -51,7 +51,7 @@ class BarrierPlacer {
       add(region, region);
       alone.clear();
     };
-    for (const Stmt& s : scope->kind == StmtKind::Block ? scope->body : Stmts{scope}) {
+    for (const Stmt& s : statements_of(scope)) {
       // Every thread needs a name's value, and must stop at a failed check.
       const bool is_for_all = is_declaration(s) || (s->kind == StmtKind::Evaluate && !s->args[0]->has_call);
       if (!is_for_all && !is_collective(s)) {
@@ -114,13 +114,7 @@ class BarrierPlacer {
   std::unordered_map<Buffer, Buffer> owners_;
 };
 
-bool has_barrier(const Stmt& s) {
-  bool found = false;
-  visit(s, [&](const Stmt& part) {
-    found |= part->kind == StmtKind::Evaluate && part->args[0]->text == Service::kBarrier;
-  });
-  return found;
-}
+bool has_barrier(const Stmt& s) { return calls(s, Service::kBarrier); }
 
 /// `s`, run only if `guard` holds, but for its barriers.
 Stmt guard_all_but_barriers(const Stmt& s, const Expr& guard) {

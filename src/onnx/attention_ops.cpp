@@ -76,7 +76,8 @@ Results import_attention(const Call& c) {
   const Value shown = !c.wants(3) ? Value()
                       : mode == 3 ? zero_hidden_rows(g, chances, bias)
                       : mode == 2 ? logits
-                                  : capped;
+                      : mode == 1 ? capped
+                                  : scores;
   return Values{is_flat ? join_heads(g, result) : result, keys, values,
                 shown ? astype(g, shown, queries.dtype()) : shown};
 }

@@ -92,6 +92,14 @@ double Call::real(const std::string& name, double otherwise) const {
   return *value;
 }
 
+Ints Call::integers(const std::string& name) const {
+  if (!has(name)) return {};
+  const AttributeProto& a = attribute(name);
+  if (a.integer || a.real || a.text || a.tensor || a.graph || !a.reals.empty() || !a.texts.empty())
+    fail("the attribute {} must be a list of integers", quote(name));
+  return a.integers;
+}
+
 std::string Call::text(const std::string& name) const {
   if (!attribute(name).text) fail("the attribute {} must be a string", quote(name));
   return *attribute(name).text;

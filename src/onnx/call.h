@@ -6,7 +6,6 @@
 #include "onnx/containers.h"
 #include "onnx/reader.h"
 #include "ops/common.h"
-#include "ops/window.h"
 
 namespace treadle::onnx {
 
@@ -51,7 +50,8 @@ struct Call {
   int64_t integer(const std::string& name, std::optional<int64_t> otherwise = {}) const;
   bool flag(const std::string& name, bool otherwise = false) const { return integer(name, otherwise) != 0; }
   double real(const std::string& name, double otherwise) const;
-  Ints integers(const std::string& name) const { return has(name) ? attribute(name).integers : Ints(); }
+  /// Empty if the attribute is left out.
+  Ints integers(const std::string& name) const;
   std::optional<double> optional_real(const std::string& name) const {
     return has(name) ? std::optional(real(name, 0)) : std::nullopt;
   }
@@ -88,9 +88,6 @@ struct Importer {
 
 /// Null if there is none. The name of an op outside the default domain starts with its domain and a dot.
 const Importer* find_importer(std::string_view op);
-
-/// The attributes that say where a window goes.
-ops::Window window_of(const Call& c);
 
 std::span<const Importer> elementwise_importers();
 std::span<const Importer> tensor_importers();

@@ -18,8 +18,6 @@ Exprs row_for(const Value& item, const Expr& offset) {
   return row;
 }
 
-Value flat(GraphBuilder& g, const Value& x) { return reshape(g, x, {product(x.shape())}); }
-
 /// `spare` is 1 where the end is a position too.
 Expr checked_position(GraphBuilder& g, const Expr& position, const Expr& length, int spare) {
   g.require((position >= -length) & (position < length + spare), "position {} is out of range for a sequence of {}",
@@ -41,7 +39,7 @@ Values Container::packed(GraphBuilder& g) const {
   Exprs rows;
   Expr offset = 0;
   for (const Value& item : *items) {
-    parts.push_back(flat(g, item));
+    parts.push_back(ravel(g, item));
     rows = joined(rows, row_for(item, offset));
     offset = g.facts().simplify(offset + parts.back().shape()[0]);
   }
@@ -84,7 +82,7 @@ Container Container::inserted(GraphBuilder& g, const Expr& position, const Value
   }
   Values parts = packed(g);
   const Value own = vector_of(g, row_for(item, parts[0].shape()[0]));
-  parts[0] = concatenate(g, {parts[0], flat(g, item)}, 0);
+  parts[0] = concatenate(g, {parts[0], ravel(g, item)}, 0);
   parts[1] = g.compute("insert", {length() + 1, kLayoutWidth}, [&](Indices i) {
     return if_else(eq(i[0], row), own({i[1]}), parts[1]({i[0] - cast(DType::I64, i[0] > row), i[1]}));
   });

@@ -40,6 +40,11 @@ Results import_if(const Call& c) {
   return all.gather(kinds, parts);
 }
 
+void require_tensors(const Call& c, const Values& results) {
+  if (std::ranges::any_of(results, [&](const Value& result) { return c.shared.containers.find(result); }))
+    fail("it cannot stack or scan a sequence or an optional");
+}
+
 Results import_loop(const Call& c) {
   Containers& all = c.shared.containers;
   Values initial;
@@ -67,6 +72,7 @@ Results import_loop(const Call& c) {
         const Values results = c.import_subgraph(inner, body, inputs);
         const auto middle = results.begin() + 1 + std::ssize(initial);
         last.assign(results.begin() + 1, middle);
+        require_tensors(c, {middle, results.end()});
         const Expr proceeds =
             has_condition ? cast(DType::Bool, inner.element(reshape(inner, results[0], {}), 0)) : true;
         return GraphBuilder::Iteration{all.flatten(inner, last), {middle, results.end()}, proceeds};
@@ -90,6 +96,7 @@ Values scan(const Call& c, GraphBuilder& g, const Values& operands, int64_t coun
                     for (auto sequence = first; sequence != operands.end(); ++sequence)
                       inputs.push_back(slice_at(inner, *sequence, at));
                     const Values results = step(inner, inputs);
+                    require_tensors(c, results);
                     const auto middle = results.begin() + (first - operands.begin());
                     return GraphBuilder::Iteration{{results.begin(), middle}, {middle, results.end()}};
                   });

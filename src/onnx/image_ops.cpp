@@ -10,12 +10,23 @@
 #include "ops/roi.h"
 #include "ops/sampling.h"
 #include "ops/transposed_window.h"
+#include "ops/window.h"
 #include "support/error.h"
 
 namespace treadle::onnx {
 namespace {
 
 using namespace ops;
+
+Window window_of(const Call& c) {
+  const size_t mode = c.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"});
+  return {.size = c.integers("kernel_shape"),
+          .strides = c.integers("strides"),
+          .dilations = c.integers("dilations"),
+          .pads = c.has("pads") && mode == 0 ? c.integers("pads") : Ints(),
+          .padding = mode == 3 ? Window::Padding::Explicit : static_cast<Window::Padding>(mode),
+          .ceil_mode = c.flag("ceil_mode")};
+}
 
 Results import_max_roi_pool(const Call& c) {
   const Ints size = c.integers("pooled_shape");
@@ -36,7 +47,7 @@ Resampling resampling_of(const Call& c) {
                  c.real("extrapolation_value", 0)};
   if (c.opset < 11) {
     how.grid = Resampling::Grid::Asymmetric;
-    how.rounding = Resampling::Rounding::Floor;
+    how.rounding = Resampling::Rounding::UpIfShrinking;
   }
   return how;
 }
@@ -125,9 +136,10 @@ Results import_max_unpool(const Call& c) {
   for (size_t i = 0; i < rank; ++i)
     shape[i + 2] = (shape[i + 2] - 1) * window.strides[i] + window.size[i] - window.pads[i] - window.pads[i + rank];
   if (c.optional(2)) shape = c.sizes(2);
-  const auto flat = [&](const Value& v) { return reshape(c.g, v, {product(v.shape())}); };
-  return reshape(c.g, scatter_elements(c.g, flat(full(c.g, shape, number(x.dtype(), 0))), flat(c[1]), flat(x), 0, {}),
-                 shape);
+  return reshape(
+      c.g,
+      scatter_elements(c.g, ravel(c.g, full(c.g, shape, number(x.dtype(), 0))), ravel(c.g, c[1]), ravel(c.g, x), 0, {}),
+      shape);
 }
 
 Value lp_pool(const Call& c, const std::function<Value(const Value&)>& sum) {
@@ -222,16 +234,6 @@ constexpr Importer kImporters[] = {
 };
 
 }  // namespace
-
-Window window_of(const Call& c) {
-  const size_t mode = c.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"});
-  return {.size = c.integers("kernel_shape"),
-          .strides = c.integers("strides"),
-          .dilations = c.integers("dilations"),
-          .pads = c.has("pads") && mode == 0 ? c.integers("pads") : Ints(),
-          .padding = mode == 3 ? Window::Padding::Explicit : static_cast<Window::Padding>(mode),
-          .ceil_mode = c.flag("ceil_mode")};
-}
 
 std::span<const Importer> image_importers() { return kImporters; }
 

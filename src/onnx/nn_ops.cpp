@@ -54,10 +54,7 @@ Results import_scan(const Call& c) {
 
 Results import_gemm(const Call& c) {
   const auto operand = [&](size_t input, const char* is_transposed) {
-    Ints axes = axis_range(0, c[input].rank());
-    if (!c.flag(is_transposed) || axes.size() < 2) return c[input];
-    std::swap(axes.back(), axes[axes.size() - 2]);
-    return transpose(c.g, c[input], axes);
+    return c.flag(is_transposed) && c[input].rank() > 1 ? move_axis(c.g, c[input], -1, -2) : c[input];
   };
   const Value a = operand(0, "transA");
   return gemm(c.g, a, operand(1, "transB"), c.optional(2), c.real("alpha", 1), c.real("beta", 1));

@@ -100,18 +100,13 @@ Value real(const Call& c, size_t first) { return dequantize(c.g, c[first], {c[fi
 Value by_way_of_floats(const Call& c, const Values& operands, size_t last, DType dtype, int64_t opset = 13) {
   Values inputs = operands;
   const bool is_transposed = c.flag("channels_last");
-  const int rank = inputs[0].rank();
-  if (is_transposed) require_rank_at_least(inputs[0], 3);
-  Ints order = axis_range(0, rank);
   if (is_transposed) {
-    std::rotate(order.begin() + 1, order.end() - 1, order.end());
-    inputs[0] = transpose(c.g, inputs[0], order);
+    require_rank_at_least(inputs[0], 3);
+    inputs[0] = move_axis(c.g, inputs[0], -1, 1);
   }
-  Value result = c.as(c.node.op.substr(std::string_view("QLinear").size()), inputs, opset)[0];
-  if (is_transposed) {
-    const std::vector<int> back = channels_last_order(rank);
-    result = transpose(c.g, result, {back.begin(), back.end()});
-  }
+  constexpr std::string_view kPrefix = "QLinear";
+  Value result = c.as(c.node.op.substr(c.node.op.rfind(kPrefix) + kPrefix.size()), inputs, opset)[0];
+  if (is_transposed) result = move_axis(c.g, result, 1, -1);
   return quantize(c.g, result, {c[last], c.optional(last + 1)}, dtype);
 }
 

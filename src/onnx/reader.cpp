@@ -170,9 +170,8 @@ class Reader {
       file = model_.external_files.emplace(location, read_file(find_external_file(*path_, location))).first;
     const auto field = [&](const char* key, uint64_t otherwise) {
       const std::string& text = fields[key];
-      if (text.empty() ||
-          std::from_chars(text.data(), text.data() + text.size(), otherwise).ptr == text.data() + text.size())
-        return otherwise;
+      const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), otherwise);
+      if (text.empty() || (error == std::errc() && end == text.data() + text.size())) return otherwise;
       fail("the {} of its data is {}, which is not a size", key, quote(text));
     };
     const uint64_t size = file->second.size();

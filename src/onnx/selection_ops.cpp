@@ -14,7 +14,7 @@ namespace {
 using namespace ops;
 
 /// With no axis, these ops work on the flattened tensor.
-Value along_axis_or_flat(const Call& c) { return c.has("axis") ? c[0] : reshape(c.g, c[0], {product(c[0].shape())}); }
+Value along_axis_or_flat(const Call& c) { return c.has("axis") ? c[0] : ravel(c.g, c[0]); }
 
 using Scatter = std::function<Value(const Value& x, const Value& updates, std::optional<Op> reducer)>;
 
@@ -59,9 +59,8 @@ Results import_scatter_nd(const Call& c) {
 }
 
 Results import_nms(const Call& c) {
-  const ClassNms options{c.optional(2) ? c.g.to_index(cast(DType::I64, c.scalar(2))) : 0,
-                         c.optional(3) ? cast(DType::F64, c.scalar(3)) : 0.0, c.optional(4) ? c.scalar(4) : Expr(),
-                         c.flag("center_point_box")};
+  const ClassNms options{c.optional(2) ? c.size(2) : 0, c.optional(3) ? cast(DType::F64, c.scalar(3)) : 0.0,
+                         c.optional(4) ? c.scalar(4) : Expr(), c.flag("center_point_box")};
   return nms_by_class(c.g, c[0], c[1], options);
 }
 

@@ -221,8 +221,7 @@ constexpr Importer kImporters[] = {
     {"Transpose", import_transpose},
     {"Trilu",
      [](const Call& c) -> Results {
-       return triangle(c.g, c[0], c.optional(1) ? c.g.to_index(cast(DType::I64, c.scalar(1))) : 0,
-                       c.flag("upper", true));
+       return triangle(c.g, c[0], c.optional(1) ? c.size(1) : 0, c.flag("upper", true));
      }},
     {"Unsqueeze",
      [](const Call& c) -> Results { return expand_dims(c.g, c[0], required(c.constants("axes", 1), "axes")); }},

@@ -36,10 +36,7 @@ DType dtype_of(int64_t type) {
       {19, DType::F8E5M2}, {20, DType::F8E5M2FNUZ}, {21, DType::U4},   {22, DType::I4},       {23, DType::F4E2M1},
       {24, DType::F8E8M0}, {25, DType::U2},         {26, DType::I2},   {27, DType::F6E2M3},   {28, DType::F6E3M2}};
   if (const auto found = kTypes.find(type); found != kTypes.end()) return found->second;
-  const char* name = type == 8                  ? "string"
-                     : type == 14 || type == 15 ? "complex"
-
-                                                : nullptr;
+  const char* name = type == 8 ? "string" : type == 14 || type == 15 ? "complex" : nullptr;
   fail("the element type {} is not supported", name ? name : "with ONNX number " + std::to_string(type));
 }
 

@@ -119,6 +119,11 @@ Value table(GraphBuilder& g, const std::string& op, const Exprs& shape, const st
   return g.add_compute(op, compute);
 }
 
+Stage zero_stage(const Value& value) {
+  const std::vector<Loop> axes = make_loops("i", value.shape());
+  return {value.name() + ".zero", axes, {}, store(value.buffer, vars_of(axes), 0)};
+}
+
 void require_shape(GraphBuilder& g, const Value& x, const Exprs& shape) {
   Expr fits = x.shape().size() == shape.size();
   for (int axis = 0; axis < x.rank() && !is_int(fits, 0); ++axis) fits = fits & eq(x.shape()[axis], shape[axis]);
@@ -143,6 +148,10 @@ void require_same_dtype(const Values& values) {
 
 void require_float(const Value& x) {
   if (!is_float(x.dtype())) fail("{} must be a float tensor, but it is {}", quote(x.name()), str(x.dtype()));
+}
+
+void require_comparable(const Value& x) {
+  if (x.dtype() != DType::Bool) require_numeric(x);
 }
 
 void require_numeric(const Value& x) {

@@ -37,6 +37,9 @@ void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape);
 void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
                  const Stmt& body, Routine routine);
 
+/// The stage that fills a declared value with zeros.
+Stage zero_stage(const Value& value);
+
 /// A Compute that is stored, with its axes in this order; by default row-major.
 Value table(GraphBuilder& g, const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
             std::vector<int> order = {});
@@ -47,6 +50,8 @@ void require_rank(const Value& x, int rank);
 void require_integer(const Value& x);
 void require_same_dtype(const Values& values);
 void require_float(const Value& x);
+/// A number or a bool, and not a code that only converts.
+void require_comparable(const Value& x);
 void require_numeric(const Value& x);
 void require_rank_at_least(const Value& x, int rank);
 

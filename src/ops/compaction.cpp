@@ -17,7 +17,7 @@ namespace {
 Values pack_mask(GraphBuilder& g, const Value& x) {
   const Expr size = product(x.shape());
   const Value bits = g.declare("bits", DType::U64, {ceil_div(size, kMaskWord)});
-  const Value counts = g.declare("counts", DType::I64, {ceil_div(size, kMaskWord * kMaskChunk) + 1});
+  const Value counts = g.declare("counts", DType::I64, {ceil_div(size, kMaskChunkBits) + 1});
   Builder b;
   const Expr total = b.cell("total", 0);
   b.loop("word", bits.shape()[0], LoopMark::Serial, [&](const Expr& word) {
@@ -70,11 +70,15 @@ int64_t count_nonzero(const Tensor& tensor) {
 }  // namespace
 
 Value nonzero(GraphBuilder& g, const Value& x) {
+  require_comparable(x);
   const Values mask = pack_mask(g, x);
   const Expr size = g.facts().simplify(product(x.shape()));
+  const Expr counted = mask[1]({mask[1].shape()[0] - 1});
   const Expr count = x.constant        ? count_nonzero(*x.constant)
                      : is_int(size, 0) ? 0
-                                       : g.bind_size("count", mask[1]({mask[1].shape()[0] - 1}), size);
+                                       : g.bind_size("count", counted, size);
+  if (x.constant)
+    g.bind("is_valid", g.checked(eq(counted, count), 0, "a hook changed the count of a constant mask"), Sort::Data);
   const Value result = g.declare("nonzero", DType::I64, {x.rank(), count});
   Routine routine{.kind = Routine::Kind::Compact,
                   .axes = make_loops("i", x.shape()),

@@ -13,7 +13,7 @@ namespace treadle::ops {
 Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<Loop> reduction, const Exprs& terms,
                     const std::variant<std::monostate, Op, std::shared_ptr<const Reducer>>& reducer, const Expr& init) {
   Stmt code = check_bounds(nest(axes, nest(reduction, invoke("", terms))), g.facts(), g.origin.place);
-  const std::vector<Loop> loops = peel_off(code, [](const Stmt&) { return true; });
+  const std::vector<Loop> loops = unnest(code, [](const Stmt&) { return true; });
   reduction.assign(loops.begin() + std::ssize(axes), loops.end());
   const auto* custom = std::get_if<std::shared_ptr<const Reducer>>(&reducer);
   if (terms.size() == 1) {
@@ -21,7 +21,7 @@ Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<
     if (const auto* op = std::get_if<Op>(&reducer)) compute.reducer = *op;
     if (init) {
       Stmt checked = check_bounds(nest(axes, invoke("", {init})), g.facts(), g.origin.place);
-      peel_off(checked, [](const Stmt&) { return true; });
+      unnest(checked, [](const Stmt&) { return true; });
       compute.init = checked->args[0];
     }
     return {g.add_compute("compute", std::move(compute))};
@@ -52,15 +52,11 @@ void user_loops(GraphBuilder& g, const Values& outputs, const Stmt& body) {
     }
   }
   Loops loops;
-  for (const Value& output : outputs) {
-    const std::vector<Loop> axes = make_loops("i", output.shape());
-    loops.stages.push_back(
-        {output.name() + ".zero", axes, {}, store(output.buffer, vars_of(axes), number(output.dtype(), 0))});
-  }
+  for (const Value& output : outputs) loops.stages.push_back(zero_stage(output));
   // The outer loops become the stage's own, which a schedule can reach.
   Stage& stage = loops.stages.emplace_back(
       Stage{outputs[0].name(), {}, {}, name_shared_parts(check_bounds(body, g.facts(), g.origin.place))});
-  stage.loops = peel_off(stage.body, [](const Stmt& s) {
+  stage.loops = unnest(stage.body, [](const Stmt& s) {
     return s->mark == LoopMark::Serial && s->loop_kind == LoopKind::Plain && !s->args[0]->has_load &&
            !s->args[0]->has_call;
   });

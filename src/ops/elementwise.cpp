@@ -49,6 +49,18 @@ Value divide(GraphBuilder& g, const Value& a, const Value& b) {
   return primitive(g, "divide", is_integer(a.dtype()) ? Op::TruncDiv : Op::Div, {a, b});
 }
 
+Expr integer_power(const Expr& base, const Expr& exponent) {
+  const Expr one = number(base->dtype, 1);
+  const Expr zero = number(base->dtype, 0);
+  // By squaring. Any higher power of all but 0, 1 and -1 has overflowed anyway.
+  Expr result = select((exponent >= 64) & eq(base & 1, 0), zero, one);
+  Expr square = base;
+  for (int bit = 0; bit < 6; ++bit, square = square * square)
+    result = result * select(eq((exponent >> bit) & 1, 1), square, one);
+  if (!is_signed(exponent->dtype)) return result;
+  return select((exponent < 0) & ne(base, 1) & (is_signed(base->dtype) ? ne(base, -1) : true), zero, result);
+}
+
 Value power(GraphBuilder& g, const Value& base, const Value& exponent) {
   require_numeric(base);
   require_numeric(exponent);
@@ -58,6 +70,7 @@ Value power(GraphBuilder& g, const Value& base, const Value& exponent) {
     if (y->op == Op::Const && (y->value.f == 1 || y->value.f == 2 || y->value.f == 3)) {
       return cast(base.dtype(), y->value.f == 1 ? x : y->value.f == 2 ? x * x : x * x * x);
     }
+    if (is_integer(base.dtype()) && is_integer(exponent.dtype())) return integer_power(e[0], e[1]);
     const DType working =
         x->dtype == DType::F32 && accumulator_type(exponent.dtype()) == DType::F32 ? DType::F32 : DType::F64;
     return cast(base.dtype(), apply(Op::Pow, {cast(working, x), cast(working, e[1])}));

@@ -25,6 +25,8 @@ Value divide(GraphBuilder& g, const Value& a, const Value& b);
 /// The exponent may have any numeric dtype; the result has the base's.
 Value power(GraphBuilder& g, const Value& base, const Value& exponent);
 
+/// Exact, unless it overflows. A negative exponent rounds toward zero.
+Expr integer_power(const Expr& base, const Expr& exponent);
 /// log(1 + x) for x >= 0, accurate when x is small.
 Expr log1p(const Expr& x);
 

@@ -44,6 +44,7 @@ int coordinate_count(const GraphBuilder& g, const Value& x, const Value& indices
 Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::optional<Op> reducer,
               const std::vector<Loop>& loops, const Exprs& from, const Exprs& to) {
   require_same_dtype({x, updates});
+  if (reducer) require_comparable(x);
   const Value result = g.declare("scatter", x.dtype(), x.shape());
   if (reducer && x.dtype() == DType::Bool && reducer <= Op::Mul) reducer = reducer == Op::Add ? Op::Or : Op::And;
   const std::vector<Loop> axes = make_loops("i", x.shape());
@@ -51,13 +52,6 @@ Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::option
   const Expr value = reducer ? apply(*reducer, {result(to), updates(from)}) : updates(from);
   g.add_loops("scatter", {result}, {{copy, {"scatter", loops, {}, store(result.buffer, to, value)}}, {}});
   return result;
-}
-
-void require_updates(GraphBuilder& g, const Value& updates, const Exprs& shape) {
-  Expr fits = updates.shape().size() == shape.size();
-  for (int axis = 0; axis < updates.rank() && !is_int(fits, 0); ++axis)
-    fits = fits & eq(updates.shape()[axis], shape[axis]);
-  g.require(fits, "the updates must have the shape {}, not {}", {shape, updates.shape()});
 }
 
 }  // namespace
@@ -130,7 +124,7 @@ Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, co
                        std::optional<Op> reducer) {
   const int along = normalize_axis(axis, x.rank());
   require_fitting_elements(g, x, indices, along);
-  require_updates(g, updates, indices.shape());
+  require_shape(g, updates, indices.shape());
   std::vector<Loop> loops = make_loops("i", indices.shape());
   loops[along].mark = LoopMark::Serial;
   const Exprs i = vars_of(loops);
@@ -140,7 +134,7 @@ Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, co
 Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
                  std::optional<Op> reducer) {
   const int depth = coordinate_count(g, x, indices, 0);
-  require_updates(g, updates, joined(part(indices.shape(), 0, -1), part(x.shape(), depth)));
+  require_shape(g, updates, joined(part(indices.shape(), 0, -1), part(x.shape(), depth)));
   std::vector<Loop> loops = make_loops("k", part(indices.shape(), 0, -1), LoopMark::Serial);
   const Exprs pick = vars_of(loops);
   const std::vector<Loop> within = make_loops("i", part(x.shape(), depth));

@@ -8,6 +8,7 @@ namespace treadle::ops {
 
 /// One dimension may be -1, which stands for what is left.
 Value reshape(GraphBuilder& g, const Value& x, Exprs shape);
+inline Value ravel(GraphBuilder& g, const Value& x) { return reshape(g, x, {product(x.shape())}); }
 /// A shape in which a 0 stands for the dimension of `x` at that position, as in ONNX, with those filled in.
 Exprs copy_zero_dimensions(GraphBuilder& g, const Value& x, Exprs shape);
 /// A matrix whose rows are the dimensions before `axis`.
@@ -23,7 +24,7 @@ Value flip(GraphBuilder& g, const Value& x, int64_t axis);
 Value expand(GraphBuilder& g, const Value& x, const Exprs& shape);
 Value tile(GraphBuilder& g, const Value& x, const Exprs& repeats);
 
-/// Python's `start:end:step` on one axis.
+/// `start:end:step` on one axis, clamped as in ONNX.
 struct Span {
   int64_t axis = 0;
   Expr start;

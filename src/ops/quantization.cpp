@@ -119,6 +119,7 @@ Values quantize_dynamically(GraphBuilder& g, const Value& x) {
 
 Value centred(GraphBuilder& g, const Value& x, const Value& zero) {
   require_quantized(x);
+  if (working_type(x.dtype()) != DType::I32) fail("a quantized product of {} is not supported", str(x.dtype()));
   require_same_dtype({x, zero});
   if (zero) require_broadcastable(g, zero, x.shape());
   const Expr known = zero ? uniform_value(zero) : Expr(0);

@@ -22,9 +22,8 @@ Expr mix(Expr z) {
 }  // namespace
 
 Value uniform(GraphBuilder& g, const Exprs& shape, DType dtype, std::optional<double> seed) {
-  // The argument keeps two ops from sharing one draw.
   const Expr key = seed ? mix(word(std::bit_cast<uint64_t>(*seed)))
-                        : g.bind("seed", call(Service::kRandom, DType::U64, {variable("")->newest}), Sort::Data);
+                        : g.bind("seed", call(Service::kRandom, DType::U64, {}), Sort::Data);
   const int digits = dtype == DType::F64 ? 53 : 24;
   return table(g, "random", shape, [&](Indices i) {
     const Expr bits = mix(key + cast(DType::U64, linearize(i, shape) + 1) * word(0x9e3779b97f4a7c15));

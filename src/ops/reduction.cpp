@@ -69,6 +69,7 @@ Value norm(GraphBuilder& g, const Value& x, int order, bool take_root, const Int
 }
 
 Value arg_extremum(GraphBuilder& g, Op which, const Value& x, int64_t axis, bool keep_dims, bool last_of_equals) {
+  require_comparable(x);
   const Split split(x, {axis}, keep_dims);
   const Expr& size = split.extents[0];
   g.require(size > 0, "there is no extreme element on the empty axis {} of {}", {Expr(axis), x.shape()});

@@ -37,8 +37,9 @@ Expr source_of(const Expr& index, const ResizedAxis& to, const Expr& length, con
   }
 }
 
-Expr rounded(const Expr& x, Resampling::Rounding rounding) {
+Expr rounded(const Expr& x, Resampling::Rounding rounding, const Expr& scale) {
   using Rounding = Resampling::Rounding;
+  if (rounding == Rounding::UpIfShrinking) return select(scale < 1.0, apply(Op::Ceil, {x}), floor(x));
   if (rounding == Rounding::Floor || rounding == Rounding::HalfUp)
     return floor(rounding == Rounding::Floor ? x : x + 0.5);
   return apply(Op::Ceil, {rounding == Rounding::Ceil ? x : x - 0.5});
@@ -63,8 +64,9 @@ Value resize_axis(GraphBuilder& g, const Value& x, const ResizedAxis& to, const 
   const auto source = [&](const Expr& index) { return source_of(index, to, length, how); };
   const auto inside = [&](const Expr& position) { return clamp(cast(DType::I64, position), 0, length - 1); };
   if (how.filter == Filter::Nearest) {
-    const Value picks =
-        table(g, "resize_table", {to.size}, [&](Indices i) { return inside(rounded(source(i[0]), how.rounding)); });
+    const Value picks = table(g, "resize_table", {to.size}, [&](Indices i) {
+      return inside(rounded(source(i[0]), how.rounding, scale_of(to, length)));
+    });
     return g.compute("resize", shape, [&](Indices i) { return x(replaced(i, to.axis, picks({i[to.axis]}))); });
   }
 

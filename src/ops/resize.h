@@ -8,7 +8,7 @@ namespace treadle::ops {
 struct Resampling {
   enum class Filter : uint8_t { Nearest, Linear, Cubic };
   enum class Grid : uint8_t { HalfPixel, HalfPixelSymmetric, PytorchHalfPixel, AlignCorners, Asymmetric, Crop };
-  enum class Rounding : uint8_t { HalfDown, HalfUp, Floor, Ceil };
+  enum class Rounding : uint8_t { HalfDown, HalfUp, Floor, Ceil, UpIfShrinking };
 
   Filter filter = Filter::Nearest;
   Grid grid = Grid::HalfPixel;

@@ -131,7 +131,7 @@ Value roi_align(GraphBuilder& g, const Value& x, const Value& rois, const Value&
   }
   r.compute.reducer = sampling.takes_max ? Op::Max : Op::Add;
   r.compute.value = if_else(is_inside, sample, number(working, 0));
-  const Expr samples = product(extents_of(r.compute.reduction));
+  const Expr samples = count_of(r.compute.reduction);
   const Value total = g.add_compute("roi_align", r.compute);
   return g.compute("roi_mean", total.shape(), [&](Indices i) {
     const Expr count = Substitution(vars_of(r.compute.axes), i)(samples);

@@ -116,15 +116,12 @@ Value deform_conv(GraphBuilder& g, const Value& x, const Value& weight, const Va
   require_float(x);
   require_same_dtype({x, weight, offsets, mask});
   const int axes = x.rank() - 2;
-  const Exprs size = g.facts().simplify(part(weight.shape(), 2));
-  if (!as_ints(size) || (!window.size.empty() && window.size != as_ints(size)))
-    fail("the weight {} must have a fixed window, of the size given", str(weight.shape()));
   if (offset_groups < 1 || offset_groups > kMaxSize) fail("the number of offset groups cannot be {}", offset_groups);
-  window.size = *as_ints(size);
-  window = completed(window, axes);
+  window = completed(sized_by(g, window, weight.shape()), axes);
+  const Exprs size = to_exprs(window.size);
   Exprs places;
   for (int axis = 0; axis < axes; ++axis) {
-    const int64_t reach = ((window.size[axis] - 1) * window.dilations[axis]) + 1;
+    const int64_t reach = window.reach(axis);
     places.push_back(
         (x.shape()[axis + 2] + window.pads[axis] + window.pads[axis + axes] - reach) / window.strides[axis] + 1);
   }

@@ -115,8 +115,6 @@ Value cumsum(GraphBuilder& g, const Value& x, int64_t axis, bool exclusive, bool
   return accumulate(g, Op::Add, x, axis, exclusive, reverse);
 }
 
-/// A product of some neighbours can overflow where no running product does, and then turn a 0 into NaN. So floats carry
-/// their exponents apart.
 Value log_cumsum_exp(GraphBuilder& g, const Value& x, int64_t axis) {
   const Value wide = widened(g, x);
   const Expr a = variable("a", wide.dtype(), Sort::Data);
@@ -127,6 +125,8 @@ Value log_cumsum_exp(GraphBuilder& g, const Value& x, int64_t axis) {
   return astype(g, associative_scan(g, {wide}, std::make_shared<const Reducer>(combine), axis, false)[0], x.dtype());
 }
 
+/// A product of some neighbours can overflow where no running product does, and then turn a 0 into NaN. So floats carry
+/// their exponents apart.
 Value cumprod(GraphBuilder& g, const Value& x, int64_t axis, bool exclusive, bool reverse) {
   if (!is_float(x.dtype())) return accumulate(g, Op::Mul, x, axis, exclusive, reverse);
   const auto pair = [] {

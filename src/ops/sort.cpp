@@ -103,6 +103,7 @@ Value rank_keys(GraphBuilder& g, const Exprs& shape, int axis, const Expr& lengt
 }
 
 Values topk(GraphBuilder& g, const Value& x, const Expr& k, int64_t axis, bool largest) {
+  require_comparable(x);
   const int along = normalize_axis(axis, x.rank());
   g.require((k >= 0) & (k <= x.shape()[along]), "cannot take {} elements from axis {} of {}", {k, along, x.shape()});
   const Value order =
@@ -111,12 +112,10 @@ Values topk(GraphBuilder& g, const Value& x, const Expr& k, int64_t axis, bool l
 }
 
 Values unique(GraphBuilder& g, const Value& x, int64_t axis, bool sorted) {
+  require_comparable(x);
   const int along = normalize_axis(axis, x.rank());
-  Ints slices_first = axis_range(0, x.rank());
-  slices_first.erase(slices_first.begin() + along);
-  slices_first.insert(slices_first.begin(), along);
   const Expr& size = x.shape()[along];
-  const Value rows = reshape(g, transpose(g, x, slices_first), {size, product(replaced(x.shape(), along, 1))});
+  const Value rows = reshape(g, move_axis(g, x, along, 0), {size, product(replaced(x.shape(), along, 1))});
   const Value order = order_of_rows(g, rows);
   const Value keys =
       g.compute("keys", rows.shape(), [&](Indices i) { return sort_key(rows({order({i[0]}), i[1]}), false); });

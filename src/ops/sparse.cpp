@@ -18,11 +18,6 @@ void for_each_weight(Builder& b, const Sparse& w, const std::function<void(const
   b.add(nest(within, b.capture([&] { body(within[0].var, within[1].var); })));
 }
 
-Stage zero_stage(const Value& value) {
-  const std::vector<Loop> axes = make_loops("i", value.shape());
-  return {value.name() + ".zero", axes, {}, store(value.buffer, vars_of(axes), 0)};
-}
-
 }  // namespace
 
 void check_sparse(GraphBuilder& g, const Sparse& w) {

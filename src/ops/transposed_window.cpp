@@ -41,8 +41,6 @@ Value overlap_add(GraphBuilder& g, const Exprs& shape, const Window& window, con
   return g.reduce("overlap_add", shape, Op::Add, steps, term, {}, channels_last_order(static_cast<int>(shape.size())));
 }
 
-int64_t reach_of(const Window& window, size_t axis) { return ((window.size[axis] - 1) * window.dilations[axis]) + 1; }
-
 }  // namespace
 
 Value conv_transpose(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window,
@@ -50,12 +48,8 @@ Value conv_transpose(GraphBuilder& g, const Value& x, const Value& weight, const
   require_rank_at_least(x, 3);
   require_rank(weight, x.rank());
   require_same_dtype({x, weight, bias});
-  const auto taps = as_ints(g.facts().simplify(part(weight.shape(), 2)));
-  if (!taps || (!window.size.empty() && window.size != *taps))
-    fail("the weight {} must have a fixed window, of the size given", str(weight.shape()));
-  const size_t rank = taps->size();
-  window.size = *taps;
-  window = completed(window, rank);
+  const size_t rank = x.rank() - 2;
+  window = completed(sized_by(g, window, weight.shape()), rank);
   const auto is_small = [](int64_t n) { return n >= 0 && n < (1 << 20); };
   if ((!extra.empty() && extra.size() != rank) || !std::ranges::all_of(extra, is_small) ||
       (!sizes.empty() && sizes.size() != rank))
@@ -67,7 +61,7 @@ Value conv_transpose(GraphBuilder& g, const Value& x, const Value& weight, const
   // First each pixel's products with all the taps, as a pointwise convolution.
   const Expr inputs = g.facts().simplify(x.shape()[1] / groups);
   const Expr& outputs = weight.shape()[1];
-  const Exprs columns = joined(joined({groups}, to_exprs(*taps)), {outputs});
+  const Exprs columns = joined(joined({groups}, to_exprs(window.size)), {outputs});
   const Value matrix = g.compute("transpose", joined({product(columns), inputs}, Exprs(rank, 1)), [&](Indices i) {
     const Exprs at = delinearize(i[0], columns);
     return weight(joined({at[0] * inputs + i[1], at.back()}, part(at, 1, -1)));
@@ -78,7 +72,7 @@ Value conv_transpose(GraphBuilder& g, const Value& x, const Value& weight, const
   Exprs before;
   for (size_t axis = 0; axis < rank; ++axis) {
     const Expr& length = x.shape()[axis + 2];
-    const Expr whole = (length - 1) * window.strides[axis] + reach_of(window, axis) + (extra.empty() ? 0 : extra[axis]);
+    const Expr whole = (length - 1) * window.strides[axis] + window.reach(axis) + (extra.empty() ? 0 : extra[axis]);
     const bool is_explicit = sizes.empty() && window.padding == Window::Padding::Explicit;
     shape.push_back(is_explicit     ? whole - window.pads[axis] - window.pads[axis + rank]
                     : sizes.empty() ? length * window.strides[axis]
@@ -105,7 +99,7 @@ Value fold_columns(GraphBuilder& g, const Value& columns, const Exprs& sizes, co
   const Window window = completed(given, sizes.size());
   Exprs positions;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    const Expr slack = sizes[axis] + window.pads[axis] + window.pads[axis + sizes.size()] - reach_of(window, axis);
+    const Expr slack = sizes[axis] + window.pads[axis] + window.pads[axis + sizes.size()] - window.reach(axis);
     g.require(slack >= 0, "the window {} does not fit the image {}", {to_exprs(window.size), sizes});
     positions.push_back(slack / window.strides[axis] + 1);
   }

@@ -40,7 +40,7 @@ struct Geometry {
     const Ints& pads = whole.pads;
     for (size_t axis = 0; axis < rank; ++axis) {
       const Expr& length = x.shape()[axis + 2];
-      const int64_t reach = ((size[axis] - 1) * dilations[axis]) + 1;
+      const int64_t reach = whole.reach(axis);
       const int64_t stride = strides[axis];
       Expr count = ceil_div(length, stride);
       if (window.padding == Window::Padding::Explicit) {
@@ -102,11 +102,7 @@ Geometry conv_geometry(GraphBuilder& g, const Value& x, const Exprs& weight, con
   require_rank_at_least(x, 3);
   if (weight.size() != x.shape().size())
     fail("the input {} and the weight {} differ in rank", str(x.shape()), str(weight));
-  const auto taps = as_ints(g.facts().simplify(part(weight, 2)));
-  if (!taps) fail("the window of the weight {} must have a fixed size", str(weight));
-  if (!window.size.empty() && window.size != *taps)
-    fail("the window size {} is not that of the weight {}", str(window.size), str(weight));
-  window.size = *taps;
+  window = sized_by(g, window, weight);
   const Expr& outputs = weight[0];
   const Expr& group_inputs = weight[1];
   if (groups < 1 || groups > kMaxSize) fail("the number of groups cannot be {}", groups);
@@ -168,7 +164,17 @@ Value sparse_conv(GraphBuilder& g, const Value& x, const Sparse& weight, const V
   return astype(g, with_bias(g, sums, bias), x.dtype());
 }
 
+Window sized_by(const GraphBuilder& g, Window window, const Exprs& weight) {
+  const auto taps = as_ints(g.facts().simplify(part(weight, 2)));
+  if (!taps) fail("the window of the weight {} must have a fixed size", str(weight));
+  if (!window.size.empty() && window.size != *taps)
+    fail("the window size {} is not that of the weight {}", str(window.size), str(weight));
+  window.size = *taps;
+  return window;
+}
+
 Value max_pool(GraphBuilder& g, const Value& x, const Window& window) {
+  require_comparable(x);
   return astype(g, pool(g, "max_pool", x, Geometry(g, x, window), Op::Max), x.dtype());
 }
 

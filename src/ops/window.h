@@ -18,10 +18,15 @@ struct Window {
   Ints pads;  ///< Before each axis, then after each.
   Padding padding = Padding::Explicit;
   bool ceil_mode = false;  ///< Keeps a last window that hangs over the end, if it starts before the end's padding.
+
+  /// From the first tap to past the last, of a completed window.
+  int64_t reach(size_t axis) const { return ((size[axis] - 1) * dilations[axis]) + 1; }
 };
 
 /// The window with all its lists filled in and checked.
 Window completed(Window window, size_t rank);
+/// The window with the size that a weight of this shape gives it.
+Window sized_by(const GraphBuilder& g, Window window, const Exprs& weight);
 
 /// `weight` is (outputs, channels / groups, window...), and gives the window's size. `bias` may be absent. With
 /// `sum_dtype`, the sums are formed in that, which the bias and the result have too.

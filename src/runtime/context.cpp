@@ -4,12 +4,15 @@
 #include <utility>
 
 #include "support/error.h"
+#include "support/hash.h"
 #include "support/text.h"
 
 namespace treadle {
 namespace {
 
-/// A thread's scratch memory. Each level keeps its block, so a warm thread allocates nothing.
+constexpr int64_t kLargestKeptScratch = 256 << 20;
+
+/// A thread's scratch memory. Each level keeps its block unless that is huge, so a warm thread allocates nothing.
 struct ScratchStack {
   std::vector<Bytes> levels;
   std::vector<int64_t> totals;  ///< The bytes in use up to each level.
@@ -28,6 +31,9 @@ abi::Status with_scratch(Work work) {
   const size_t depth = stack.depth;
   const abi::Status status = work();
   stack.depth = depth;
+  for (size_t level = depth; level < stack.levels.size(); ++level) {
+    if (stack.levels[level].size() > kLargestKeptScratch) stack.levels[level] = {};
+  }
   return status;
 }
 

@@ -7,6 +7,7 @@
 #include "runtime/abi.h"
 #include "support/error.h"
 #include "support/file.h"
+#include "support/hash.h"
 
 namespace treadle {
 namespace {

@@ -24,7 +24,7 @@ Library::Library(std::string_view shared_object) {
   const Descriptor file(memfd_create("treadle", MFD_CLOEXEC));
   struct stat status{};
   if (file.get() < 0 || !write_all(file.get(), shared_object) || fstat(file.get(), &status) != 0) {
-    fail("cannot load the compiled code: {}", system_error());
+    fail("cannot load the compiled code: {}", errno_text());
   }
   handle_ = dlopen(unique_path(file.get(), status.st_ino).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle_) fail("cannot load the compiled code: {}", dlerror());

@@ -86,7 +86,7 @@ std::vector<Dimension> read_shape(const std::vector<std::string>& items) {
 
 TensorInfo read_tensor(std::string_view bytes) {
   const Entry entry = read_entry(bytes);
-  if (entry.number < static_cast<int>(DType::Bool) || entry.number > static_cast<int>(DType::U2))
+  if (entry.number < static_cast<int>(DType::Bool) || entry.number > static_cast<int>(kLastDType))
     fail("{} has the unknown dtype {}", quote(entry.name), entry.number);
   return {entry.name, static_cast<DType>(entry.number), read_shape(entry.items), read_shape(entry.other_items)};
 }

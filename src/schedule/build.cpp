@@ -14,9 +14,6 @@
 namespace treadle {
 namespace {
 
-/// A wider range comes from a symbolic extent, and is no bound to allocate by.
-constexpr int64_t kLargestWindow = 1 << 24;
-
 std::string init_name(const std::string& stage) { return stage + "\n"; }
 
 /// The stage that sets the accumulators, before the stage's loop number `depth`.

@@ -38,6 +38,8 @@ class Matcher {
     if (intrinsic_.reset && (!stage_.init || !same(expected.init->args[0], facts_.simplify(stage_.init->args[0])))) {
       mismatch("the reduction starts from another value than the intrinsic's reset gives; leave out reset");
     }
+    if (std::ranges::any_of(regions_, [](const auto& region) { return !region; }))
+      fail("only the initial value of its description reads one of its inputs");
     for (size_t i = 0; has_final_layout && i < regions_.size(); ++i) require_strides_known(i);
     return {instantiate(intrinsic_.update, regions_.size()),
             intrinsic_.reset ? instantiate(intrinsic_.reset, 1) : Stmt()};

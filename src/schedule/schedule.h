@@ -7,6 +7,9 @@
 
 namespace treadle {
 
+/// A wider range comes from a symbolic extent, and is no bound to allocate by.
+constexpr int64_t kLargestWindow = 1 << 24;
+
 /// Checked rewrites of a kernel's loops. None changes what the kernel computes, beyond the order of a reduction or of
 /// calls; an illegal one is an `Error` and leaves the schedule as it was.
 ///

@@ -18,10 +18,10 @@ std::vector<Access> reads_from(const Stmt& code, const Buffer& buffer) {
   return reads;
 }
 
-Stmt work_of(const Stage& stage) { return block({stage.init, stage.body}); }
+Stmt init_and_body(const Stage& stage) { return block({stage.init, stage.body}); }
 
 bool writes(const Stage& stage, const Buffer& buffer) {
-  return std::ranges::count(writes_of(work_of(stage)), buffer, &Access::buffer) > 0;
+  return std::ranges::count(writes_of(init_and_body(stage)), buffer, &Access::buffer) > 0;
 }
 
 /// Whether a stage's extents or guards read the buffer.
@@ -62,7 +62,7 @@ Range range_of(const Expr& index, const Range& whole, std::span<const Loop> inne
     } else if (loop != inner.end() && !uses_any(loop->extent, inner_vars) && !loop->extent->may_wrap) {
       range.start = range.start + (loop->extent - 1) * std::min<int64_t>(term.coefficient, 0);
       range.size = range.size + (loop->extent - 1) * std::abs(term.coefficient);
-    } else if (bounds.low > -(1 << 24) && bounds.high < (1 << 24)) {
+    } else if (bounds.low > -kLargestWindow && bounds.high < kLargestWindow) {
       range = {range.start + bounds.low, range.size + (bounds.high - bounds.low)};
     } else {
       return whole;
@@ -128,10 +128,8 @@ void require_one_to_one(const std::vector<Schedule::Digit>& layout, const Buffer
 }  // namespace
 
 std::string Schedule::unused_name(const std::string& wanted) const {
-  std::string name = wanted;
-  for (int suffix = 2; std::ranges::count(kernel_.stages, name, &Stage::name) > 0; ++suffix)
-    name = fmt::format("{}{}", wanted, suffix);
-  return name;
+  return unique_name(
+      wanted, [&](const std::string& name) { return std::ranges::count(kernel_.stages, name, &Stage::name) == 0; });
 }
 
 /// A stage that writes each element of its results at its own independent loops' indices.
@@ -139,10 +137,12 @@ const Stage& Schedule::movable_stage(const std::string& step, size_t stage) cons
   const Stage& found = kernel_.stages.at(stage);
   if (!is_untouched(stage))
     fail("{}: the stage's loops have been changed; move a stage first, and schedule it afterwards", step);
-  if (has_effects(work_of(found))) fail("{}: the stage calls a function, so it cannot be moved or recomputed", step);
+  if (has_effects(init_and_body(found)))
+    fail("{}: the stage calls a function, so it cannot be moved or recomputed", step);
   const Exprs axes = vars_of(loops_marked(found, LoopMark::Independent));
   const auto is_at_axes = [&](const Access& write) { return same(write.indices, axes); };
-  if (!std::ranges::all_of(writes_of(work_of(found)), is_at_axes) || !loops_marked(found, LoopMark::Serial).empty()) {
+  if (!std::ranges::all_of(writes_of(init_and_body(found)), is_at_axes) ||
+      !loops_marked(found, LoopMark::Serial).empty()) {
     fail("{}: the stage is not a computation of one element at a time", step);
   }
   return found;
@@ -191,11 +191,16 @@ void Schedule::compute_at(size_t stage, const Expr& loop) {
 
   const auto is_fixed_in = [&](const Stage& reader, const Expr& e) {
     bool is_conditional = false;
-    visit_exprs(work_of(reader), [&](const Expr& part) { is_conditional |= part->op == Op::If; });
+    visit_exprs(init_and_body(reader), [&](const Expr& part) { is_conditional |= part->op == Op::If; });
+    bool is_local = false;
+    visit(reader.body, [&](const Stmt& s) {
+      is_conditional |= s->kind != StmtKind::Block && !s->body.empty();
+      is_local |= s->var && uses(e, s->var);
+    });
     const auto is_written = [&](const Expr& read) {
       return std::ranges::any_of(kernel_.stages, [&](const Stage& s) { return writes(s, read->buffer); });
     };
-    return !e->has_call && !((e->has_load || e->has_check) && is_conditional) &&
+    return !is_local && !e->has_call && !((e->has_load || e->has_check) && is_conditional) &&
            std::ranges::none_of(loads_in(e), is_written);
   };
   const std::vector<Loop> axes = loops_marked(moved, LoopMark::Independent);
@@ -341,7 +346,7 @@ void Schedule::share_loops(size_t stage, const Expr& loop) {
     for (const Access& write : writes_of(producer.body)) {
       const auto is_local = [&](const Access& read) { return stays_in_iteration(write, read, shared); };
       if (is_bounded_by(moved, write.buffer) ||
-          !std::ranges::all_of(reads_from(work_of(moved), write.buffer), is_local)) {
+          !std::ranges::all_of(reads_from(init_and_body(moved), write.buffer), is_local)) {
         fail("{}: it reads elements of {} that other iterations write", step, quote(write.buffer->name));
       }
     }
@@ -356,7 +361,7 @@ std::string Schedule::stage(size_t user, const std::string& buffer, const std::v
   auto& stages = next.kernel_.stages;
   Stage& target = stages.at(user);
   const std::string step = fmt::format("stage({})", buffer);
-  const std::vector<Buffer> used = free_buffers(work_of(target));
+  const std::vector<Buffer> used = free_buffers(init_and_body(target));
   const auto found = std::ranges::find(used, buffer, &BufferNode::name);
   if (found == used.end())
     fail("{}: stage {} uses only {}", step, quote(target.name),

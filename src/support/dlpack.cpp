@@ -30,7 +30,7 @@ uint8_t code_of(DType dtype) {
 DlpackType to_dlpack(DType dtype) { return {code_of(dtype), static_cast<uint8_t>(bits_of(dtype))}; }
 
 DType from_dlpack(DlpackType type, int lanes) {
-  for (int number = static_cast<int>(DType::Bool); lanes == 1 && number <= static_cast<int>(DType::U2); ++number) {
+  for (int number = static_cast<int>(DType::Bool); lanes == 1 && number <= static_cast<int>(kLastDType); ++number) {
     if (to_dlpack(static_cast<DType>(number)) == type) return static_cast<DType>(number);
   }
   fail("its dtype is not supported (DLPack code {}, {} bits, {} lanes)", type.code, type.bits, lanes);

@@ -13,10 +13,11 @@ enum class DType : uint8_t {
   F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F6E2M3, F6E3M2, F4E2M1, F8E8M0, I4, U4, I2, U2,
 };
 // clang-format on
+constexpr DType kLastDType = DType::U2;
 
 /// A code in the low bits of a byte. It can be stored, moved and converted, but has no arithmetic.
-constexpr bool is_tiny(DType t) { return t > DType::F64; }
-constexpr bool is_tiny_integer(DType t) { return t >= DType::I4; }
+constexpr bool is_tiny(DType t) { return t > DType::F64 && t <= DType::U2; }
+constexpr bool is_tiny_integer(DType t) { return t >= DType::I4 && t <= DType::U2; }
 
 constexpr bool is_signed(DType t) { return t >= DType::I8 && t <= DType::I64; }
 constexpr bool is_unsigned(DType t) { return t >= DType::U8 && t <= DType::U64; }

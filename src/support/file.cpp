@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "support/error.h"
+#include "support/hash.h"
 
 namespace treadle {
 namespace {
@@ -28,7 +29,7 @@ Bytes read_stream(const std::string& path, int descriptor) {
     if (count > 0) {
       contents.append(block, count);
     } else if (errno != EINTR) {
-      fail("{}: cannot read the file: {}", path, system_error());
+      fail("{}: cannot read the file: {}", path, errno_text());
     }
   }
   return Bytes::copy(contents);
@@ -40,7 +41,7 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-std::string system_error() { return std::generic_category().message(errno); }
+std::string errno_text() { return std::generic_category().message(errno); }
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
@@ -49,19 +50,19 @@ std::string environment(const char* name) {
 
 std::string real_path(const std::string& path) {
   const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path.c_str(), nullptr), std::free);
-  if (!resolved) fail("{}: cannot open the file: {}", path, system_error());
+  if (!resolved) fail("{}: cannot open the file: {}", path, errno_text());
   return resolved.get();
 }
 
 Bytes read_file(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
-  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail("{}: cannot open the file: {}", path, system_error());
+  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail("{}: cannot open the file: {}", path, errno_text());
   if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path);
   if (!S_ISREG(status.st_mode) || status.st_size == 0) return read_stream(path, file.get());
   const auto size = static_cast<size_t>(status.st_size);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
-  if (data == MAP_FAILED) fail("{}: cannot map the file: {}", path, system_error());
+  if (data == MAP_FAILED) fail("{}: cannot map the file: {}", path, errno_text());
   return {std::shared_ptr<char>(static_cast<char*>(data), Unmap{size}), status.st_size};
 }
 
@@ -89,7 +90,7 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
   // A device or a pipe is written to, not replaced.
   if (exists && !S_ISREG(old.st_mode)) {
     if (write_parts(Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC)))) return;
-    fail("{}: cannot write the file: {}", path, system_error());
+    fail("{}: cannot write the file: {}", path, errno_text());
   }
 
   const std::string target = exists ? real_path(path) : path;
@@ -106,7 +107,7 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
                           (linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, draft.c_str(), AT_SYMLINK_FOLLOW) == 0 ||
                            fill(Descriptor(open(draft.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666))));
   if (!is_drafted || rename(draft.c_str(), target.c_str()) != 0) {
-    const std::string cause = system_error();
+    const std::string cause = errno_text();
     unlink(draft.c_str());
     fail("{}: cannot write the file: {}", path, cause);
   }

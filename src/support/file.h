@@ -22,7 +22,7 @@ enum class Durability : uint8_t { OnDisk, Cached };
 /// How the name of a file that is still being written ends.
 constexpr std::string_view kDraftSuffix = ".treadle-partial";
 
-/// Writes a whole file or, on any failure, leaves what was at `path` untouched. A link at `path` stays, and so do the
+/// Writes a whole file or, on any failure, leaves what was at `path` untouched. A link to a file stays, and so do the
 /// old file's permissions.
 void write_file(const std::string& path, std::initializer_list<std::string_view> parts,
                 Durability durability = Durability::OnDisk);
@@ -31,7 +31,7 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
 bool write_all(int descriptor, std::string_view bytes);
 
 /// The text of the current `errno`.
-std::string system_error();
+std::string errno_text();
 
 /// An environment variable; empty if it is unset.
 std::string environment(const char* name);

@@ -123,9 +123,13 @@ bool host_has_feature(std::string feature) {
 }
 
 Target find_target(std::string_view name) {
-  if (const size_t plus = name.rfind('+'); plus != std::string_view::npos) {
+  if (size_t plus = name.find('+'); plus != std::string_view::npos) {
     Target target = find_target(name.substr(0, plus));
-    extend(target, name.substr(plus + 1));
+    while (plus != std::string_view::npos) {
+      name.remove_prefix(plus + 1);
+      plus = name.find('+');
+      extend(target, name.substr(0, plus));
+    }
     return target;
   }
   if (names_gpu(name)) return find_target("native+" + std::string(name));

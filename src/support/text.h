@@ -29,6 +29,14 @@ std::string join(const Items& items) {
   return join(items, [](const auto& item) { return item; });
 }
 
+/// The first of `wanted`, `wanted_2`, `wanted_3` and so on that `accepts` does.
+template <class Accepts>
+std::string unique_name(const std::string& wanted, Accepts accepts) {
+  std::string name = wanted;
+  for (int suffix = 2; !accepts(name); ++suffix) name = wanted + "_" + std::to_string(suffix);
+  return name;
+}
+
 /// A list of numbers as "(2, 3)".
 std::string str(std::span<const int64_t> numbers);
 

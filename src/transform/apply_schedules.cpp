@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "support/text.h"
 #include "transform/program.h"
 
 namespace treadle {
@@ -50,11 +51,8 @@ Group merge(Group host, const std::vector<const Group*>& helpers) {
   }
   std::erase_if(kernel.buffers, [&](const Buffer& buffer) { return contains(kernel.temporaries, buffer); });
   std::set<std::string> names;
-  for (auto stage = kernel.stages.rbegin(); stage != kernel.stages.rend(); ++stage) {
-    const std::string wanted = stage->name;
-    for (int suffix = 2; !names.insert(stage->name).second; ++suffix)
-      stage->name = wanted + "_" + std::to_string(suffix);
-  }
+  for (auto stage = kernel.stages.rbegin(); stage != kernel.stages.rend(); ++stage)
+    stage->name = unique_name(stage->name, [&](const std::string& name) { return names.insert(name).second; });
   kernel.name = kernel.stages.back().name;
   host.kernel = kernel;
   return host;

@@ -6,7 +6,7 @@
 
 #include "ir/visit.h"
 #include "ops/attention.h"
-#include "transform/fold.h"
+#include "transform/passes.h"
 #include "transform/uses.h"
 
 namespace treadle {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "transform/fold.h"
+#include "transform/passes.h"
 #include "transform/uses.h"
 
 namespace treadle {

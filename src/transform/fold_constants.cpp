@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/kernels.h"
-#include "transform/fold.h"
+#include "transform/passes.h"
 
 namespace treadle {
 namespace {

@@ -31,9 +31,7 @@ bool is_cheap(const Expr& value) {
   return value->op == Op::Cast && is_view(value[0]);
 }
 
-Expr count_steps(const Compute& compute) {
-  return product(extents_of(compute.axes)) * product(extents_of(compute.reduction));
-}
+Expr count_steps(const Compute& compute) { return count_of(compute.axes) * count_of(compute.reduction); }
 
 /// Whether the first `count` indices of `read` are the member's own first axes.
 bool reads_in_place(const Expr& read, const Compute& compute, size_t count) {

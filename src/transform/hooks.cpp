@@ -1,4 +1,4 @@
-#include "ops/hooks.h"
+#include "transform/hooks.h"
 
 #include <algorithm>
 #include <set>

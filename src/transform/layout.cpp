@@ -45,7 +45,7 @@ std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
 }
 
 /// A scatter follows its operands, and attention computes row by row.
-std::vector<int> order_of_loops(const Node& node, const Layouts& layouts) {
+std::vector<int> scatter_order(const Node& node, const Layouts& layouts) {
   const size_t rank = node.outputs[0].shape().size();
   for (const Value& input : node.op == "scatter" ? node.inputs : Values()) {
     const auto found = layouts.find(input.buffer);
@@ -56,7 +56,7 @@ std::vector<int> order_of_loops(const Node& node, const Layouts& layouts) {
 }
 
 /// A value that is only ever read transposed is stored transposed, as long as its rows stay whole.
-std::vector<int> storage_order(const Value& value, const std::vector<int>& loops, const Uses& uses) {
+std::vector<int> choose_storage(const Value& value, const std::vector<int>& loops, const Uses& uses) {
   // A user's function may be given a pointer into it.
   const auto takes_pointers = [](const Node* consumer) { return consumer->op != "hook" && has_effects(*consumer); };
   if (uses.is_output(value) || std::ranges::any_of(uses.consumers(value), takes_pointers))
@@ -85,8 +85,8 @@ Layouts choose_layouts(const Graph& graph) {
   Layouts layouts;
   for (const Node& node : graph.nodes) {
     if (!node.as<Compute>() && node.op != "attention" && node.op != "scatter") continue;
-    const std::vector<int> loops = node.as<Compute>() ? loop_order(node, layouts) : order_of_loops(node, layouts);
-    layouts[node.outputs[0].buffer] = {loops, storage_order(node.outputs[0], loops, uses)};
+    const std::vector<int> loops = node.as<Compute>() ? loop_order(node, layouts) : scatter_order(node, layouts);
+    layouts[node.outputs[0].buffer] = {loops, choose_storage(node.outputs[0], loops, uses)};
   }
   return layouts;
 }

@@ -2,7 +2,7 @@
 
 #include "ir/visit.h"
 #include "ops/movement.h"
-#include "transform/fold.h"
+#include "transform/passes.h"
 #include "transform/uses.h"
 
 namespace treadle {
@@ -18,8 +18,8 @@ bool goes_to_attention(const Node& product, const Uses& uses) {
 
 bool is_projection(const Node& node, const Uses& uses) {
   return node.op == "matmul" && node.inputs.size() == 2 && node.inputs[1].constant && node.inputs[1].rank() == 2 &&
-         node.inputs[0].dtype() == DType::F32 && node.inputs[1].dtype() == DType::F32 && node.attributes.empty() &&
-         goes_to_attention(node, uses);
+         node.inputs[0].dtype() == DType::F32 && node.inputs[1].dtype() == DType::F32 &&
+         node.outputs[0].dtype() == DType::F32 && node.attributes.empty() && goes_to_attention(node, uses);
 }
 
 std::vector<Node> merged(const std::vector<const Node*>& products) {

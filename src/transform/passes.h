@@ -1,5 +1,7 @@
 #pragma once
 
+// The passes from a graph to a graph.
+
 #include <functional>
 #include <set>
 

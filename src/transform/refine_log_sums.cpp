@@ -2,7 +2,7 @@
 
 #include "ir/visit.h"
 #include "ops/elementwise.h"
-#include "transform/fold.h"
+#include "transform/passes.h"
 #include "transform/uses.h"
 
 namespace treadle {

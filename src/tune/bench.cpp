@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "support/error.h"
+#include "support/hash.h"
 #include "support/text.h"
 #include "tune/clock.h"
 #include "tune/samples.h"

@@ -64,12 +64,12 @@ class Child {
 
 Outcome run_isolated(const std::function<std::string()>& work, const Isolation& isolation) {
   int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) fail("cannot start a worker process: {}", system_error());
+  if (pipe2(ends, O_CLOEXEC) != 0) fail("cannot start a worker process: {}", errno_text());
   const Descriptor reading(ends[0]);
   const Descriptor writing(ends[1]);
   const pid_t parent = getpid();
   const pid_t id = isolation.fork ? isolation.fork() : fork();
-  if (id < 0) fail("cannot start a worker process: {}", system_error());
+  if (id < 0) fail("cannot start a worker process: {}", errno_text());
   if (id == 0) work_and_exit(work, writing.get(), parent);
 
   Child child(id);

@@ -1,12 +1,12 @@
-#include "driver/peaks.h"
+#include "tune/peaks.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 
 #include "driver/evaluator.h"
 #include "ir/builder.h"
 #include "support/error.h"
+#include "tune/clock.h"
 
 namespace treadle {
 namespace {
@@ -42,9 +42,9 @@ double best_seconds(const Target& target, int threads, int64_t vectors, int64_t 
                    target, threads);
   double best = std::numeric_limits<double>::infinity();
   for (int run = 0; run < 12; ++run) {
-    const auto start = std::chrono::steady_clock::now();
+    const tune::Stopwatch watch;
     job.run();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    best = std::min(best, watch.seconds());
   }
   return best;
 }

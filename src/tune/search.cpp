@@ -13,12 +13,12 @@ constexpr double kKeptBelow = 0.99;
 
 }  // namespace
 
-double parse_budget(const std::string& text) {
+double parse_duration(const std::string& what, const std::string& text) {
   const std::map<std::string, double> units = {{"", 1}, {"s", 1}, {"m", 60}, {"h", 3600}};
   double count = 0;
   const std::string unit = std::from_chars(text.data(), text.data() + text.size(), count).ptr;
   if (!units.contains(unit) || !std::isfinite(count) || count <= 0)
-    fail("the budget must be a time such as 90s, 5m or 1h, not {}", quote(text));
+    fail("{} must be a time such as 90s, 5m or 1h, not {}", what, quote(text));
   return count * units.at(unit);
 }
 

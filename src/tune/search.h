@@ -2,13 +2,14 @@
 
 #include <deque>
 
+#include "support/hash.h"
 #include "tune/climber.h"
 #include "tune/clock.h"
 
 namespace treadle::tune {
 
 /// Seconds, from a number with "s", "m", "h" or nothing after it.
-double parse_budget(const std::string& text);
+double parse_duration(const std::string& what, const std::string& text);
 
 /// Hands out trials for `Bench::run`, here or on other machines, and appends what comes back to a file of records. It
 /// goes on from what that holds already.

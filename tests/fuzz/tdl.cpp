@@ -3,6 +3,7 @@
 #include "fuzzing.h"
 #include "runtime/arguments.h"
 #include "runtime/image.h"
+#include "support/hash.h"
 
 void treadle::fuzz(const Bytes& bytes) {
   // A mutation rarely gets past a checksum, so for half of all sizes of the front, the checksum is made to match.

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import models
@@ -50,6 +51,11 @@ def wheel():
 
 def test_the_wheel_needs_no_compiler_linker_or_llvm(wheel, tmp_path):
     assert "libLLVM" not in check_minilm(environment_with(tmp_path / "env", wheel))
+
+
+def test_the_wheel_has_the_licences_of_its_parts(wheel):
+    texts = [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("treadle/licenses/")]
+    assert all(any(part in name for name in texts) for part in ("llvm", "fmt", "nanobind", "xxhash"))
 
 
 @pytest.fixture(scope="module")

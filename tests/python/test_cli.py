@@ -82,7 +82,7 @@ def test_show(stage, text):
 
 def test_bench_with_a_profile():
     lines = treadle(
-        "bench", "model.onnx", "--shape", "x=64,40", "--seconds", "0.05", "--threads", "1", "--profile"
+        "bench", "model.onnx", "--shape", "x=64,40", "--budget", "0.05s", "--threads", "1", "--profile"
     ).splitlines()
     assert lines[0] == "input x: float32 (64, 40)"
     assert "on 1 thread" in lines[2]
@@ -97,6 +97,19 @@ def test_bench_with_a_profile():
         (["fly"], 2, "fly"),
         (["run"], 2, "model is required"),
         (["run", "model.onnx", "--dim", "batch"], 2, "NAME=SIZE"),
+        (["run", "model.onnx", "--dim", "batch="], 2, "NAME=SIZE"),
+        (["run", "model.onnx", "--dim", "batch=" + "9" * 20], 2, "NAME=SIZE"),
+        (["run", "model.onnx", "--dim", "batch=1", "--dim", "batch=2"], 2, "given twice"),
+        (["run", "model.onnx", "--shape", "x=1,,2"], 2, "INPUT=SIZE"),
+        (["run", "model.onnx", "--shape", "x=5x40"], 2, "INPUT=SIZE"),
+        (["run", "model.onnx", "--timeout", "soon"], 2, "a time such as 90s"),
+        (["run", "model.onnx", "--target", "+" * 100_000], 2, "unknown target"),
+        (["check", "model.onnx", "--target", "cuda"], 2, "not expected"),
+        (
+            ["show", "model.onnx", "--stage", "gpu", "--target", "opencl", "--precision", "bfloat16"],
+            1,
+            "no kernels for",
+        ),
         (["show", "model.onnx", "--stage", "x"], 2, "graph,fused"),
         (["run", "absent.onnx"], 1, "absent.onnx: cannot open"),
         (["run", "model.onnx"], 1, 'input "x" is missing'),
@@ -109,6 +122,21 @@ def test_bench_with_a_profile():
 )
 def test_failures(arguments, code, message):
     assert message in treadle(*arguments, code=code)
+
+
+def test_pins_of_a_compiled_model():
+    treadle("compile", "model.onnx")
+    assert "(7, 40)" in treadle("bench", "model.tdl", "--dim", "batch=7", "--budget", "0.01")
+    assert "cannot be pinned" in treadle("run", "model.tdl", "--dim", "batch=5", "-i", "x.npy", code=1)
+    treadle("compile", "model.onnx", "--dim", "batch=1")
+    assert 'no dimension named "batch"' in treadle("bench", "model.tdl", "--dim", "batch=7", code=1)
+
+
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_an_input_with_a_default_may_be_fed(command):
+    onnx.save(model_of([node("MatMul", "x w")], {"x": X, "w": W}, constants={"w": W}), "model.onnx")
+    np.save("w.npy", W[1:])
+    assert "expected shape (40, 30)" in treadle(command, "model.onnx", "-i", "w=w.npy", "--budget", "0.1", code=1)
 
 
 def test_help():

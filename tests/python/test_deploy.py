@@ -91,6 +91,25 @@ def test_a_model_that_calls_python_is_refused_in_c(run_model):
         deployed.run_saved(run_model, saved(model), [f32([1])])
 
 
+def test_cpp_compiles_with_tuning_records(prefix, tmp_path):
+    (tmp_path / "tuned.cpp").write_text("""
+        #include <cstdio>
+        #include <treadle/treadle.hpp>
+        int main(int, char** argv) try {
+          treadle::Model::compile(argv[1], {.tuning = argv[2]}).save(argv[3]);
+        } catch (const treadle::Error& error) {
+          std::puts(error.what());
+        }""")
+    flags = output_of("pkg-config", "--cflags", "--libs", "treadle", PKG_CONFIG_PATH=prefix / "lib/pkgconfig").split()
+    output_of("c++", "-std=c++20", tmp_path / "tuned.cpp", *flags, f"-Wl,-rpath,{prefix}/lib", "-o", tmp_path / "tuned")
+    source, records, result = tmp_path / "model.onnx", tmp_path / "records.jsonl", tmp_path / "model.tdl"
+    onnx.save(model_of([node("MatMul", "x w")], {"x": (8, 8)}, constants={"w": np.eye(8, dtype="f4")}), source)
+    assert "records.jsonl: cannot open" in output_of(tmp_path / "tuned", source, records, result)
+    td.tune(source, records, budget=2, progress=False)
+    assert output_of(tmp_path / "tuned", source, records, result) == ""
+    assert_equal(td.load(result)(np.ones((8, 8), "f4")), np.ones((8, 8), "f4"))
+
+
 def test_the_cpp_example_compiles_saves_and_runs(built_by_cmake, tmp_path):
     onnx.save(model_of([node("CumSum", "x axis")], {"x": ("n",)}, constants={"axis": 0}), tmp_path / "sums.onnx")
     command = [built_by_cmake / "compile_model", tmp_path / "sums.onnx", tmp_path / "sums.tdl"]

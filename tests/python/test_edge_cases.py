@@ -69,6 +69,14 @@ def test_huge_bounds(target):
     check_op("Range", [i64(2**62), i64(2**62 + 3), i64(1)], 2**62 + np.arange(3), target)
 
 
+def test_integer_powers_are_exact(target):
+    base, exponent = i64([3, -3, 7, 2, -1, 1, 0, 5]), i64([39, 39, 0, -1, -3, 1000, 70, 22])
+    expected = i64([3**39, -(3**39), 1, 0, -1, 1, 0, 5**22])
+    check_op("Pow", [base, exponent], expected, target)
+    check_op("Pow", [base[:3], exponent[:3].astype("u1")], expected[:3], target)
+    assert_equal(td.jit(td.power, target=target)(base, exponent), expected)
+
+
 def test_integer_division(target):
     check_op("Div", [i64([8, -8, 7, -7]), i64([-3, 3, -2, 2])], i64([-2, -2, -3, -3]), target)
     check_op("Div", [i64([-(2**63)]), i64([-1])], i64([-(2**63)]), target)

@@ -90,6 +90,19 @@ def test_two_layers_run_in_bands(size, stride, padding, dilation, batch, target)
     assert is_used("banded", model, x) == is_cpu(target)
 
 
+def test_an_initial_value_may_read_the_image_outside_any_band():
+    x, mixing = normal(1, 3, 256, 256), normal(64, 3, 1, 1)
+
+    def pooled(x):
+        y, i, j = td.nn.conv(x, mixing), td.reduce_axis(2), td.reduce_axis(2)
+        return td.compute(
+            (1, 64, 128, 128), lambda n, c, h, w: td.max(y[n, c, 2 * h + i, 2 * w + j], axis=[i, j], init=y[n, c, 0, 0])
+        )
+
+    y = torch.conv2d(torch.tensor(x), torch.tensor(mixing))
+    assert_close(td.jit(pooled)(x), functional.max_pool2d(y, 2).maximum(y[:, :, :1, :1]).numpy())
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_parts_are_computed_in_their_concatenation(axis, target):
     weights = [normal(n, 24, 16, 1, 1)[0] for n in (1, 2)]

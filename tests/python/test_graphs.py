@@ -5,6 +5,7 @@ import operator
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 import torch.nn.functional as F
 import treadle as td
@@ -113,6 +114,19 @@ def test_jit_traces_once_for_each_signature():
         assert_equal(results["scaled"], x * factor)
         assert_equal(results["shifted"], x + Y)
     assert traces == [X.shape, X.shape, Y.shape]
+
+
+def test_jit_tells_apart_arguments_that_python_finds_equal():
+    divide = td.jit(lambda x, by: x / by)
+    assert [divide(f32([1]), zero)[0] for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+    scale = td.jit(lambda x, by: x * by[0])
+    assert [scale(i64([1]), by).dtype for by in [(2,), (2.0,)]] == ["int64", "float32"]
+
+
+def test_jit_tells_a_sparse_argument_from_a_dense_one():
+    multiply = td.jit(lambda w, x: w @ x)
+    for w in (np.eye(len(X), dtype="float32"), scipy.sparse.eye(len(X), dtype="float32")):
+        assert_equal(multiply(w, X), X)
 
 
 def test_a_compute_fuses_with_built_in_ops():
@@ -276,3 +290,30 @@ def test_rewriting_replaces_and_tags():
 def test_mistakes(mistake, message):
     with pytest.raises(td.Error, match=message):
         mistake(td.input("x", (4, 6)))
+
+
+def test_a_value_that_feeds_back_may_be_a_condition_or_an_index():
+    def marks(x):
+        def body(out):
+            with td.ir.loop(x.shape[0]) as i:
+                value = x[i]
+                for _ in range(40):
+                    value = value * value + 0.125
+                with td.ir.when(value > 2):
+                    out[i, 0] = 1
+                out[i, 1 + (value > 2).astype("int64")] = 1
+
+        return td.loops((x.shape[0], 3), "int8", body)
+
+    assert td.jit(marks)(f32([0, 1])).tolist() == [[0, 1, 0], [1, 0, 1]]
+
+
+def test_a_condition_cannot_be_a_vector():
+    x = td.input("x", (4,))
+
+    def body(out):
+        with td.ir.when(x[0:4].load() > 0):
+            out[0] = 1
+
+    with pytest.raises(td.Error, match="a condition cannot be a vector"):
+        td.compile(td.Graph([x], [td.loops((1,), "float32", body)]))

@@ -137,6 +137,17 @@ def test_external_data_over_2_gb(tmp_path):
         far.external_data.add(key=key, value=str(value))
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     assert_equal(td.compile(tmp_path / "model.onnx")(f32([1, 2])), f32([6, 7]))
+    far.external_data[1].value = "9" * 30
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(td.Error, match=r"the offset of its data is .* not a size"):
+        td.compile(tmp_path / "model.onnx")
+
+
+def test_a_loop_cannot_stack_sequences():
+    scalars = {"i": ("int64", ()), "go": ("bool", ())}
+    body = graph_of([node("SequenceConstruct", "x", "items")], scalars, "go items")
+    with pytest.raises(td.Error, match="cannot stack or scan a sequence"):
+        td.compile(model_of([node("Loop", ["n", ""], body=body)], {"x": (2,)}, constants={"n": 3}))
 
 
 def test_an_op_of_ones_own(monkeypatch):

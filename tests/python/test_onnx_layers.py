@@ -260,3 +260,52 @@ def test_random_numbers():
     np.testing.assert_allclose(np.bincount(classes[0]) / count, [0.1, 0.3, 0, 0.6], atol=0.01)
     assert not np.array_equal(flat, again[0])
     assert_equal(seeded, again[3])
+
+
+def test_each_call_of_a_graph_draws_its_own_numbers():
+    noise, x = td.from_onnx(model_of([node("RandomNormalLike", "x")], {"x": (100,)})), td.input("x", (100,))
+    assert td.compile(td.Graph([x], [noise(x) - noise(x)]))(r(100)).std() > 1
+
+
+@pytest.mark.parametrize("scale", [0.6, 0.3, 1.7])
+def test_nearest_resize_of_opset_10(scale):
+    x = r(1, 1, 7, 9)
+    source = model_of([node("Resize", "x s")], {"x": x}, constants={"s": f32([1, 1, scale, scale])}, opset=10)
+    assert_equal(td.compile(source)(x), session_of(source).run(None, {"x": x})[0])
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(0, 5), (1, np.tanh(5))])
+def test_attention_shows_its_scores_before_or_after_the_cap(mode, expected):
+    x, options = f32([[[[1, 2]]]]), {"scale": 1.0, "softcap": 1.0, "qk_matmul_output_mode": mode}
+    source = model_of([node("Attention", "x x x", ["y", "", "", "scores"], **options)], {"x": x}, "scores", opset=23)
+    assert_close(td.compile(source)(x), f32([[[[expected]]]]))
+
+
+def test_a_domain_may_be_a_part_of_the_ops_name():
+    x = codes(5)
+    source = model_of(
+        [node("com.microsoft.QLinearAdd", "x s z x s z s z")], {"x": x}, constants={"s": f32(1), "z": np.uint8(0)}
+    )
+    assert_equal(td.compile(source)(x // 2), x // 2 * 2)
+
+
+FLOAT8 = np.ones((1, 1, 2), ml_dtypes.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "message"),
+    [
+        ("Conv", [r(1, 1, 4), r(1, 1, 1)], {"strides": 2}, '"strides" must be a list of integers'),
+        ("Transpose", [r(2, 3)], {"perm": [1.0, 0.0]}, '"perm" must be a list of integers'),
+        ("MatMulInteger", [FLOAT8[0], FLOAT8[0].T], {}, "float8_e4m3fn"),
+        ("ArgMax", [FLOAT8], {}, "must be a numeric tensor"),
+        ("NonZero", [FLOAT8], {}, "must be a numeric tensor"),
+        ("Unique", [FLOAT8], {}, "must be a numeric tensor"),
+        ("TopK", [FLOAT8, i64([1])], {}, "must be a numeric tensor"),
+        ("MaxPool", [FLOAT8], {"kernel_shape": [2]}, "must be a numeric tensor"),
+    ],
+)
+def test_what_would_be_misread_is_refused(op, inputs, attributes, message):
+    feeds = {f"x{i}": x for i, x in enumerate(inputs)}
+    with pytest.raises(td.Error, match=message):
+        td.compile(model_of([node(op, list(feeds), **attributes)], feeds, opset=21))

@@ -235,6 +235,33 @@ def test_narrow_weights_make_a_smaller_model(options, share, error, any_target, 
     assert saved_size(narrow, tmp_path / "a.tdl") < share * saved_size(plain, tmp_path / "b.tdl")
 
 
+def self_attention(x, out_dtype=None):
+    q, k, v = (td.matmul(x, normal(256, 256) * scale, out_dtype=out_dtype).astype("f4") for scale in (0.01, 0.02, 0.03))
+    return td.nn.softmax(q @ k.T) @ v
+
+
+def test_the_projections_of_attention_get_narrow_weights_too(tmp_path):
+    plain, narrow = (compiled(self_attention, ("float32", [16, 256]), weights=kind) for kind in (None, "int8"))
+    assert any("attention" in name for name in kernels_run(narrow, {"x0": normal(16, 256)}))
+    assert saved_size(narrow, tmp_path / "a.tdl") < 0.4 * saved_size(plain, tmp_path / "b.tdl")
+    assert_close(narrow(normal(16, 256)), plain(normal(16, 256)), 3e-2)
+
+
+def test_the_projections_of_attention_may_be_summed_in_float64():
+    x = normal(16, 256)
+    assert_close(td.jit(self_attention)(x, "float64"), td.jit(self_attention)(x))
+
+
+def test_what_is_computed_from_bfloat16_is_not_rounded_to_it(any_target):
+    a, b, k = normal(8, 64).astype(ml_dtypes.bfloat16), normal(64, 32).astype(ml_dtypes.bfloat16), td.reduce_axis(64)
+
+    def product(a, b):
+        return td.compute((8, 32), lambda i, j: td.sum((a[i, k].astype("f4") - 0.1) * b[k, j].astype("f4"), axis=k))
+
+    model = compiled(product, ("bfloat16", a.shape), ("bfloat16", b.shape), target=any_target)
+    assert_close(model(a, b), (a.astype("f4") - f32(0.1)) @ b.astype("f4"))
+
+
 def test_a_model_with_only_its_weights_quantized_keeps_them_narrow(tmp_path):
     w, scales, x = integers("i1", 500, 512), abs(normal(500)), normal(3, 512)
     nodes = [node("DequantizeLinear", "q s", "w", axis=0), node("Gemm", "x w", transB=1)]

@@ -1,3 +1,7 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import numpy as np
 import pytest
 import treadle as td
@@ -224,3 +228,33 @@ def test_a_staged_constant_is_packed_at_compile_time():
     options = {"schedule": lambda s: s.stage("w", index_map=lambda k, j: (j // 16, k, j % 16))}
     assert "w.staged: float32[7, 3, 16])" in str(td.lower(graph, **options))
     assert_equal(td.compile(graph, **options)([1, 0, 0]), f32(range(100)))
+
+
+def test_an_input_of_an_intrinsic_that_nothing_matches():
+    a, b, c, k = td.input("a", (4, 2)), td.input("b", (2, 8)), td.input("c", (4, 8)), td.reduce_axis(2)
+    tile = td.compute((4, 8), lambda i, j: td.sum(a[i, k] * b[k, j], axis=k, init=c[i, j]))
+    with pytest.raises(td.Error, match="only the initial value of its description reads"):
+        check(tensorized(td.Intrinsic("tile", tile, update=lambda *views: None)))
+
+
+def test_unrolling_does_not_fill_the_stack():
+    def schedule(s):
+        s.compute_at("doubled", s.loops("y")[0])
+        s.unroll(s.loops("y")[0])
+
+    x, k = td.input("x", (128, 4096)), td.reduce_axis(4096)
+    doubled = td.compute(x.shape, lambda i, j: x[i, j] * 2, name="doubled")
+    y = td.compute((128,), lambda i: td.sum(doubled[i, k], axis=k), name="y")
+    model, old = td.compile(td.Graph([x], [y]), schedule={"y": schedule}), threading.stack_size(1 << 20)
+    try:
+        with ThreadPoolExecutor(1) as small_stack:
+            assert (small_stack.submit(model, np.ones(x.shape, "f4")).result() == 8192).all()
+    finally:
+        threading.stack_size(old)
+
+
+def test_a_trace_of_format_1_replays():
+    """The file never changes. It has most kinds of step."""
+    trace = td.Trace.load(Path(__file__).parents[1] / "formats" / "trace-1.json")
+    loops = check(lambda s: s.replay(trace, intrinsics=[outer_product(by_loops)]))
+    assert all(name in loops for name in ("b.staged", "parallel", "unrolled"))

@@ -29,18 +29,8 @@ def _fmod(a: Expr, b: Expr) -> Expr:
 
 
 def _power(a: Expr, b: Expr) -> Any:
-    if a.dtype in _dtypes.FLOATS:
-        exponent = b._expr.value if b.op == "const" else None
-        return _math.sqrt(a) if exponent == 0.5 else 1 / _math.sqrt(a) if exponent == -0.5 else _math.power(a, b)
-    if b.op == "const" and 0 < b._expr.value <= 4:
-        return _math.power(a, b)
-    # By squaring, so that it wraps. Any higher power of all but 0, 1 and -1 has overflowed anyway.
-    result, square = choose((b >= 64) & (a % 2 == 0), 0, as_dtype(1, a.dtype)), a
-    for bit in range(6):
-        result, square = result * choose((b >> bit) & 1 == 1, square, 1), square * square
-    if a.dtype.startswith("u"):
-        return result
-    return choose((b < 0) & (abs(a) != 1), 0, result)
+    exponent = b._expr.value if b.op == "const" else None
+    return _math.sqrt(a) if exponent == 0.5 else 1 / _math.sqrt(a) if exponent == -0.5 else _math.power(a, b)
 
 
 def _hypotenuse(a: Expr, b: Expr) -> Expr:

@@ -1,4 +1,7 @@
-"""Between a module's nested arguments and results, and a model's flat ones."""
+"""Between a module's nested arguments and results, and a model's flat ones.
+
+Pickled models name these classes, so they keep their module, names and fields.
+"""
 
 from dataclasses import dataclass
 from typing import Any
