@@ -3,6 +3,7 @@
 // value, so the borders need no code of their own.
 
 #include <algorithm>
+#include <ranges>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
@@ -16,13 +17,16 @@ namespace {
 
 constexpr int64_t kMostTaps = 49;
 
-/// Measured on 3 x 3 windows. A maximum needs too many registers for more than two. Otherwise four do as well as any,
-/// except on a narrow image, where a last tile that steps back repeats much.
+/// Measured on 3 x 3 and 5 x 5 windows. A maximum needs too many registers for more than two, and a large window for
+/// more than five. On a wide image four do as well as any for a small one. On a narrow image, a last tile that steps
+/// back repeats much.
 int64_t choose_neighbours(const Anchored& fold) {
   if (fold.update->op == Op::Max || fold.update->op == Op::Min) return 2;
-  const int64_t width = as_int(fold.outer.end()[-2].extent).value_or(kMaxSize);
-  if (width > 24 || *as_int(count_of(fold.depth)) > 9) return 4;
-  return std::ranges::min({4, 5, 6, 7}, {}, [&](int64_t count) { return ceil_divide(width, count) * (count + 1); });
+  const auto width = as_int(fold.outer.end()[-2].extent);
+  const bool is_large = *as_int(count_of(fold.depth)) > 9;
+  if (!width || (*width > 24 && !is_large)) return 4;
+  return std::ranges::min(std::views::iota(4, is_large ? 6 : 8), {},
+                          [&](int64_t count) { return ceil_divide(*width, count) * (count + 1); });
 }
 
 class WindowWriter {

@@ -101,7 +101,7 @@ int choose_side(const Convolution& c, const Target& target) {
            (side == 0 ? 0 : squares * positions * vectors * 5);
   };
   const int best = cycles(4) < cycles(2) * 0.95 ? 4 : 2;
-  return cycles(best) < cycles(0) * 0.9 ? best : 0;
+  return cycles(best) < cycles(0) * 0.95 ? best : 0;
 }
 
 class WinogradWriter {
