@@ -11,7 +11,6 @@ namespace treadle::python {
 namespace {
 
 using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 void create_options(CompileOptions* self, const std::string& target, const std::function<Schedule(Schedule)>& schedule,
                     const std::vector<std::string>& scheduled,
@@ -77,8 +76,7 @@ NB_MODULE(_compiler, m) {
   nb::class_<CompileOptions>(m, "Options")
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
            "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>())
-      .def("use_records",
-           [](CompileOptions& self, const nb::bytes& path) { use_records(self, {path.c_str(), path.size()}); });
+      .def("use_records", [](CompileOptions& self, const nb::bytes& path) { use_records(self, as_string(path)); });
 
   nb::class_<Graph>(m, "Graph")
       .def_prop_ro(

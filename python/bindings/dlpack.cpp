@@ -55,9 +55,7 @@ void bind_device_tensor(nb::module_& m) {
       .def_prop_ro("device",
                    [](const Tensor& t) { return nb::make_tuple(static_cast<int>(t.device.kind), t.device.id); })
       .def("capsule", to_capsule)
-      .def(
-          "wait", [](const Tensor& tensor) { wait_for_cuda(tensor.device.id); },
-          nb::call_guard<nb::gil_scoped_release>());
+      .def("wait", [](const Tensor& tensor) { wait_for_cuda(tensor.device.id); }, Unlocked());
 }
 
 }  // namespace treadle::python

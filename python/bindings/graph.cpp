@@ -143,11 +143,7 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
       .def("log_softmax", log_softmax)
       .def("layer_norm", layer_norm)
       .def("batch_norm", batch_norm);
-  builder.def("gelu", gelu)
-      .def("power", power)
-      .def("roi_pool", roi_pool)
-      .def("roi_align", roi_align)
-      .def("user_loops", user_loops);
+  builder.def("gelu", gelu).def("roi_pool", roi_pool).def("roi_align", roi_align).def("user_loops", user_loops);
   builder.def("slice",
               [](GraphBuilder& g, const Value& x, int64_t axis, const Expr& start, const Expr& end, const Expr& step) {
                 return slice(g, x, {{axis, g.to_index(start), g.to_index(end), g.to_index(step)}});
@@ -215,8 +211,6 @@ void bind_graph(nb::module_& m) {
            [](GraphBuilder& g, nb::handle array, std::string name) {
              return g.constant(copy_to_tensor(borrow(array, false).view), std::move(name));
            })
-      .def("declare", [](GraphBuilder& g, const std::string& name, std::string_view dtype,
-                         const Exprs& shape) { return g.declare(name, dtype_named(dtype), shape); })
       .def("element", &GraphBuilder::element)
       .def("from_sizes", vector_of)
       .def("require", [](GraphBuilder& g, const Expr& condition,

@@ -98,8 +98,7 @@ void bind_expressions(nb::module_& m) {
       .def_prop_ro("name", [](const BufferHandle& b) { return to_python(b.pointer->name); })
       .def_prop_ro("dtype", [](const BufferHandle& b) { return str(b.pointer->dtype); })
       .def_prop_ro("shape", [](const BufferHandle& b) { return b.pointer->shape; })
-      .def_prop_ro("strides", [](const BufferHandle& b) { return b.pointer->strides; })
-      .def_prop_ro("serial", [](const BufferHandle& b) { return b.pointer->serial; });
+      .def_prop_ro("strides", [](const BufferHandle& b) { return b.pointer->strides; });
   m.def("buffer", [](std::string name, std::string_view dtype, Exprs shape) {
     return make_buffer(std::move(name), dtype_named(dtype), std::move(shape));
   });
@@ -113,7 +112,6 @@ void bind_statements(nb::module_& m) {
       .def_prop_ro("buffer", [](const StmtHandle& s) { return s.pointer->buffer; })
       .def_prop_ro("args", [](const StmtHandle& s) { return s.pointer->args; })
       .def_prop_ro("body", [](const StmtHandle& s) { return s.pointer->body; })
-      .def_prop_ro("mark", [](const StmtHandle& s) { return syntax::kMarks[static_cast<int>(s.pointer->mark)]; })
       .def_prop_ro("loop_kind",
                    [](const StmtHandle& s) { return syntax::kLoopKinds[static_cast<int>(s.pointer->loop_kind)]; })
       .def("__str__", [](const StmtHandle& s) { return to_python(str(s.pointer)); });

@@ -13,7 +13,6 @@ namespace {
 
 using namespace nb::literals;
 using namespace onnx;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 nb::dict attributes_to_python(const NodeProto& node) {
   nb::dict all;
@@ -34,9 +33,9 @@ nb::dict attributes_to_python(const NodeProto& node) {
 
 using Attribute = std::variant<int64_t, double, std::string, std::vector<int64_t>, std::vector<std::string>>;
 
-Values apply_from_python(GraphBuilder& g, const std::string& op, const Values& inputs,
-                         const std::map<std::string, Attribute>& attributes, size_t outputs) {
-  NodeProto node{.op = op, .outputs = std::vector<std::string>(outputs, "result")};
+Value apply_from_python(GraphBuilder& g, const std::string& op, const Values& inputs,
+                        const std::map<std::string, Attribute>& attributes) {
+  NodeProto node{.op = op, .outputs = {"result"}};
   for (const auto& [name, value] : attributes) {
     AttributeProto& a = node.attributes[name];
     if (const auto* integer = std::get_if<int64_t>(&value)) a.integer = *integer;
@@ -45,9 +44,7 @@ Values apply_from_python(GraphBuilder& g, const std::string& op, const Values& i
     if (const auto* integers = std::get_if<std::vector<int64_t>>(&value)) a.integers = *integers;
     if (const auto* texts = std::get_if<std::vector<std::string>>(&value)) a.texts = *texts;
   }
-  Values results = apply_op(g, node, inputs);
-  results.resize(outputs);
-  return results;
+  return apply_op(g, node, inputs).at(0);
 }
 
 /// `function` takes the inputs (null where one is left out), the attributes, the count of outputs and the node's name.
@@ -132,8 +129,7 @@ std::pair<Names, Names> find_needs(const OnnxSource& source, ImportOptions optio
 void bind_onnx(nb::module_& m) {
   nb::class_<ImportOptions>(m, "Import").def("__init__", create_import, nb::keep_alive<1, 6>());
   nb::class_<OnnxSource>(m, "OnnxSource")
-      .def_static("from_path",
-                  [](const nb::bytes& path) { return OnnxSource{.path = std::string(path.c_str(), path.size())}; })
+      .def_static("from_path", [](const nb::bytes& path) { return OnnxSource{.path = as_string(path)}; })
       .def_static("from_bytes",
                   [](const nb::bytes& data) { return OnnxSource{.bytes = Bytes::copy({data.c_str(), data.size()})}; })
       .def("import_graph", import_onnx, Unlocked())

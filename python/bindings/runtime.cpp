@@ -168,8 +168,6 @@ void create_model(Model* model, const Image& image, std::optional<int64_t> threa
   new (model) Model(image, {threads, memory_limit}, std::move(callbacks));
 }
 
-std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 }  // namespace
 
 NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the macro's own signature.

@@ -10,6 +10,9 @@
 namespace treadle::python {
 
 namespace nb = nanobind;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+inline std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 /// Makes this module's `Error`s, and a lack of memory, arrive as `treadle.Error`.
 void translate_errors();

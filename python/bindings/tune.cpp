@@ -47,12 +47,12 @@ void bind_tune(nb::module_& m) {
       .def_prop_ro("threads", &Bench::threads)
       .def(
           "run", [](Bench& self, const std::string& trial) { return to_lines(self.run(parse_records(trial))); },
-          nb::call_guard<nb::gil_scoped_release>());
+          Unlocked());
   nb::class_<Search>(m, "Search")
       .def(
           "__init__",
           [](Search* self, const Bench& bench, const nb::bytes& path, double seconds) {
-            new (self) Search(bench, {path.c_str(), path.size()}, seconds, warn);
+            new (self) Search(bench, as_string(path), seconds, warn);
           },
           nb::keep_alive<1, 2>())
       .def("next", [](Search& self) { return to_lines(self.next()); })

@@ -125,7 +125,7 @@ def compare(source: Any, inputs: Any, *, tolerance: float = 1e-4, **options: Any
     inputs = inputs if isinstance(inputs, Mapping | tuple | list) else (inputs,)
     if not callable(source) and type(source).__name__ != "ExportedProgram":
         return _verdict("ONNX Runtime", _beside_onnx_runtime(source, inputs, options), tolerance)
-    from treadle._torch.exported import beside_pytorch
+    from treadle._torch.compare import beside_pytorch
 
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     return _verdict("PyTorch", beside_pytorch(source, args, kwargs, options), tolerance)

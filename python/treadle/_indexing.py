@@ -10,7 +10,7 @@ from treadle._step import open_step
 from treadle._tensor import Tensor, to_tensor, use
 from treadle._view import expand_ellipsis
 
-_FAR = 2**47
+FAR = 2**47  # No size is larger.
 _REDUCTIONS = {None: "", "none": "", "add": "+", "mul": "*", "min": "min", "max": "max"}
 
 
@@ -94,7 +94,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
 def _slice(x: Tensor, axis: int, item: slice) -> Tensor:
     step = as_integer(1 if item.step is None else item.step, "a slice's step")
     start = size_from((0 if step > 0 else -1) if item.start is None else item.start)
-    stop = size_from((_FAR if step > 0 else -_FAR) if item.stop is None else item.stop)
+    stop = size_from((FAR if step > 0 else -FAR) if item.stop is None else item.stop)
     if step < 0 and item.start is not None:
         # Going backward from before the beginning gives nothing.
         stop = _math.where(start + x.shape[axis] < 0, 0, stop)

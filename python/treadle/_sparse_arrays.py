@@ -139,9 +139,12 @@ def to_compressed(value: Any, block: Block) -> Compressed:
     if _is_scipy(value):
         value = value.tocoo()
         return _compress(value.data, getattr(value, "coords", None) or (value.row, value.col), value.shape, block)
-    if is_sparse(value) and value.dense_dim() == 0:
+    if _arrays.is_torch(value) and is_sparse(value) and value.dense_dim() == 0:
         return _compress(_arrays.from_torch(value._values()), _arrays.from_torch(value._indices()), value.shape, block)
-    dense = _arrays.from_torch(value.to_dense()) if _arrays.is_torch(value) else np.asarray(value)
+    try:
+        dense = _arrays.from_torch(value.to_dense()) if _arrays.is_torch(value) else np.asarray(value)
+    except ValueError as error:
+        raise Error(str(error)) from None
     if dense.ndim == 0 or dense.dtype == object:
         raise Error(f"expected a sparse matrix of SciPy's or PyTorch's, but got {type(value).__name__}")
     return _compress(dense[dense != 0], np.nonzero(dense), dense.shape, block)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle import _arrays, _custom_ops
-from treadle._error import Error, quoted
+from treadle._error import Error, as_path, quoted
 from treadle._model import Model, Resources, require_mapping
 from treadle._native import native
 from treadle._signature import TensorInfo
@@ -40,7 +40,7 @@ class Variants:
     ) -> None:
         """`pins` is the caller's `dims` and `shapes`."""
         self._source, self._stamp = source, _stamp(path)
-        self._path = path if self._stamp else None
+        self._path = os.path.join(os.getcwdb(), as_path(path)) if self._stamp else None
         self._pins, self._options, self._resources = pins, options, resources
         self._custom = _custom_ops.importers_for(source)
         self._has_user_code = has_user_code or bool(self._custom)
@@ -55,6 +55,10 @@ class Variants:
             values, shapes = self.needs()
             if not values and not shapes:
                 raise
+        finally:
+            # The first compile's errors have the path as it was given. By the next, the process may be elsewhere.
+            if self._path:
+                self._source = native.OnnxSource.from_path(self._path)
         return Deferred(self, self._source.declarations(), values, shapes)
 
     def get(self, **choices: Any) -> Model:
@@ -62,8 +66,10 @@ class Variants:
         key = repr([(name, self._key(choice)) for name, choice in sorted(choices.items())])
         with self._lock:
             if key not in self._models:
-                if _stamp(self._path) != self._stamp:
-                    raise Error(f"{self._path!s}: the file has changed since it was compiled; compile it again")
+                if self._path and _stamp(os.fsdecode(self._path)) != self._stamp:
+                    raise Error(
+                        f"{os.fsdecode(self._path)}: the file has changed since it was compiled; compile it again"
+                    )
                 self._models[key] = Model(*self._compile(self._import(**choices)), self._resources)
                 if len(self._models) > _MOST_KEPT:
                     self._models.popitem(last=False)
@@ -161,6 +167,7 @@ class Deferred(Model):
 
     def _choose(self, inputs: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
         """The model for these inputs, and those of them that it still takes."""
+        require_mapping(inputs, "the inputs")
         while True:
             if missing := [name for name in self._values + self._shapes if name in self._names and name not in inputs]:
                 raise Error(f"input {quoted(missing)} is missing; the model's inputs are {quoted(self._names)}")
@@ -186,6 +193,5 @@ class Deferred(Model):
     def _run(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None, stream: Any = None
     ) -> list[Any]:
-        require_mapping(inputs, "the inputs")
         model, rest = self._choose(inputs)
         return model._run(rest, out, timeout, stream)

@@ -230,7 +230,7 @@ class Generator {
         const Expr part = product(term.atoms);
         if (!part->has_load && !uses_any(part, vars_of(pass.block.loops))) fixed = fixed + Polynomial(term);
       }
-      const Buffer flat = flat_view(b_, e->buffer);
+      const Buffer flat = flat_view(b_, e->buffer, "a");
       return load(flat, {b_.let("start", at_row(fixed.expr())) + (offset - fixed).expr()});
     }));
   }

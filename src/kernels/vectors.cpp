@@ -107,8 +107,9 @@ void enter(Builder& b, std::span<const Loop> loops, const Expr& number) {
   for (size_t i = 0; i < at.size(); ++i) b.add(let(loops[i].var, at[i]));
 }
 
-Buffer flat_view(Builder& b, const Buffer& whole) {
-  return b.view(whole->name, whole->dtype, {product(whole->shape)}, address(whole, Exprs(whole->shape.size(), 0)));
+Buffer flat_view(Builder& b, const Buffer& whole, const char* name) {
+  return b.view(name ? name : whole->name, whole->dtype, {product(whole->shape)},
+                address(whole, Exprs(whole->shape.size(), 0)));
 }
 
 Stmt with_flat_views(Builder& b, const Stmt& code, std::span<const Loop> loops) {

@@ -50,7 +50,8 @@ void store_or_stream(Builder& b, const Expr& streams, const Buffer& buffer, cons
 /// Gives the variables of `loops` the values of their iteration with this number.
 void enter(Builder& b, std::span<const Loop> loops, const Expr& number);
 
-Buffer flat_view(Builder& b, const Buffer& whole);
+/// By default it has the name of the whole.
+Buffer flat_view(Builder& b, const Buffer& whole, const char* name = nullptr);
 /// `code`, which runs inside `loops`, on one-dimensional views that are declared now.
 Stmt with_flat_views(Builder& b, const Stmt& code, std::span<const Loop> loops);
 /// The routine on flat views, with as few axes as do the same. It keeps at least one, and any that is serial.

@@ -216,3 +216,13 @@ def test_compare_names_the_first_node_that_differs(monkeypatch):
     result = td.compare(source, normal(9))
     assert (bool(result), result.node, result.op, result.tensor) == (False, "odd", "Tanh", "b")
     assert 'node "odd" (Tanh) is the first that differs from ONNX Runtime' in str(result)
+
+
+def test_a_variant_compiles_after_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model_of([node("ReduceSum", "x axes")], {"x": (2, 3), "axes": ("int64", (1,))}), "model.onnx")
+    model = td.compile("model.onnx")
+    monkeypatch.chdir("/")
+    assert_equal(model(np.ones((2, 3), "f4"), i64([1])), f32([[3], [3]]))
+    with pytest.raises(td.Error, match="must be a dict"):
+        model.profile(None)

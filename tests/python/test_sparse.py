@@ -248,3 +248,9 @@ def test_onnx_sparse_initializers(by_coordinates):
     assert_close(model(**feeds), feeds["x"] @ weight)
     with pytest.raises(td.Error, match=r'sparse tensor "w": value 0 has the index -\d+, which is out of range'):
         td.compile(source_with(indices - i64(10**6)))
+
+
+def test_a_constant_needs_values_in_a_box():
+    for matrix in (td.sparse.input("a", (4, 4)), [[1, 2], [3]]):
+        with pytest.raises(td.Error, match=r"^constant: "):
+            td.sparse.constant(matrix)

@@ -45,6 +45,56 @@ def test_what_the_trace_assumed_is_checked():
         model(torch.zeros(7))
 
 
+def traced(function, *example, dynamic_shapes=None):
+    return td.compile(td.from_torch(function, example, dynamic_shapes=dynamic_shapes))
+
+
+def test_a_guard_holds_for_sizes_of_0_and_1_too():
+    def sum_of_either(x, y):
+        return x.sum() if x.shape[0] != y.shape[0] else -y.sum()
+
+    model = traced(sum_of_either, torch.ones(5), torch.ones(3), dynamic_shapes=[{0: Dim.AUTO}] * 2)
+    assert model(torch.ones(4), torch.ones(1)) == 4
+    with pytest.raises(td.Error, match=r"traced for sizes|Runtime assertion"):
+        model(torch.ones(1), torch.ones(1))
+
+
+def test_a_guard_in_floats_is_checked():
+    model = traced(lambda x: x + (1 if x.shape[0] / 4 > 1.2 else 0), torch.zeros(8), dynamic_shapes=({0: Dim.AUTO},))
+    check(model(torch.zeros(5)), torch.ones(5))
+    with pytest.raises(td.Error, match=r"traced for sizes|Runtime assertion"):
+        model(torch.zeros(4))
+
+
+def test_a_derived_dimension_is_checked():
+    model = traced(Branching(), torch.zeros(4), dynamic_shapes=({0: 2 * Dim("half")},))
+    check(model(torch.zeros(6)), torch.ones(6))
+    with pytest.raises(td.Error, match=r"is not 2\*"):
+        model(torch.zeros(7))
+
+
+def test_items_are_pythons_numbers():
+    model = traced(lambda x, t: x + t.item(), torch.zeros(1, dtype=torch.int64), torch.tensor(3))
+    assert model(torch.tensor([1]), torch.tensor(-(2**40))) == 1 - 2**40
+    with pytest.raises(td.Error, match="must be within 2"):
+        model(torch.tensor([1]), torch.tensor(2**60))
+    half = torch.tensor(300.0).half()
+    assert traced(lambda x, t: x * (t.item() * t.item()), torch.ones(1), half)(torch.ones(1), half) == 90000
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_scale_that_keeps_a_size(mode):
+    def resize(x):
+        return torch.nn.functional.interpolate(x, scale_factor=1.1, mode=mode)
+
+    x = torch.randn(1, 2, 8, 20)
+    check(traced(resize, x)(x), resize(x))
+
+
+def test_a_fixed_argument_may_be_nan():
+    assert traced(lambda x, fill: x + fill, torch.ones(1), float("nan"))(torch.ones(1), float("nan")).isnan()
+
+
 def test_cond():
     weight = torch.randn(3, 3)
 
@@ -161,6 +211,22 @@ def test_changed_weights_never_give_a_stale_answer(change, compiles):
     assert len(compiles) == 3
 
 
+def test_two_graphs_both_see_a_write_to_a_weight_that_they_share(compiles):
+    module, x = torch.nn.Linear(4, 4), torch.randn(1, 4)
+    first, second = (torch.compile(f, backend="treadle") for f in (lambda x: module(x), lambda x: module(x) + 1))
+    with torch.no_grad():
+        for _ in range(2):
+            check(first(x), module(x))
+            check(second(x), module(x) + 1)
+            module.weight.data.add_(1)
+
+
+def test_a_bfloat16_result_of_weights_alone(compiles):
+    module = torch.nn.Linear(4, 4).bfloat16()
+    with torch.no_grad():
+        check(torch.compile(lambda: module.weight * 2, backend="treadle")(), module.weight * 2)
+
+
 def test_a_write_through_an_old_numpy_view_is_seen(compiles):
     module, x = network(), torch.randn(1, 3, 8, 8)
     view, fast = module[3].bias.detach().numpy(), torch.compile(module, backend="treadle")
@@ -223,3 +289,16 @@ def test_compare_names_the_first_node_that_differs():
     assert td.compare(module, x)
     result = td.compare(module, x, precision="bfloat16")
     assert (bool(result), result.op) == (False, "aten.convolution.default")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x * round(x.sum().item(), 2), "to digits"),
+        (lambda x: torch.cond(x.sum() > 0, lambda x: (x + 1, 1), lambda x: (x - 1, 2), (x,)), "not a tensor"),
+        (lambda x: torch._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0, True, attn_mask=x)[0], "both a mask"),
+    ],
+)
+def test_rare_forms_are_refused(function, message):
+    with pytest.raises(td.Error, match=message):
+        td.from_torch(function, (torch.ones(1, 1, 4, 4),))

@@ -26,6 +26,8 @@ def _like(result: Any, example: Any) -> Any:
     """PyTorch's code after the graph may rely on the order of a result's axes in memory."""
     if not isinstance(example, torch.Tensor):
         return result.item()
+    if not torch.is_tensor(result) and example.dtype == torch.bfloat16:
+        result = torch.from_numpy(result.view("int16")).view(torch.bfloat16)
     result = torch.as_tensor(result)
     order = list(example.dim_order()) if result.ndim > 1 else []
     return (

@@ -9,12 +9,12 @@ import torch
 
 from treadle import _dtypes, _math, _ops
 from treadle._error import Error
-from treadle._expr import Expr, to_expr
+from treadle._expr import to_expr
 from treadle._graph import Graph
 from treadle._step import Step, needed_steps, open_step
 from treadle._tensor import Tensor, constant, input, use_exprs
 from treadle._torch import layers, pointwise, reductions, sizes, tensors  # noqa: F401 (they fill the table)
-from treadle._torch.table import CONVERTERS, current_node, require
+from treadle._torch.table import CONVERTERS, current_node, number, require
 
 
 def converter_for(target: Any) -> Any:
@@ -25,10 +25,21 @@ def converter_for(target: Any) -> Any:
     return None if writes else CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
 
 
+def _copying_unchanged_axes(interpolate: Any, x: Any, size: Any, aligns: bool, scales: Any) -> Any:
+    """Eager mode copies an axis that keeps its size, whatever the scale. Its decomposition does not."""
+    if scales is not None:
+        pairs = zip(x.shape[2:], scales, strict=True)
+        scales = [1.0 if isinstance(n, int) and int(n * scale) == n else scale for n, scale in pairs]
+    return interpolate(x, size, aligns, scales)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own, for all that has no converter: those to Core ATen, and where there is none, any other."""
     table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    for name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"):
+        op = getattr(torch.ops.aten, name).vec
+        table[op] = functools.partial(_copying_unchanged_axes, table[op])
     return {
         op: function
         for op, function in table.items()
@@ -118,7 +129,11 @@ class Conversion:
         return self._symbols.get(example.node.expr)
 
     def assume(self, ranges: dict[Any, Any], guards: Iterable[Any]) -> None:
-        """Checks what the trace took for granted. As in PyTorch, sizes of 0 and 1 pass for any size."""
+        """Checks what the trace took for granted. As in PyTorch, sizes of 0 and 1 are within any range."""
+        for size, value in list(self._symbols.items()):
+            # A dimension such as 2 * n gives n its value, if no other does.
+            if len(size.free_symbols) == 1 and size.coeff(root := next(iter(size.free_symbols))) != 0:
+                self._symbols.setdefault(root, (value - int(size.subs(root, 0))) // int(size.coeff(root)))
         plain = {symbol: value for symbol, value in self._symbols.items() if symbol.is_Symbol}
         with open_step("the trace") as step:
             for size, value in self._symbols.items():
@@ -134,9 +149,11 @@ class Conversion:
                     )
             for guard in guards:
                 if guard.free_symbols and guard.free_symbols <= plain.keys() and sizes.is_supported(guard):
-                    is_small = functools.reduce(operator.or_, [plain[symbol] < 2 for symbol in guard.free_symbols])
+                    holds = sizes.from_sympy(guard, plain)
+                    for symbol in guard.free_symbols if sizes.only_excludes_0_or_1(guard) else ():
+                        holds |= plain[symbol] < 2
                     named = guard.xreplace({s: type(s)(str(plain[s]), **s.assumptions0) for s in guard.free_symbols})
-                    require(is_small | sizes.from_sympy(guard, plain), f"the model was traced for sizes with {named}")
+                    require(holds, f"the model was traced for sizes with {named}")
         self._checks.append(step)
 
     def run(self, module: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -154,7 +171,7 @@ class Conversion:
         return []
 
     def graph(self, outputs: dict[str, Any]) -> Graph:
-        results = {name: x if isinstance(x, Tensor) else _ops.full((), _number(x)) for name, x in outputs.items()}
+        results = {name: x if isinstance(x, Tensor) else _ops.full((), number(x)) for name, x in outputs.items()}
         return Graph._wrap(Graph._assemble(self.inputs, results, self._checks, {}))
 
     def _resolve(self, value: Any) -> Any:
@@ -193,13 +210,11 @@ class Conversion:
         for module in (then, otherwise):
             first, checks, self._checks = Step().serial, self._checks, []
             results = self.run(module, operands)
+            if not all(isinstance(x, Tensor) for x in results):
+                raise Error(f'cond "{node.name}": a result that is not a tensor is not supported')
             steps, self._checks = needed_steps([*(x._step for x in results), *self._checks]), checks
             outer_steps += [step for step in steps if step.serial < first]
             arms.append(([s.fragment for s in steps if s.serial > first and s.fragment], [x._value for x in results]))
         with open_step("cond", node.name) as step:
             step.depend_on(outer_steps)
             return [Tensor(value, step) for value in step.builder.branch(use_exprs(step, [condition])[0], *arms)]
-
-
-def _number(x: Any) -> Expr:
-    return to_expr(x, "float64" if isinstance(x, float) else None)

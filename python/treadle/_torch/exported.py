@@ -9,10 +9,8 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from treadle._compile import compile
 from treadle._error import Error, quoted
 from treadle._graph import Graph
-from treadle._tensor import Tensor
 from treadle._torch.convert import Conversion, decompositions, require_supported, to_constant
 from treadle._torch.structure import Leaf, Structure
 
@@ -28,7 +26,7 @@ def _as_module(function: Any) -> Any:
     return module
 
 
-def _export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
+def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
     """As a functional graph of the ops that have converters."""
     program = source
     try:
@@ -51,11 +49,11 @@ def _export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_
     return program
 
 
-def _placeholders(program: Any) -> Iterator[tuple[Any, Any]]:
+def placeholders(program: Any) -> Iterator[tuple[Any, Any]]:
     return zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
 
 
-def _weight(program: Any, spec: Any) -> Any:
+def weight_of(program: Any, spec: Any) -> Any:
     weight = program.state_dict.get(spec.target, program.constants.get(spec.target))
     if not isinstance(weight, torch.Tensor):
         raise Error(f'"{spec.target}" is not a tensor, so it cannot be a part of a compiled model')
@@ -64,12 +62,12 @@ def _weight(program: Any, spec: Any) -> Any:
 
 def _symbol_names(program: Any, dynamic_shapes: Any) -> dict[str, str]:
     """The names of the `Dim`s, by those of their symbols."""
-    if not dynamic_shapes or not program.example_inputs:
+    if not isinstance(dynamic_shapes, dict | tuple | list) or not program.example_inputs:
         return {}
     args, kwargs = program.example_inputs
     arguments = dict(zip(_parameters(program), [*args, *kwargs.values()], strict=True))
     given = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(arguments, dynamic_shapes, strict=False))
-    examples = iter(node.meta["val"] for spec, node in _placeholders(program) if spec.kind == InputKind.USER_INPUT)
+    examples = iter(node.meta["val"] for spec, node in placeholders(program) if spec.kind == InputKind.USER_INPUT)
     names: dict[str, str] = {}
     for name, argument in arguments.items():
         own = [next(examples) for _ in pytree.tree_leaves(argument)]
@@ -88,29 +86,29 @@ def _parameters(program: Any) -> list[str]:
     return [known[i] if i < len(known) else f"args[{i}]" for i in range(positional.num_children)] + list(named.context)
 
 
-def _convert(program: Any, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:
+def convert(program: Any, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:
     conversion, leaves, arguments = Conversion(), [], []
-    for spec, node in _placeholders(program):
+    for spec, node in placeholders(program):
         if spec.kind != InputKind.USER_INPUT:
-            arguments.append(to_constant(_weight(program, spec), spec.target) if node.users else None)
+            arguments.append(to_constant(weight_of(program, spec), spec.target) if node.users else None)
         elif isinstance(spec.arg, ConstantArgument):
             leaves.append(Leaf(None, spec.arg.value))
             arguments.append(spec.arg.value)
         else:
             leaves.append(Leaf(node.name))
             arguments.append(conversion.add_input(node.name, node.meta["val"], symbol_names))
-    mode = torch._guards.detect_fake_mode([node.meta.get("val") for _, node in _placeholders(program)])
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for _, node in placeholders(program)])
     guards = [guard.expr for guard in mode.shape_env.guards] if mode and mode.shape_env else []
     conversion.assume(program.range_constraints, guards)
     return conversion, leaves, conversion.run(program.graph_module, arguments)
 
 
 def import_module(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Graph:
-    program = _export(source, args, kwargs, dynamic_shapes)
-    return _graph_of(program, *_convert(program, _symbol_names(program, dynamic_shapes)))
+    program = export(source, args, kwargs, dynamic_shapes)
+    return graph_of(program, *convert(program, _symbol_names(program, dynamic_shapes)))
 
 
-def _graph_of(program: Any, conversion: Conversion, leaves: list[Leaf], results: list[Any]) -> Graph:
+def graph_of(program: Any, conversion: Conversion, leaves: list[Leaf], results: list[Any]) -> Graph:
     specs = [spec.arg for spec in program.graph_signature.output_specs]
     outputs = [
         Leaf(None, arg.value)
@@ -124,35 +122,3 @@ def _graph_of(program: Any, conversion: Conversion, leaves: list[Leaf], results:
         tuple(_parameters(program)), tuple(trees), tuple(leaves), program.call_spec.out_spec, tuple(outputs)
     )
     return graph
-
-
-def beside_pytorch(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> list[Any]:
-    """For each tensor that a node makes: the node's name and op, the tensor's name, and both results."""
-    args, kwargs = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, (args, kwargs))
-    program = _export(source, args, kwargs, None)
-    conversion, leaves, results = _convert(program, {})
-    graph = _graph_of(program, conversion, leaves, results)
-    feeds = graph._structure.inputs(args, kwargs)
-    nodes = [
-        n
-        for n in program.graph.nodes
-        if n.op == "call_function" and isinstance(conversion.values[n], Tensor) and n.users
-    ]
-    ours = (
-        compile(conversion.graph({n.name: conversion.values[n] for n in nodes}), **options).run(feeds) if nodes else {}
-    )
-    last = [node for node in program.graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
-    finals = dict(zip(last, compile(graph, **options).run(feeds).values(), strict=True))
-    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    with torch.no_grad():
-        interpreter.run(
-            *(
-                _weight(program, spec)
-                if spec.kind != InputKind.USER_INPUT
-                else feeds.get(node.name, node.meta.get("val"))
-                for spec, node in _placeholders(program)
-            )
-        )
-    # Showing every tensor prevents some fusion, so the outputs of the model as it is are checked too.
-    pairs = [*((node, ours[node.name]) for node in nodes), *finals.items()]
-    return [(node.name, str(node.target), node.name, actual, interpreter.env[node]) for node, actual in pairs]

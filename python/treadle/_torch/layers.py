@@ -8,7 +8,7 @@ from treadle import _dtypes, _indexing, _math, _ops, nn, vision
 from treadle._compute import compute, reduce_axis
 from treadle._error import Error
 from treadle._tensor import Tensor, to_tensor
-from treadle._torch.table import as_tensor, converts, fixed, onnx_op, strict_indices, widened
+from treadle._torch.table import as_tensor, converts, fixed, onnx_op, require, strict_indices, widened
 
 converts("mm bmm")(_ops.matmul)
 
@@ -107,7 +107,7 @@ def _adaptive_max(x: Tensor, sizes: list[Any]) -> Any:
         place = 0
         for axis, length in zip(axes, x.shape[-len(sizes) :], strict=True):
             place = place * length + axis
-        return _ops.min(_math.where((term == maxima[i]) | (term != term), place, 2**47), axes)
+        return _ops.min(_math.where((term == maxima[i]) | (term != term), place, _indexing.FAR), axes)
 
     return maxima, _adaptive_pool(x, sizes, position)
 
@@ -137,7 +137,14 @@ def _interpolate(mode: str, x: Tensor, sizes: list[Any], aligns: bool, *scales: 
     if aligns or all(scale is None or float(scale).is_integer() for scale in scales):
         grid = "align_corners" if aligns else "half_pixel"
         return onnx_op("Resize", x, None, None, [*x.shape[:2], *sizes], mode=mode, coordinate_transformation_mode=grid)
-    resized = onnx_op("Resize", x, None, to_tensor([1.0, 1.0, *scales]), mode=mode)
+    factors = [1.0, 1.0]
+    for length, size, scale in zip(x.shape[2:], sizes, scales, strict=True):
+        # A linear filter copies an axis that keeps its size.
+        is_copy = mode == "linear" and isinstance(size, int) and isinstance(length, int) and size == length
+        if mode == "linear" and scale != 1 and not is_copy:
+            require((size != length) | (length <= 1), "a scale that keeps a dynamic size as it is, is not supported")
+        factors.append(1.0 if is_copy or scale is None else scale)
+    resized = onnx_op("Resize", x, None, to_tensor(factors), mode=mode)
     return resized.reshape(*x.shape[:2], *sizes)
 
 
@@ -204,6 +211,8 @@ def _attention(
 ) -> Any:
     if chance > 0:
         raise Error("dropout in attention is not supported; call eval() on the module")
+    if is_causal and mask is not None:
+        raise Error("attention with both a mask and is_causal is not supported")
     q, k, v = map(widened, (q, k, v))
     if shares:
         k, v = (_repeat_heads(x, q.shape[-3]) for x in (k, v))

@@ -22,6 +22,12 @@ def _integer(x: Any) -> Any:
     return x if to_expr(x).dtype == "int64" else _indexing.size_from(_ops.full((), to_expr(x, "int64")))
 
 
+def _round(x: Any, digits: int | None = None) -> Any:
+    if digits is not None:
+        raise Error("rounding a symbolic number to digits is not supported")
+    return _integer(_math.round(x))
+
+
 def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
     """Python's floats are float64."""
     return lambda *operands: function(*(_real(x) if isinstance(x, float) else x for x in operands))
@@ -37,7 +43,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     math.floor: lambda x: _integer(_math.floor(x)),
     math.ceil: lambda x: _integer(_math.ceil(x)),
     math.trunc: _integer,
-    round: lambda x: _integer(_math.round(x)),
+    round: _round,
     torch.sym_int: _integer,
     torch.sym_float: _real,
     torch.sym_not: _math.logical_not,
@@ -54,6 +60,8 @@ _SYMPY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["Pow", "PowByNatural"], operator.pow),
     **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
     **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
+    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], FUNCTIONS[operator.truediv]),
+    "FloatPow": operator.pow,
     "Max": _math.maximum,
     "Min": _math.minimum,
     "Equality": operator.eq,
@@ -65,18 +73,38 @@ _SYMPY: dict[str, Callable[..., Any]] = {
     "And": operator.and_,
     "Or": operator.or_,
 }
+_SYMPY_UNARY: dict[str, Callable[..., Any]] = {
+    "Not": _math.logical_not,
+    "Abs": abs,
+    "ToFloat": _real,
+    "TruncToInt": _integer,
+    "FloorToInt": FUNCTIONS[math.floor],
+    "CeilToInt": FUNCTIONS[math.ceil],
+    "RoundToInt": _round,
+}
 
 
 def is_supported(expression: Any) -> bool:
-    is_leaf = expression.is_Symbol or getattr(expression, "is_Integer", False)
-    return bool(is_leaf or (type(expression).__name__ in _SYMPY and all(map(is_supported, expression.args))))
+    is_leaf = expression.is_Symbol or expression.is_Integer or expression.is_Float
+    is_known = type(expression).__name__ in _SYMPY | _SYMPY_UNARY
+    return bool(is_leaf or (is_known and all(map(is_supported, expression.args))))
+
+
+def only_excludes_0_or_1(guard: Any) -> bool:
+    """A trace takes every size for 2 or more, and may leave such a guard where its code needs none."""
+    symbols = list(guard.free_symbols)
+    return any(side in (0, 1, 2) for side in guard.args) and all(
+        guard.subs(dict.fromkeys(symbols, 2) | {symbol: size}) for symbol in symbols for size in range(2, 10)
+    )
 
 
 def from_sympy(expression: Any, symbols: dict[Any, Any]) -> Any:
     if expression in symbols:
         return symbols[expression]
-    if getattr(expression, "is_Integer", False):
-        return int(expression)
+    if expression.is_Integer or expression.is_Float:
+        return int(expression) if expression.is_Integer else _real(float(expression))
+    if unary := _SYMPY_UNARY.get(type(expression).__name__):
+        return unary(from_sympy(expression.args[0], symbols))
     if type(expression).__name__ not in _SYMPY:
         raise Error(f"the size {expression} is not supported")
     return reduce(_SYMPY[type(expression).__name__], [from_sympy(part, symbols) for part in expression.args])

@@ -11,6 +11,11 @@ from torch.utils import _pytree as pytree
 from treadle._error import Error, quoted
 
 
+def _are_equal(a: Any, b: Any) -> bool:
+    """NaN equals itself."""
+    return bool(a == b or (a != a and b != b))
+
+
 @dataclass(frozen=True)
 class Leaf:
     """An input or output by name, or else a value that the trace has fixed."""
@@ -40,7 +45,7 @@ class Structure:
             except ValueError as error:
                 raise Error(f'argument "{name}" is not nested as it was when traced: {error}') from None
         for leaf, value in zip(self.leaves, values, strict=True):
-            if leaf.name is None and (hasattr(value, "shape") or value != leaf.value):
+            if leaf.name is None and (hasattr(value, "shape") or not _are_equal(value, leaf.value)):
                 raise Error(f"the model was traced with the argument {leaf.value!r}, and cannot take {value!r} for it")
         return {leaf.name: value for leaf, value in zip(self.leaves, values, strict=True) if leaf.name is not None}
 

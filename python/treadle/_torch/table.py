@@ -38,9 +38,14 @@ def result_dtype() -> str:
     return _dtypes.dtype_name((example[0] if isinstance(example, tuple | list) else example).dtype)
 
 
+def number(x: Any) -> Expr:
+    """Python's floats are float64."""
+    return to_expr(x, "float64" if isinstance(x, float) else None)
+
+
 def as_dtype(x: Any, dtype: str) -> Expr:
     """An integer that does not fit wraps, as in PyTorch."""
-    return to_expr(to_expr(x, "float64" if isinstance(x, float) else None) if is_number(x) else x, dtype)
+    return to_expr(number(x) if is_number(x) else x, dtype)
 
 
 def as_tensor(x: Any, dtype: str) -> Tensor:
@@ -69,7 +74,7 @@ def choose(condition: Any, a: Any, b: Any) -> Expr:
     return apply("select", condition, as_dtype(a, dtype), as_dtype(b, dtype))
 
 
-def onnx_op(op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+def onnx_op(op: str, *inputs: Any, **attributes: Any) -> Any:
     """One of ONNX's ops. A list among the inputs is a vector of sizes."""
     with open_step(op) as step:
 
@@ -79,9 +84,7 @@ def onnx_op(op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
             )
 
         given = {name: int(value) if isinstance(value, bool) else value for name, value in attributes.items()}
-        values = native.apply_onnx(step.builder, op, [operand(x) for x in inputs], given, outputs)
-        results = [Tensor(value, step) for value in values]
-        return results[0] if outputs == 1 else results
+        return Tensor(native.apply_onnx(step.builder, op, [operand(x) for x in inputs], given), step)
 
 
 def require(condition: Any, message: str) -> None:

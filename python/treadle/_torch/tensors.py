@@ -10,7 +10,7 @@ import torch
 from treadle import _dtypes, _indexing, _math, _ops, _scan
 from treadle._compute import compute
 from treadle._error import Error
-from treadle._expr import Expr, to_shape, wrap
+from treadle._expr import Expr, to_expr, to_shape, wrap
 from treadle._step import open_step
 from treadle._tensor import Tensor, use
 from treadle._torch.table import (
@@ -50,10 +50,14 @@ def _assert_tensor(condition: Tensor, message: str) -> None:
 
 @converts("_local_scalar_dense")
 def item(x: Tensor) -> Expr:
-    if x.dtype in _dtypes.INTEGERS:
-        return _indexing.size_from(x)
+    """Python's floats are float64. An integer may serve as a size, so it must be in their range."""
     with open_step("item") as step:
-        return wrap(step.builder.element(use(step, x.reshape(())), 0), sources=[step])
+        scalar = x.reshape(()) if x.dtype not in _dtypes.FLOATS else _math.astype(x.reshape(()), "float64")
+        value = wrap(step.builder.element(use(step, scalar), 0), sources=[step])
+        if x.dtype not in _dtypes.INTEGERS:
+            return value
+        require(abs(to_expr(value, "float64")) <= _indexing.FAR, "an integer taken from a tensor must be within 2^47")
+        return _indexing.size_from(x)
 
 
 @converts("sym_size.int")

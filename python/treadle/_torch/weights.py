@@ -23,6 +23,13 @@ def _checksum(tensor: Any) -> int:
     return _runtime.checksum(dense.contiguous().reshape(-1).view(torch.uint8))
 
 
+def _count_write(tensor: Any) -> None:
+    """The mark is the storage's, so whoever sets it again has to tell the others that watch it."""
+    if tensor.layout == torch.strided and not torch._C._is_cow_tensor(tensor):
+        storage = tensor.untyped_storage()
+        storage._treadle_writes = getattr(storage, "_treadle_writes", 0) + 1
+
+
 class _FilePages:
     """A storage in a private mapping of a file. A page that is written to stops being the file's."""
 
@@ -60,6 +67,7 @@ class _FilePages:
 class Watch:
     def __init__(self, tensor: Any) -> None:
         self._pages = _FilePages.of(tensor)
+        _count_write(tensor)
         self._checksum = _checksum(tensor)
         self._mark(tensor)
 
@@ -74,7 +82,8 @@ class Watch:
 
     @staticmethod
     def _state(tensor: Any) -> Any:
-        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor._version
+        storage = tensor.untyped_storage()
+        return storage._cdata, getattr(storage, "_treadle_writes", 0), tensor.storage_offset(), tensor._version
 
     def holds(self, tensor: Any) -> bool:
         """Whether `tensor` has the contents that the first one had."""
@@ -82,6 +91,7 @@ class Watch:
             return True
         if self._pages and self._pages.are_untouched(tensor):
             return True
+        _count_write(tensor)
         if _checksum(tensor) != self._checksum:
             return False
         self._mark(tensor)

@@ -1,0 +1,43 @@
+"""Running a module beside PyTorch, for `td.compare`."""
+
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from treadle._compile import compile
+from treadle._tensor import Tensor
+from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of
+
+
+def beside_pytorch(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> list[Any]:
+    """For each tensor that a node makes: the node's name and op, the tensor's name, and both results."""
+    args, kwargs = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, (args, kwargs))
+    program = export(source, args, kwargs, None)
+    conversion, leaves, results = convert(program, {})
+    graph = graph_of(program, conversion, leaves, results)
+    feeds = graph._structure.inputs(args, kwargs)
+    nodes = [
+        n
+        for n in program.graph.nodes
+        if n.op == "call_function" and isinstance(conversion.values[n], Tensor) and n.users
+    ]
+    ours = (
+        compile(conversion.graph({n.name: conversion.values[n] for n in nodes}), **options).run(feeds) if nodes else {}
+    )
+    last = [node for node in program.graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
+    finals = dict(zip(last, compile(graph, **options).run(feeds).values(), strict=True))
+    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
+    with torch.no_grad():
+        interpreter.run(
+            *(
+                weight_of(program, spec)
+                if spec.kind != InputKind.USER_INPUT
+                else feeds.get(node.name, node.meta.get("val"))
+                for spec, node in placeholders(program)
+            )
+        )
+    # Showing every tensor prevents some fusion, so the outputs of the model as it is are checked too.
+    pairs = [*((node, ours[node.name]) for node in nodes), *finals.items()]
+    return [(node.name, str(node.target), node.name, actual, interpreter.env[node]) for node, actual in pairs]
