@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <cstdlib>
 #include <system_error>
 
@@ -15,6 +16,8 @@
 
 namespace treadle {
 namespace {
+
+constexpr int kMostLinks = 40;  // Linux's own limit.
 
 /// Marks the memory of a mapped file, which the system can read again at any time.
 struct Unmap {
@@ -33,6 +36,17 @@ Bytes read_stream(const std::string& path, int descriptor) {
     }
   }
   return Bytes::copy(contents);
+}
+
+/// Where a chain of links ends, though no file may be there yet.
+std::string after_links(std::string path) {
+  std::string next(PATH_MAX, '\0');
+  for (int hops = 0; hops < kMostLinks; ++hops) {
+    const ssize_t size = readlink(path.c_str(), next.data(), next.size());
+    if (size < 0) return path;
+    path.replace(next[0] == '/' ? 0 : path.rfind('/') + 1, std::string::npos, next, 0, size);
+  }
+  fail("{}: cannot write the file: its links form a loop", path);
 }
 
 }  // namespace
@@ -93,7 +107,7 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
     fail("{}: cannot write the file: {}", path, errno_text());
   }
 
-  const std::string target = exists ? real_path(path) : path;
+  const std::string target = after_links(path);
   const std::string folder = target.substr(0, target.rfind('/') + 1);
   const std::string draft = fmt::format("{}.{:016x}{}", folder, random_bits(), kDraftSuffix);
   const auto fill = [&](const Descriptor& file) {

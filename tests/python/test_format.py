@@ -157,3 +157,15 @@ def test_a_save_keeps_links_and_permissions_and_a_running_model(tmp_path):
     assert (link.is_symlink(), real.stat().st_mode & 0o777, len(contents(tmp_path))) == (True, 0o600, 2)
     assert_equal(td.load(real)([1]), f32([-1]))
     check_results(running)
+
+
+def test_a_save_follows_links_to_a_file_that_is_not_there_yet(tmp_path):
+    model = td.compile(model_of([node("Neg", "x")], {"x": (1,)}))
+    (tmp_path / "store").mkdir()
+    (tmp_path / "latest.tdl").symlink_to(tmp_path / "store/current.tdl")
+    (tmp_path / "store/current.tdl").symlink_to("first.tdl")
+    model.save(tmp_path / "latest.tdl")
+    assert_equal(td.load(tmp_path / "store/first.tdl")([1]), f32([-1]))
+    (tmp_path / "loop.tdl").symlink_to("loop.tdl")
+    with pytest.raises(td.Error, match=r"loop\.tdl: cannot write the file: its links form a loop"):
+        model.save(tmp_path / "loop.tdl")
