@@ -3,6 +3,7 @@
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -257,6 +258,20 @@ def test_weights_mapped_from_a_file_are_read_only_after_a_write(writes_the_file,
             module.weight.detach().numpy()[63, 63] = 9
         check(fast(x), module(x))
     assert len(compiles) == 2
+
+
+def test_a_write_just_past_a_mapped_weight_is_not_a_write_to_it(tmp_path, monkeypatch):
+    from treadle._torch import weights
+
+    (tmp_path / "weights").write_bytes(bytes(2 << 16))
+    mapped = np.memmap(tmp_path / "weights", np.uint8, "c")
+    watch = weights.Watch(weight := torch.from_numpy(mapped[: 1 << 16]))
+    mapped[1 << 16] = 1
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "_checksum", None)
+        assert watch.holds(weight)
+    mapped[(1 << 16) - 1] = 1
+    assert not watch.holds(weight)
 
 
 def test_the_backend_passes_on_writes_to_its_arguments(compiles):

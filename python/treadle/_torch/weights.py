@@ -54,7 +54,7 @@ class _FilePages:
 
     def are_untouched(self, tensor: Any) -> bool:
         start = self._storage.data_ptr()
-        first, last = start // mmap.PAGESIZE, (start + self._storage.nbytes()) // mmap.PAGESIZE
+        first, last = start // mmap.PAGESIZE, (start + self._storage.nbytes() - 1) // mmap.PAGESIZE
         with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
             entries = np.frombuffer(os.pread(table.fileno(), 8 * (last - first + 1), 8 * first), np.uint64)
             # From the top, the bits say: present, swapped, the file's.
