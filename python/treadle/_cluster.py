@@ -82,7 +82,7 @@ class Cluster:
         is_path = isinstance(job.source, str | os.PathLike)
         self._contents = ray.put(Path(job.source).read_bytes() if is_path else None)
         self._job = ray.put(replace(job, source=os.path.abspath(job.source)) if is_path else job)
-        self._deadline = time.monotonic() + seconds
+        self._patience, self._last_heard = seconds + _PROBE_SECONDS, time.monotonic()
         self._nodes = {node["NodeID"]: node for node in _matching_nodes(job.threads or 1)}
         self._workers: dict[str, Any] = {}
         self._idle: list[str] = []
@@ -93,21 +93,32 @@ class Cluster:
         for worker in self._workers.values():
             ray.kill(worker)
 
-    def run(self, search: Any, show: Callable[[], None]) -> None:
+    def start(self) -> None:
+        """Returns once a worker is ready."""
         for name in self._nodes:
             self._start(name)
+        while not self._idle:
+            self._wait(None)
+
+    def run(self, search: Any, show: Callable[[], None]) -> None:
         while True:
             while self._idle and (trial := search.next()):
                 name = self._idle.pop(0)
                 self._tasks[self._workers[name].run.remote(trial)] = name, trial
-            if not any(trial for _, trial in self._tasks.values()):
-                if self._idle:
-                    return
-                if time.monotonic() > self._deadline + _PROBE_SECONDS:
-                    raise Error("no node of the Ray cluster had all its CPUs free in time; the records so far are kept")
-            for task in ray.wait(list(self._tasks), timeout=1)[0]:
-                self._finish(task, search)
+            if self._idle and not self._has_trials():
+                return
+            self._wait(search)
             show()
+
+    def _has_trials(self) -> bool:
+        return any(trial for _, trial in self._tasks.values())
+
+    def _wait(self, search: Any) -> None:
+        if not self._has_trials() and time.monotonic() > self._last_heard + self._patience:
+            raise Error("no node of the Ray cluster had all its CPUs free in time; the records so far are kept")
+        for task in ray.wait(list(self._tasks), timeout=1)[0]:
+            self._last_heard = time.monotonic()
+            self._finish(task, search)
 
     def _start(self, name: str) -> None:
         node = self._nodes[name]
@@ -152,6 +163,7 @@ def open_cluster(address: str, job: Job, seconds: float) -> Iterator[Cluster]:
         except TypeError as error:
             raise Error(f"the source, its schedule or its inputs cannot be sent to Ray's nodes: {error}") from None
         try:
+            cluster.start()
             yield cluster
         finally:
             cluster.close()

@@ -95,8 +95,9 @@ def tune(
     options = target, precision, weights, schedule, list(passes) if isinstance(passes, Iterator) else passes, None
     job = Job(source, pins_of(dims, shapes), options, inputs, Resources(threads).threads, timeout and float(timeout))
     bench = job.bench()
+    left = seconds - (time.monotonic() - start)
     if ray_address is None:
-        search = native.Search(bench, path, seconds - (time.monotonic() - start))
+        search = native.Search(bench, path, left)
         line = Progress(search, seconds, progress)
         while trial := search.next():
             search.report(trial, bench.run(trial))
@@ -105,7 +106,7 @@ def tune(
         from treadle._cluster import open_cluster
 
         with open_cluster(ray_address, replace(job, threads=bench.threads), seconds) as cluster:
-            search = native.Search(bench, path, seconds - (time.monotonic() - start))
+            search = native.Search(bench, path, left)
             line = Progress(search, seconds, progress)
             cluster.run(search, line.show)
     line.show(is_last=True)
