@@ -43,7 +43,7 @@ def tune_own_kernel(folder: str) -> list[object]:
     options: dict[str, Any] = {"schedule": {"y": example.schedule}, "threads": 2}
     td.tune(example.make_graph, records, budget="30s", inputs=inputs, progress=False, **options)
     calls = [partial(td.compile(example.make_graph(), tuning=t, **options), *inputs.values()) for t in (None, records)]
-    relative_error(calls[1](), inputs["x"] @ inputs["w"].T)
+    relative_error(calls[1]().reshape(example.TOKENS, -1), inputs["x"] @ inputs["w"].T)
     times = race({"untuned": calls[0], "tuned": calls[1]})
     return [
         "The block-sparse example, 30 s",

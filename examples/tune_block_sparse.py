@@ -11,7 +11,7 @@ TOKENS, FEATURES, DEPTH, BLOCK = 128, 3072, 768, 16
 
 
 def make_graph() -> td.Graph:
-    """x @ w.T for blocks of 16 by 1, from the three arrays of `w`."""
+    """x @ w.T for blocks of 16 by 1, from the three arrays of `w`. The result's columns stay in blocks."""
     x, w = td.input("x", (TOKENS, DEPTH)), td.sparse.input("w", (FEATURES, DEPTH), format="bsr", block=(BLOCK, 1))
 
     def element(token: Any, row: Any, within: Any) -> Any:
@@ -19,7 +19,7 @@ def make_graph() -> td.Graph:
         return td.sum(w.data[block, within, 0] * x[token, w.indices[block]], axis=block)
 
     y = td.compute((TOKENS, FEATURES // BLOCK, BLOCK), element, name="y")
-    return td.Graph([x, w], [y.reshape(TOKENS, FEATURES)])
+    return td.Graph([x, w], [y])
 
 
 def schedule(s: td.Schedule) -> None:
@@ -48,7 +48,7 @@ def main(records: str = "block_sparse.jsonl", budget: str = "30s") -> None:
     inputs = make_inputs()
     speed_up = td.tune(make_graph(), records, budget=budget, inputs=inputs, schedule={"y": schedule})
     model = td.compile(make_graph(), schedule={"y": schedule}, tuning=records)
-    error = np.abs(model(**inputs) - inputs["x"] @ inputs["w"].T).max()
+    error = np.abs(model(**inputs).reshape(TOKENS, FEATURES) - inputs["x"] @ inputs["w"].T).max()
     print(f"{speed_up:.2f}x the speed of the starting schedule; differs from SciPy by {error:.1e}")
 
 
