@@ -139,9 +139,10 @@ class Generator {
   void multiply(const Expr& first, const Expr& tiles) {
     const Expr row_blocks = count_row_blocks(tiles);
     const Loop task{variable("task"), batches_ * row_blocks * panels_, LoopMark::Independent, LoopKind::Parallel};
-    // A multiply-add in a tile costs about a quarter of an operation in other vector code.
-    const Expr work =
-        min(row_.extent, tiles * t_.tile_rows) / max(row_blocks, 1) * (step_size_ / 4 + 1) * count_of(m_.depth);
+    // A multiply-add in a tile costs about a quarter of an operation in other vector code. Measured: reading a panel
+    // takes as long as 8 rows do, however few there are.
+    const Expr rows = max(min(row_.extent, tiles * t_.tile_rows) / max(row_blocks, 1), 8);
+    const Expr work = rows * (step_size_ / 4 + 1) * count_of(m_.depth);
     b_.loop(
         task,
         [&] {
