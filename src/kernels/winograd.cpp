@@ -214,7 +214,9 @@ class WinogradWriter {
         const Buffer ahead =
             b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
         b_.loop("channel", channels_, LoopMark::Serial, [&](const Expr& channel) {
-          prefetch(b_, address(ahead, {channel * pace}));
+          // With few tiles the pace exceeds a line. Measured: to skip lines is slower than to prefetch none.
+          for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4)
+            prefetch(b_, address(ahead, {channel * pace + j}));
           sums.add([&](int i) { return load(rows, {i, channel}); }, address(weights_, {panel, position, channel, 0}));
         });
         sums.store([&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); });
@@ -246,7 +248,7 @@ class WinogradWriter {
   void convolve() {
     // A block passes over all the weights, so larger ones need longer blocks. Short ones keep their inputs in L2.
     const int64_t weight_bytes = *as_int(product(weights_->shape)) * 4;
-    const int64_t usual = weight_bytes <= 2 * target_.l2_bytes ? 3 : weight_bytes <= 3 << 20 ? 5 : 9;
+    const int64_t usual = weight_bytes <= 3 * target_.l2_bytes ? 3 : weight_bytes <= 10 * target_.l2_bytes ? 5 : 9;
     const int64_t largest = tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual);
     const Expr threads = thread_count(b_);
     const Expr squares = b_.let("squares", product(grid_));
