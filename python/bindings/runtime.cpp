@@ -68,11 +68,17 @@ class Arguments {
   std::vector<Borrowed> held_;
 };
 
+/// Lets another thread end a call.
+struct Cancellation {
+  std::atomic<bool> is_set = false;
+};
+
 nb::list run(const Model& model, const nb::list& inputs, const nb::list& out, std::optional<double> timeout,
-             uintptr_t stream) {
+             uintptr_t stream, const Cancellation* cancellation) {
   Arguments arguments(model.signature(), inputs, out);
   arguments.options.timeout = timeout;
   arguments.options.stream = std::bit_cast<void*>(stream);
+  if (cancellation) arguments.options.is_cancelled = &cancellation->is_set;
   nb::list results;
   for (Tensor& tensor : arguments.run(model))
     results.append(!tensor.bytes.data()     ? nb::none()
@@ -214,9 +220,14 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
   m.def("write_file",
         [](const nb::bytes& path, const nb::bytes& data) { write_file(as_string(path), {as_string(data)}); });
 
+  nb::class_<Cancellation>(m, "Cancellation")
+      .def(nb::init<>())
+      .def_prop_rw("is_set", [](const Cancellation& self) { return self.is_set.load(); },
+          [](Cancellation& self, bool value) { self.is_set = value; });
+
   nb::class_<Model>(m, "Model")
       .def("__init__", create_model, "image"_a, "threads"_a.none(), "memory_limit"_a.none(), "functions"_a)
-      .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a)
+      .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a, "cancellation"_a.none() = nb::none())
       .def("call", call)
       .def("profile", profile)
       .def_prop_ro("threads", &Model::threads);

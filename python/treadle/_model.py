@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,19 @@ class Resources:
         for name in ("threads", "memory_limit"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, as_integer(value, name))
+
+
+_cancellation: ContextVar[_runtime.Cancellation | None] = ContextVar("cancellation", default=None)
+
+
+@contextlib.contextmanager
+def cancelled_by(cancellation: _runtime.Cancellation) -> Iterator[None]:
+    """Inside, this thread's calls of `Model._run` end with an error once any thread sets `cancellation.is_set`."""
+    token = _cancellation.set(cancellation)
+    try:
+        yield
+    finally:
+        _cancellation.reset(token)
 
 
 def require_mapping(value: object, what: str) -> None:
@@ -133,7 +147,7 @@ class Model:
         """Runs the model, and returns its outputs by name, in its order.
 
         Results are PyTorch tensors if an input is one, else NumPy arrays, and alias nothing. `out` holds the caller's
-        own arrays for some outputs; they are filled and returned. `timeout`, in seconds, is checked between kernels.
+        own arrays for some outputs; they are filled and returned. `timeout` is in seconds.
         Results stay on a GPU if an input is there. `stream` is a CUDA stream or an OpenCL queue for the call's work.
         """
         if (
@@ -272,7 +286,8 @@ class Model:
         queue = _devices.stream_for(stream, inputs.values()) if self._has_gpu or stream is not None else 0
         model, arrays = self._prepare(inputs, queue)
         try:
-            results = model._native.run(arrays, [] if out is None else self._destinations(out, queue), timeout, queue)
+            destinations = [] if out is None else self._destinations(out, queue)
+            results = model._native.run(arrays, destinations, timeout, queue, _cancellation.get())
         except Error as error:
             return self._run_again(error, inputs, out, timeout, stream)
         as_torch = any(map(_arrays.is_torch, inputs.values()))

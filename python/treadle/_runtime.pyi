@@ -33,9 +33,20 @@ class DeviceTensor:
     def wait(self) -> None: ...
 
 @final
+class Cancellation:
+    is_set: bool
+
+@final
 class Model:
     def __init__(self, image: Image, threads: int | None, memory_limit: int | None, functions: list[Any]) -> None: ...
-    def run(self, inputs: list[Any], out: list[Any], timeout: float | None, stream: int) -> list[Any]: ...
+    def run(
+        self,
+        inputs: list[Any],
+        out: list[Any],
+        timeout: float | None,
+        stream: int,
+        cancellation: Cancellation | None = None,
+    ) -> list[Any]: ...
     def call(self, arrays: tuple[Any, ...], /) -> Any: ...
     def profile(self, inputs: list[Any], /) -> list[tuple[str, tuple[str, ...], float, int, int, str]]: ...
     @property

@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "codegen/llvm_builder.h"
+#include "codegen/polling.h"
 #include "ir/visit.h"
 #include "runtime/abi.h"
+#include "support/bytes.h"
 #include "support/error.h"
 
 namespace treadle {
@@ -23,13 +25,17 @@ constexpr int64_t kLargestCell = 256;
 class FunctionEmitter {
  public:
   FunctionEmitter(const LlvmBuilder& builder, const std::string& name, const Exprs& scalars,
-                  const std::vector<Buffer>& buffers, bool buffers_are_disjoint)
-      : b_(builder), name_(name), buffers_are_disjoint_(buffers_are_disjoint) {
+                  const std::vector<Buffer>& buffers, bool buffers_are_disjoint, const LongLoops& long_loops)
+      : b_(builder), long_loops_(long_loops), name_(name), buffers_are_disjoint_(buffers_are_disjoint) {
     std::vector<LLVMTypeRef> types = {b_.type(DType::Pointer)};
     for (const Expr& scalar : scalars) types.push_back(b_.type(scalar->dtype, scalar->lanes));
     types.resize(types.size() + buffers.size(), b_.type(DType::Pointer));
     function_ = begin_function(name, types);
     context_ = LLVMGetParam(function_, 0);
+    if (!long_loops.empty()) {
+      work_left_ = b_.stack_slot(b_.type(DType::I64));
+      set_work_left(b_.integer(kWorkBetweenPolls));
+    }
     unsigned position = 1;
     for (const Expr& scalar : scalars) names_[scalar->newest] = LLVMGetParam(function_, position++);
     for (const Buffer& buffer : buffers) {
@@ -94,6 +100,38 @@ class FunctionEmitter {
     return pointer;
   }
 
+  // Polls. The count is volatile, so that it stays in memory and takes no register from the loops.
+
+  LlvmValue work_left() const {
+    LlvmValue left = b_.load(DType::I64, 1, work_left_, nullptr);
+    LLVMSetVolatile(left, 1);
+    return left;
+  }
+
+  void set_work_left(LlvmValue left) const { LLVMSetVolatile(LLVMBuildStore(b_, left, work_left_), 1); }
+
+  LlvmValue count_work(LlvmValue work) const {
+    LlvmValue left = LLVMBuildSub(b_, work_left(), work, "");
+    set_work_left(left);
+    return left;
+  }
+
+  /// Jumps to `otherwise` if any work is `left`. If none is, it polls, and leaves the builder after that.
+  void poll_if_due(LlvmValue left, LLVMBasicBlockRef otherwise) const {
+    LLVMBasicBlockRef due = b_.new_block("poll");
+    b_.branch_rarely(LLVMBuildICmp(b_, LLVMIntSLE, left, b_.integer(0), ""), due, otherwise);
+    b_.move_to(due);
+    require_success(service(offsetof(abi::Table, poll), status_type(), {}));
+    set_work_left(b_.integer(kWorkBetweenPolls));
+  }
+
+  void count_iteration(const LongLoop& loop) const {
+    LLVMBasicBlockRef next = b_.new_block("counted");
+    poll_if_due(count_work(b_.integer(loop.work)), next);
+    LLVMBuildBr(b_, next);
+    b_.move_to(next);
+  }
+
   // Expressions.
 
   LlvmValues emit(std::span<const Expr> exprs) {
@@ -141,10 +179,15 @@ class FunctionEmitter {
     return b_.element_pointer(buffer->dtype, base, emit_operation(b_, index, {b_.integer(0), emit(index[1])}));
   }
 
-  LlvmValue emit_call(const Expr& e, const LlvmValues& args) const {
+  LlvmValue emit_call(const Expr& e, const LlvmValues& args) {
     const std::string& name = e->text;
     if (name == Service::kThreads) return service(offsetof(abi::Table, threads), b_.type(DType::I64), args);
-    if (name == Service::kRandom) return service(offsetof(abi::Table, random), b_.type(DType::U64), {});
+    if (name == Service::kRandom && args.empty()) return service(offsetof(abi::Table, random), b_.type(DType::U64), {});
+    // With a seed, the bits are that plus the count of this call site's earlier runs.
+    if (name == Service::kRandom) {
+      LlvmValue count = service(offsetof(abi::Table, count_draw), b_.type(DType::U64), {b_.integer(seeded_draws_++)});
+      return LLVMBuildAdd(b_, args[0], count, "");
+    }
     if (name == Service::kSegment) return require_memory(offsetof(abi::Table, segment), args);
     if (name == Service::kGrow) return require_memory(offsetof(abi::Table, grow), args);
     if (name == Service::kOutput) return require_memory(offsetof(abi::Table, output), args);
@@ -260,7 +303,7 @@ class FunctionEmitter {
         if (s->loop_kind == LoopKind::Parallel) {
           emit_parallel(s);
         } else {
-          emit_loop(s->var, b_.integer(0), emit(s->args[0]), s->body[0]);
+          emit_loop(s, b_.integer(0), emit(s->args[0]), s->body[0]);
         }
         break;
       case StmtKind::If:
@@ -331,19 +374,44 @@ class FunctionEmitter {
     return block;
   }
 
-  void emit_loop(const Expr& var, LlvmValue begin, LlvmValue end, const Stmt& body) {
-    LLVMBasicBlockRef before = b_.current_block();
-    LLVMBasicBlockRef head = b_.new_block("loop");
+  /// Runs iterations [begin, end) of `loop`, with this body.
+  void emit_loop(const Stmt& loop, LlvmValue begin, LlvmValue end, const Stmt& body) {
+    LLVMBasicBlockRef first = b_.new_block("first");
     LLVMBasicBlockRef after = b_.new_block("done");
-    LLVMBuildCondBr(b_, LLVMBuildICmp(b_, LLVMIntSLT, begin, end, ""), head, after);
-    b_.move_to(head);
-    LlvmValue counter = names_[var->newest] = LLVMBuildPhi(b_, b_.type(DType::I64), "");
-    emit_scope({body});
-    LlvmValue values[] = {begin, LLVMBuildNSWAdd(b_, counter, b_.integer(1), "")};
-    LLVMBasicBlockRef blocks[] = {before, b_.current_block()};
-    LLVMAddIncoming(counter, values, blocks, 2);
-    LLVMBuildCondBr(b_, LLVMBuildICmp(b_, LLVMIntNE, values[1], end, ""), head, after);
+    LLVMBuildCondBr(b_, LLVMBuildICmp(b_, LLVMIntSLT, begin, end, ""), first, after);
+    b_.move_to(first);
+    const auto found = long_loops_.find(loop.get());
+    const LongLoop* long_loop = found == long_loops_.end() ? nullptr : &found->second;
+    if (long_loop && long_loop->is_innermost) {
+      emit_chunks(loop->var, begin, end, body, long_loop->work, after);
+    } else {
+      emit_iterations(loop->var, begin, end, body, long_loop, after);
+    }
     b_.move_to(after);
+  }
+
+  /// There is at least one. If `counted` is set, each counts toward the next poll.
+  void emit_iterations(const Expr& var, LlvmValue begin, LlvmValue end, const Stmt& body, const LongLoop* counted,
+                       LLVMBasicBlockRef after) {
+    LlvmValue counter = names_[var->newest] = b_.begin_loop(begin);
+    emit_scope({body});
+    if (counted) count_iteration(*counted);
+    b_.end_loop(counter, LLVMBuildNSWAdd(b_, counter, b_.integer(1), ""), end, after);
+  }
+
+  /// A whole chunk makes a poll due. So a loop that turns out to be short runs as one chunk, and leaves by one branch.
+  void emit_chunks(const Expr& var, LlvmValue begin, LlvmValue end, const Stmt& body, int64_t work,
+                   LLVMBasicBlockRef after) {
+    LlvmValue first = b_.begin_loop(begin);
+    LlvmValue count = b_.intrinsic("llvm.smin", {b_.type(DType::I64)},
+                                   {LLVMBuildNSWSub(b_, end, first, ""), b_.integer(ceil_divide(kWorkBetweenPolls, work))});
+    LlvmValue last = LLVMBuildNSWAdd(b_, first, count, "");
+    count_work(LLVMBuildNSWMul(b_, count, b_.integer(work), ""));
+    LLVMBasicBlockRef finished = b_.new_block("chunk");
+    emit_iterations(var, first, last, body, nullptr, finished);
+    b_.move_to(finished);
+    poll_if_due(work_left(), after);
+    b_.end_loop(first, last, end, after);
   }
 
   void emit_while(const Stmt& loop) {
@@ -356,6 +424,7 @@ class FunctionEmitter {
     LLVMBuildCondBr(b_, condition, body, after);
     b_.move_to(body);
     emit_scope(loop->body);
+    count_iteration(long_loops_.at(loop.get()));
     LLVMBuildBr(b_, head);
     b_.move_to(after);
   }
@@ -370,7 +439,7 @@ class FunctionEmitter {
                             LlvmValue pointer = named(buffer->serial);
                             return LLVMIsAArgument(pointer) || LLVMIsAAllocaInst(pointer) || LLVMIsACallInst(pointer);
                           });
-    FunctionEmitter inner(b_, name, scalars, buffers, disjoint);
+    FunctionEmitter inner(b_, name, scalars, buffers, disjoint, long_loops_);
     Stmts body = statements_of(loop->body[0]);
     std::erase_if(body, [&](const Stmt& s) {
       const auto is_outer = [&](const Expr& var) { return inner.names_.contains(var->newest); };
@@ -379,7 +448,7 @@ class FunctionEmitter {
       if (hoists) inner.emit(s);
       return hoists;
     });
-    inner.emit_loop(loop->var, inner.named(begin->newest), inner.named(end->newest), block(body));
+    inner.emit_loop(loop, inner.named(begin->newest), inner.named(end->newest), block(body));
     return inner.finish();
   }
 
@@ -414,12 +483,15 @@ class FunctionEmitter {
   }
 
   const LlvmBuilder& b_;
+  const LongLoops& long_loops_;
   std::string name_;
   bool buffers_are_disjoint_;
   LlvmValue function_ = nullptr;
   LlvmValue context_ = nullptr;
   LlvmValue first_scratch_ = nullptr;  ///< The first scratch block of the innermost scope.
+  LlvmValue work_left_ = nullptr;  ///< Until the next poll.
   int parallel_loops_ = 0;
+  int seeded_draws_ = 0;
   int64_t frame_bytes_ = 0;
   std::unordered_map<uint64_t, LlvmValue> names_;
   std::unordered_map<const ExprNode*, LlvmValue> computed_;  ///< Within the current statement.
@@ -428,7 +500,8 @@ class FunctionEmitter {
 }  // namespace
 
 void emit_kernel(const LlvmBuilder& b, const Kernel& kernel) {
-  FunctionEmitter(b, kernel.name, kernel.scalars, kernel.buffers, true).emit_body(kernel.body);
+  const LongLoops long_loops = find_long_loops(kernel.body);
+  FunctionEmitter(b, kernel.name, kernel.scalars, kernel.buffers, true, long_loops).emit_body(kernel.body);
 }
 
 }  // namespace treadle

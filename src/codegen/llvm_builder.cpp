@@ -173,6 +173,33 @@ LLVMBasicBlockRef LlvmBuilder::new_block(const char* name) const {
   return LLVMAppendBasicBlockInContext(context_, LLVMGetBasicBlockParent(current_block()), name);
 }
 
+LlvmValue LlvmBuilder::begin_loop(LlvmValue first) const {
+  LLVMBasicBlockRef before = current_block();
+  LLVMBasicBlockRef head = new_block("loop");
+  LLVMBuildBr(builder_, head);
+  move_to(head);
+  LlvmValue counter = LLVMBuildPhi(builder_, LLVMTypeOf(first), "");
+  LLVMAddIncoming(counter, &first, &before, 1);
+  return counter;
+}
+
+void LlvmBuilder::end_loop(LlvmValue counter, LlvmValue next, LlvmValue end, LLVMBasicBlockRef after) const {
+  LLVMBasicBlockRef latch = current_block();
+  LLVMAddIncoming(counter, &next, &latch, 1);
+  LLVMBuildCondBr(builder_, LLVMBuildICmp(builder_, LLVMIntNE, next, end, ""), LLVMGetInstructionParent(counter), after);
+}
+
+void LlvmBuilder::branch_rarely(LlvmValue condition, LLVMBasicBlockRef rare, LLVMBasicBlockRef usual) const {
+  constexpr std::string_view kKind = "prof";
+  constexpr std::string_view kName = "branch_weights";
+  LLVMMetadataRef weights[] = {LLVMMDStringInContext2(context_, kName.data(), kName.size()),
+                               LLVMValueAsMetadata(integer(1, DType::I32)),
+                               LLVMValueAsMetadata(integer(100'000, DType::I32))};
+  LLVMSetMetadata(LLVMBuildCondBr(builder_, condition, rare, usual),
+                  LLVMGetMDKindIDInContext(context_, kKind.data(), kKind.size()),
+                  LLVMMetadataAsValue(context_, LLVMMDNodeInContext2(context_, weights, std::size(weights))));
+}
+
 void LlvmBuilder::add_attribute(LlvmValue function, unsigned index, const std::string& name) const {
   LLVMAddAttributeAtIndex(function, index, attribute(context_, name, 0));
 }

@@ -61,6 +61,12 @@ class LlvmBuilder {
   LLVMBasicBlockRef new_block(const char* name) const;
   LLVMBasicBlockRef current_block() const { return LLVMGetInsertBlock(builder_); }
   void move_to(LLVMBasicBlockRef block) const { LLVMPositionBuilderAtEnd(builder_, block); }
+  /// Starts a loop that runs at least once, and returns its counter.
+  LlvmValue begin_loop(LlvmValue first) const;
+  /// Goes round again with the counter at `next`, unless that equals `end`.
+  void end_loop(LlvmValue counter, LlvmValue next, LlvmValue end, LLVMBasicBlockRef after) const;
+  /// A branch whose condition hardly ever holds, so that any spills go to its `rare` side.
+  void branch_rarely(LlvmValue condition, LLVMBasicBlockRef rare, LLVMBasicBlockRef usual) const;
   void add_attribute(LlvmValue function, unsigned index, const std::string& name) const;
 
  private:

@@ -56,7 +56,8 @@ Scalar Interpreter::evaluate(const Expr& e) {
     case Op::Load: return read_scalar(e->dtype, locate(e->buffer, e->args, true), 0);
     case Op::Address: return {.i = std::bit_cast<int64_t>(locate(e->buffer, e->args, false))};
     case Op::Call:
-      if (!e->callee && e->text == Service::kRandom) return {.i = static_cast<int64_t>(random_bits())};
+      if (!e->callee && e->text == Service::kRandom)
+        return {.i = static_cast<int64_t>(e->args.empty() ? random_bits() : evaluate(e[0]).i + draws_[e.get()]++)};
       if (e->callee || (e->text != Service::kThreads && e->text != Service::kPrefetch))
         fail("the interpreter cannot call {}", e->text);
       return {.i = 1};

@@ -34,6 +34,7 @@ class Interpreter {
 
   std::unordered_map<uint64_t, Scalar> variables_;
   std::unordered_map<uint64_t, Memory> buffers_;
+  std::unordered_map<const ExprNode*, uint64_t> draws_;  ///< How often each seeded random call has run.
 };
 
 }  // namespace treadle

@@ -1,6 +1,7 @@
 #pragma once
 
-// Random numbers. With a seed they are the same in every call; without one, they are new each time.
+// Random numbers. They are new each time that an op runs. With a seed, they follow the same sequence in every model
+// that is loaded.
 
 #include "ops/common.h"
 

@@ -7,7 +7,7 @@
 
 namespace treadle::abi {
 
-constexpr uint32_t kAbiVersion = 1;
+constexpr uint32_t kAbiVersion = 2;
 constexpr const char* kEntryName = "treadle_main";
 /// Of a launch: CUDA's limit on the first axis of a grid, which is the only one used.
 constexpr int64_t kMostBlocks = INT32_MAX;
@@ -62,6 +62,13 @@ struct Table {
   /// As `segment`, with numbers of its own, which every kernel uses again.
   void* (*device_scratch)(Context*, int64_t number, int64_t bytes);
   void* (*device_weights)(Context*);
+
+  // Since version 2.
+
+  /// Fails if the call should stop. Long loops call it now and then, on any thread.
+  Status (*poll)(Context*);
+  /// How often the seeded random op with this number has run before, since the model was loaded.
+  uint64_t (*count_draw)(Context*, int64_t number);
 };
 
 /// The part of a call's context that generated code may read.

@@ -1,8 +1,11 @@
 #include "runtime/context.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
+#include "runtime/forks.h"
+#include "runtime/scratch.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/text.h"
@@ -10,30 +13,13 @@
 namespace treadle {
 namespace {
 
-constexpr int64_t kLargestKeptScratch = 256 << 20;
-
-/// A thread's scratch memory. Each level keeps its block unless that is huge, so a warm thread allocates nothing.
-struct ScratchStack {
-  std::vector<Bytes> levels;
-  std::vector<int64_t> totals;  ///< The bytes in use up to each level.
-  size_t depth = 0;
-};
-
-ScratchStack& scratch_stack() {
-  thread_local ScratchStack stack;
-  return stack;
-}
-
 /// Frees the scratch that generated code leaves behind when it returns early.
 template <class Work>
 abi::Status with_scratch(Work work) {
-  ScratchStack& stack = scratch_stack();
-  const size_t depth = stack.depth;
+  ScratchStack& stack = ScratchStack::of_this_thread();
+  const size_t depth = stack.depth();
   const abi::Status status = work();
-  stack.depth = depth;
-  for (size_t level = depth; level < stack.levels.size(); ++level) {
-    if (stack.levels[level].size() > kLargestKeptScratch) stack.levels[level] = {};
-  }
+  stack.unwind(depth);
   return status;
 }
 
@@ -50,7 +36,18 @@ int64_t coarse_milliseconds() {
   return (now.tv_sec * 1000) + (now.tv_nsec / 1'000'000);
 }
 
-constexpr int64_t kPollMilliseconds = 100;
+/// `Call::poll` may have to wait for Python's lock.
+constexpr int64_t kPollMilliseconds = 50;
+
+/// How many large scratch blocks are kept for each thread.
+constexpr size_t kLargeScratchPerThread = 16;
+
+using Seconds = std::chrono::duration<double>;
+
+/// All ones is a NaN, or the index -1.
+void poison(void* memory, int64_t bytes) {
+  if (bytes > 0) std::memset(memory, 0xFF, bytes);
+}
 
 }  // namespace
 
@@ -61,6 +58,7 @@ struct Services {
   static void record(abi::Context* context, const std::exception_ptr& error) {
     const std::scoped_lock lock(self(context).error_mutex_);
     if (!self(context).error_) self(context).error_ = error;
+    self(context).has_failed_ = true;
   }
 
   /// Returns what `work` does, or null if it throws.
@@ -93,46 +91,35 @@ struct Services {
       const Loop& l = *static_cast<Loop*>(state);
       return with_scratch([&] { return l.task(l.context, l.closure, begin, end); }) == 0;
     };
-    return self(context).pool_->run(body, &loop, count, grain) ? 0 : 1;
+    // Only the calling thread sees Ctrl-C.
+    const auto while_waiting = [](void* state) { poll(static_cast<Loop*>(state)->context); };
+    return self(context).pool_->run(body, &loop, count, grain, while_waiting) && !self(context).has_failed_ ? 0 : 1;
   }
 
   static int64_t threads(abi::Context* context) { return self(context).pool_->threads(); }
 
   static uint64_t random(abi::Context* /*context*/) { return random_bits(); }
 
+  static uint64_t count_draw(abi::Context* context, int64_t number) {
+    uint64_t count = 0;
+    status_of(context, [&] { count = self(context).call_->draws->next(number); });
+    return count;
+  }
+
   static void* scratch(abi::Context* context, int64_t bytes) {
-    ScratchStack& stack = scratch_stack();
+    Context& c = self(context);
+    ScratchStack& stack = ScratchStack::of_this_thread();
     return guarded(context, [&] {
-      const int64_t below = stack.depth == 0 ? 0 : stack.totals[stack.depth - 1];
-      check_memory(self(context).claimed_ + below, bytes, self(context).call_->memory_limit);
-      if (stack.totals.size() <= stack.depth) stack.totals.resize(stack.depth + 1);
-      stack.totals[stack.depth] = below + bytes;
-      if (stack.levels.size() <= stack.depth) stack.levels.resize(stack.depth + 1);
-      Bytes& block = stack.levels[stack.depth];
-      if (!block.data() || block.size() < bytes) {
-        block = {};
-        block = Bytes::allocate(bytes);
-      }
-      ++stack.depth;
-      return block.data();
+      check_memory(c.claimed_ + stack.bytes_in_use(), bytes, c.call_->memory_limit);
+      void* block = stack.push(bytes, *c.large_scratch_);
+      if (c.call_->poisons) poison(block, bytes);
+      return block;
     });
   }
 
-  static void release(abi::Context* /*context*/, void* block) {
-    ScratchStack& stack = scratch_stack();
-    while (stack.levels[--stack.depth].data() != block) {
-    }
-  }
+  static void release(abi::Context* /*context*/, void* block) { ScratchStack::of_this_thread().release(block); }
 
-  static void* reserve(Context& c, std::vector<Context::Segment>& segments, int64_t number, int64_t bytes,
-                       bool keeps_data) {
-    if (std::ssize(segments) <= number) segments.resize(number + 1);
-    auto& [block, claim] = segments[number];
-    if (bytes > claim) {
-      c.claim(bytes - claim);
-      claim = bytes;
-    }
-    if (block.data() && bytes <= block.size()) return block.data();
+  static void enlarge(Context& c, Bytes& block, int64_t bytes, bool keeps_data) {
     const Bytes old = keeps_data ? block : Bytes();
     const int64_t size = std::max(bytes, 2 * old.size());
     block = {};
@@ -142,6 +129,20 @@ struct Services {
     } else if (old.size() > 0) {
       c.gpu_->queue->copy(block.data(), old.data(), old.size(), abi::kOnDevice);
     }
+  }
+
+  static void* reserve(Context& c, std::vector<Context::Segment>& segments, int64_t number, int64_t bytes,
+                       bool keeps_data) {
+    if (std::ssize(segments) <= number) segments.resize(number + 1);
+    auto& [block, claim, peak] = segments[number];
+    const int64_t kept = keeps_data ? claim : 0;
+    if (bytes > claim) {
+      c.claim(bytes - claim);
+      claim = bytes;
+      peak = std::max(peak, bytes);
+    }
+    if (!block.data() || bytes > block.size()) enlarge(c, block, bytes, keeps_data);
+    if (c.call_->poisons && !c.gpu_) poison(block.data() + kept, bytes - kept);
     return block.data();
   }
 
@@ -184,7 +185,12 @@ struct Services {
   }
 
   static void* output(abi::Context* context, int64_t number, const int64_t* shape) {
-    return guarded(context, [&] { return self(context).call_->output(number, shape); });
+    const Context& c = self(context);
+    return guarded(context, [&] {
+      const std::span<char> memory = c.call_->output(number, shape);
+      if (c.call_->poisons && !c.gpu_) poison(memory.data(), std::ssize(memory));
+      return memory.data();
+    });
   }
 
   static void fail(abi::Context* context, const char* message, const int64_t* values) {
@@ -192,27 +198,25 @@ struct Services {
   }
 
   static void pass_checkpoint(Context& c, int64_t kernel, int64_t flops, int64_t bytes) {
-    using Seconds = std::chrono::duration<double>;
     const Call& call = *c.call_;
-    if (const int64_t now = call.poll ? coarse_milliseconds() : 0; now > c.next_poll_) {
-      // The first checkpoint only starts the clock.
-      if (std::exchange(c.next_poll_, now + kPollMilliseconds) != 0) call.poll();
-    }
-    if (!call.profile && !call.timeout) return;
-    if (c.gpu_) c.gpu_->queue->submit(true);
-    const auto now = Context::Clock::now();
+    if (c.gpu_ && (call.profile || call.timeout)) c.gpu_->queue->submit(true);
     if (call.profile && kernel >= 0) {
+      const auto now = Context::Clock::now();
       KernelProfile& entry = call.profile->at(kernel);
       entry = {entry.calls + 1, entry.seconds + Seconds(now - c.last_checkpoint_).count(), entry.flops + flops,
                entry.bytes + bytes};
       c.last_checkpoint_ = now;
     }
-    if (call.timeout && Seconds(now - c.start_).count() > *call.timeout)
-      treadle::fail("the call took longer than its timeout of {} s", *call.timeout);
+    c.check_interrupts();
   }
 
   static abi::Status checkpoint(abi::Context* context, int64_t kernel, int64_t flops, int64_t bytes) {
     return status_of(context, [&] { pass_checkpoint(self(context), kernel, flops, bytes); });
+  }
+
+  static abi::Status poll(abi::Context* context) {
+    if (self(context).has_failed_.load(std::memory_order_relaxed)) return 1;
+    return status_of(context, [&] { self(context).check_interrupts(); });
   }
 
   static void* function(abi::Context* context, int64_t number) {
@@ -225,8 +229,13 @@ struct Services {
 
   static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,        segment,       output,
                                         fail,     checkpoint, function, callback,       grow,          random,
-                                        launch,   copy,       clear,    device_scratch, device_weights};
+                                        launch,   copy,       clear,    device_scratch, device_weights, poll, count_draw};
 };
+
+uint64_t DrawCounts::next(int64_t op) {
+  const std::scoped_lock lock(fork_safe_mutex(this));
+  return counts_[op]++;
+}
 
 GpuContext::GpuContext(const Site& where, std::shared_ptr<GpuProgram> loaded, size_t arrays)
     : site(where),
@@ -235,17 +244,21 @@ GpuContext::GpuContext(const Site& where, std::shared_ptr<GpuProgram> loaded, si
       recycler(std::make_shared<Recycler>(2 * arrays, std::bind_front(&Queue::allocate, queue.get()))) {}
 
 Context::Context(std::shared_ptr<ThreadPool> pool, std::unique_ptr<GpuContext> gpu)
-    : abi::Context{&Services::kTable}, pool_(std::move(pool)), gpu_(std::move(gpu)) {}
+    : abi::Context{&Services::kTable}, pool_(std::move(pool)), gpu_(std::move(gpu)), large_scratch_(std::make_shared<Recycler>(kLargeScratchPerThread * pool_->threads())) {}
 
 void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
                   const Call& call) {
   call_ = &call;
   claimed_ = call.claimed;
+  caller_ = std::this_thread::get_id();
   next_poll_ = 0;
   if (call.profile || call.timeout) start_ = last_checkpoint_ = Clock::now();
   const abi::Status status = with_scratch([&] { return entry(this, inputs, dims, weights); });
   call_ = nullptr;
-  if (status != 0) std::rethrow_exception(std::exchange(error_, nullptr));
+  if (status != 0 || has_failed_) {
+    has_failed_ = false;
+ std::rethrow_exception(std::exchange(error_, nullptr));
+}
   // Calls of other shapes may each have left another segment large.
   int64_t held = 0;
   for (std::vector<Segment>* segments : {&segments_, &device_scratch_}) {
@@ -255,6 +268,28 @@ void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* di
     }
     if (held > call.memory_limit) segments->clear();
   }
+  if (++calls_ % kCallsBetweenTrims == 0) trim();
+}
+
+void Context::check_interrupts() {
+  const Call& call = *call_;
+  if (call.is_cancelled && *call.is_cancelled) fail("the call was cancelled");
+  if (call.timeout && Seconds(Clock::now() - start_).count() > *call.timeout)
+    fail("the call took longer than its timeout of {} s", *call.timeout);
+  if (!call.poll || std::this_thread::get_id() != caller_) return;
+  // The first check only starts the clock.
+  const int64_t now = coarse_milliseconds();
+  if (now > next_poll_ && std::exchange(next_poll_, now + kPollMilliseconds) != 0) call.poll();
+}
+
+void Context::trim() {
+  for (std::vector<Segment>* segments : {&segments_, &device_scratch_}) {
+    for (Segment& segment : *segments) {
+      if (segment.bytes.size() / 2 > std::exchange(segment.peak, 0)) segment.bytes = {};
+    }
+  }
+  large_scratch_->trim();
+  if (gpu_) gpu_->recycler->trim();
 }
 
 void Context::claim(int64_t bytes) {

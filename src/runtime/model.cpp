@@ -31,6 +31,7 @@ Model::Model(Image image, const Resources& resources, std::vector<Callback> call
     : image_(std::move(image)),
       threads_(checked_threads(resources.threads)),
       memory_limit_(checked_memory_limit(resources.memory_limit, signature().device)),
+      poisons_(environment("TREADLE_POISON") == "1"),
       recycler_(std::make_shared<Recycler>(2 * signature().outputs.size())),
       pool_(ThreadPool::shared(threads_)) {
   if (!missing_from_cpu(signature()).empty()) return;
@@ -53,8 +54,8 @@ std::unique_ptr<Context> Model::borrow_context(const Site& site) const {
     pool_.swap(pool);
   }
   for (auto idle = idle_contexts_.end(); idle != idle_contexts_.begin();) {
-    if ((*--idle)->gpu() && (*idle)->gpu()->site != site) continue;
-    std::unique_ptr<Context> context = std::move(*idle);
+    if ((--idle)->context->gpu() && idle->context->gpu()->site != site) continue;
+    std::unique_ptr<Context> context = std::move(idle->context);
     idle_contexts_.erase(idle);
     return context;
   }
@@ -68,12 +69,17 @@ std::unique_ptr<Context> Model::borrow_context(const Site& site) const {
 void Model::return_context(std::unique_ptr<Context> context) const {
   // Each stream has its own, and streams come and go.
   constexpr size_t kMostOnGpu = 16;
-  const std::scoped_lock lock(fork_safe_mutex(this));
-  idle_contexts_.push_back(std::move(context));
-  if (!gpu_ || idle_contexts_.size() <= kMostOnGpu) return;
-  // It is freed once the lock is released.
-  context = std::move(idle_contexts_.front());
-  idle_contexts_.erase(idle_contexts_.begin());
+  std::unique_lock lock(fork_safe_mutex(this));
+  const int64_t call = ++calls_;
+  idle_contexts_.push_back({std::move(context), call});
+  const bool is_crowded = gpu_ && idle_contexts_.size() > kMostOnGpu;
+  if (is_crowded || call - idle_contexts_.front().last_call > kCallsBetweenTrims) {
+    context = std::move(idle_contexts_.front().context);
+    idle_contexts_.erase(idle_contexts_.begin());
+  }
+  // Memory is freed outside the lock.
+  lock.unlock();
+  if (call % kCallsBetweenTrims == 0) recycler_->trim();
 }
 
 std::vector<Tensor> Model::run(std::span<const TensorView> inputs, const RunOptions& options) const {
@@ -92,7 +98,7 @@ std::vector<Tensor> Model::run(std::span<const TensorView> inputs, const RunOpti
   context->run(
       library_->entry(), arrays.inputs(), dims.data(), image_.weights.data(),
       {[&arrays](int64_t number, const int64_t* shape) { return arrays.output(number, shape); }, options.profile,
-       options.timeout, externals_.get(), memory_limit_, arrays.copied_bytes(), options.poll});
+       options.timeout, externals_.get(), memory_limit_, arrays.copied_bytes(), options.poll, options.is_cancelled, &draws_, poisons_});
   std::vector<Tensor> results = arrays.finish();
   return_context(std::move(context));
   return results;

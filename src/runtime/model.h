@@ -13,11 +13,12 @@ namespace treadle {
 struct RunOptions {
   /// Empty, or an entry per output: the caller's own array, where there is one.
   std::vector<std::optional<TensorView>> out;
-  std::optional<double> timeout;                  ///< In seconds; checked between kernels.
+  std::optional<double> timeout;                  ///< In seconds.
   std::vector<KernelProfile>* profile = nullptr;  ///< Receives an entry per kernel of the signature.
   void (*poll)() = nullptr;                       ///< See `Call::poll`.
   /// A CUDA stream or an OpenCL queue. With one, results on the GPU may not be finished when the call returns.
   void* stream = nullptr;
+  const std::atomic<bool>* is_cancelled = nullptr;  ///< See `Call::is_cancelled`.
 };
 
 /// What each call of a model may use. The defaults are all that the process may.
@@ -53,13 +54,20 @@ class Model {
   Image image_;
   int threads_;
   int64_t memory_limit_;
+  bool poisons_;
+  mutable DrawCounts draws_;
   std::unique_ptr<Library> library_;
   std::unique_ptr<Externals> externals_;
   std::shared_ptr<Recycler> recycler_;
   std::unique_ptr<GpuModel> gpu_;
   // Under `fork_safe_mutex`.
   mutable std::shared_ptr<ThreadPool> pool_;
-  mutable std::vector<std::unique_ptr<Context>> idle_contexts_;
+  struct IdleContext {
+    std::unique_ptr<Context> context;
+    int64_t last_call;
+  };
+  mutable std::vector<IdleContext> idle_contexts_;  ///< The most recently used come last.
+  mutable int64_t calls_ = 0;
 };
 
 /// Opens and checks a .tdl file, which this CPU must be able to run. Errors name the path.

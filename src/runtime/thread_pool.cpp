@@ -24,7 +24,7 @@ constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr int64_t kPiecesPerThread = 16;
 
 /// Waits a moment. Now and then it yields, in case the awaited thread needs this very core.
-void relax(int round) {
+void relax(unsigned round) {
   if (round % 256 == 255) {
     std::this_thread::yield();
     return;
@@ -78,7 +78,7 @@ std::shared_ptr<ThreadPool> ThreadPool::shared(int threads) {
   return pool;
 }
 
-bool ThreadPool::run(Body body, void* state, int64_t count, int64_t grain) {
+bool ThreadPool::run(Body body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void*)) {
   if (count <= 0) return true;
   grain = std::max<int64_t>(grain, 1);
   if (threads() == 1 || count < 2 * grain || !has_workers() || busy_.exchange(true, std::memory_order_acquire)) {
@@ -97,7 +97,10 @@ bool ThreadPool::run(Body body, void* state, int64_t count, int64_t grain) {
   if (sleepers_ > 0) futex(epoch_, FUTEX_WAKE_PRIVATE, INT_MAX);
   work(0);
   ++epoch_;
-  for (int round = 0; inside_ > 0; ++round) relax(round);
+  for (unsigned round = 0; inside_ > 0; ++round) {
+    relax(round);
+    if (while_waiting && round % 1024 == 1023) while_waiting(state);
+  }
   const bool succeeded = !failed_;
   busy_.store(false, std::memory_order_release);
   return succeeded;
@@ -115,7 +118,7 @@ void ThreadPool::work(int thread) {
 
 void ThreadPool::await_loop_after(uint32_t seen) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  for (int round = 0; epoch_ == seen; ++round) {
+  for (unsigned round = 0; epoch_ == seen; ++round) {
     relax(round);
     if (round % 64 != 63 || std::chrono::steady_clock::now() < deadline) continue;
     ++sleepers_;

@@ -32,7 +32,8 @@ class ThreadPool {
   bool has_workers() const;
 
   /// Returns whether every piece succeeded. While the pool is busy with another loop, the caller runs this one alone.
-  bool run(Body body, void* state, int64_t count, int64_t grain);
+  /// A caller that has to wait for the workers' last pieces calls `while_waiting` now and then, which must not throw.
+  bool run(Body body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void* state) = nullptr);
 
  private:
   struct alignas(64) Share {

@@ -53,9 +53,11 @@ const void* Transfers::stage(const TensorView& input, int64_t memory_limit) {
   return place;
 }
 
-void* Transfers::output(int64_t number, const int64_t* shape) {
+std::span<char> Transfers::output(int64_t number, const int64_t* shape) {
   const TensorInfo& info = signature_.outputs[number];
   Tensor& result = results_[number] = {info.dtype, {shape, shape + info.shape.size()}, {}};
+  const int64_t size = element_count(result.shape) * size_of(info.dtype);
+  const auto at = [&](void* data) { return std::span(static_cast<char*>(data), size); };
   const TensorView* given = given_for(number);
   if (given) {
     if (given->shape != result.shape) {
@@ -64,16 +66,15 @@ void* Transfers::output(int64_t number, const int64_t* shape) {
     }
     const bool is_input = std::ranges::any_of(inputs_, [&](const TensorView& in) { return overlap(in, *given); });
     if (given->data && given->is_plain() && !is_input && given->device.is_gpu() == (gpu_ != nullptr))
-      return gpu_ ? at_place("output " + quote(info.name), [&] { return in_place(*given); }) : given->data;
+      return at(gpu_ ? at_place("output " + quote(info.name), [&] { return in_place(*given); }) : given->data);
   }
-  const int64_t size = element_count(result.shape) * size_of(info.dtype);
   context_.claim(size);
   // What the caller gets is recycled only if its last use is known to be queued before the next.
   const bool is_ordered = has_stream_ || !stays_on_gpu_ || given;
   result.bytes = !gpu_        ? recycler_.allocate(size)
                  : is_ordered ? gpu_->recycler->allocate(size)
                               : gpu_->queue->allocate(size);
-  return result.bytes.data();
+  return at(result.bytes.data());
 }
 
 void Transfers::deliver(Tensor& result, const TensorView* given) {

@@ -16,7 +16,7 @@ class Transfers {
   /// The size of the copies that were made of them.
   int64_t copied_bytes() const { return copied_bytes_; }
   /// See `Call::output`.
-  void* output(int64_t number, const int64_t* shape);
+  std::span<char> output(int64_t number, const int64_t* shape);
   /// Results are on the GPU if an input is. One that went into `out` has no elements.
   std::vector<Tensor> finish();
 

@@ -93,7 +93,7 @@ class EmulatedModel:
     def call(self, arrays):
         return None
 
-    def run(self, inputs, out, timeout, stream):
+    def run(self, inputs, out, timeout, stream, cancellation):
         assert timeout is None
         assert not stream
         for given, (name, dtype, *_) in zip(inputs, self._image.inputs, strict=True):

@@ -1,9 +1,11 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <map>
 
+#include "runtime/context.h"
 #include "runtime/machine.h"
 #include "runtime/thread_pool.h"
 
@@ -40,6 +42,35 @@ TEST(ThreadPool, ReportsAFailureAndCarriesOn) {
   ThreadPool pool(3);
   EXPECT_FALSE(pool.run([](void*, int64_t begin, int64_t end) { return begin > 900 || end <= 900; }, nullptr, 1000, 1));
   expect_each_iteration_once(pool);
+}
+
+/// Expects `count` bytes of poison, and leaves zeros there.
+void expect_poison(void* memory, int64_t count) {
+  const std::span bytes(static_cast<uint8_t*>(memory), count);
+  EXPECT_EQ(std::ranges::count(bytes, 0xFF), count);
+  std::ranges::fill(bytes, 0);
+}
+
+TEST(Context, PoisonsFreshMemoryEachTimeThatItIsAskedFor) {
+  const abi::Entry entry = [](abi::Context* context, const void* const*, const int64_t*, const void*) {
+    const abi::Table& table = *context->table;
+    for (int round = 0; round < 2; ++round) {
+      expect_poison(table.segment(context, 0, 100), 100);
+      void* scratch = table.scratch(context, 100);
+      expect_poison(scratch, 100);
+      table.release(context, scratch);
+    }
+    expect_poison(table.output(context, 0, nullptr), 8);
+    expect_poison(table.grow(context, 1, 10), 10);
+    auto* grown = static_cast<char*>(table.grow(context, 1, 30));
+    EXPECT_EQ(std::count(grown, grown + 10, 0), 10);
+    expect_poison(grown + 10, 20);
+    return 0;
+  };
+  Context context(ThreadPool::shared(1));
+  char output[8] = {};
+  const Call call{.output = [&](int64_t, const int64_t*) { return std::span<char>(output); }, .poisons = true};
+  for (int round = 0; round < 2; ++round) context.run(entry, nullptr, nullptr, nullptr, call);
 }
 
 using Files = std::map<std::string, std::string>;
