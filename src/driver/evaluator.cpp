@@ -1,6 +1,7 @@
 #include "driver/evaluator.h"
 
 #include "arith/estimate.h"
+#include "arith/long_sums.h"
 #include "ir/interpreter.h"
 #include "runtime/machine.h"
 
@@ -41,7 +42,7 @@ void evaluate_jobs(const std::vector<Job>& jobs) {
   for (const Job& job : jobs) {
     Interpreter interpreter;
     for (size_t i = 0; i < job.memory.size(); ++i) interpreter.bind(job.kernel.buffers[i], job.memory[i]);
-    interpreter.run(job.kernel.body);
+    interpreter.run(cut_long_sums(job.kernel.body));
   }
 }
 

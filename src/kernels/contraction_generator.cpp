@@ -6,11 +6,14 @@
 //       for each tile of rows:
 //         sums in registers += a column of `a` times a row of the panel, for each step of the block
 //         after the last block, the epilogue, while the tile is still in L1
+//
+// A long sum of floats goes in runs, as arith/long_sums.h describes, and so does the sum of its blocks.
 
 #include <algorithm>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
+#include "arith/long_sums.h"
 #include "ir/builder.h"
 #include "ir/visit.h"
 #include "kernels/arithmetic.h"
@@ -28,6 +31,7 @@ class Generator {
         t_(tiling),
         blocks_(m_.depth, tiling.block_depth),
         dtype_(c_.sums->dtype),
+        is_long_(is_float(dtype_) && may_be_long(count_of(m_.depth), kTileRuns)),
         width_(tiling.tile_columns()),
         step_size_(width_ * std::ssize(m_.b)),
         row_{variable("row"), Facts().simplify(count_of(c_.rows))},
@@ -149,6 +153,7 @@ class Generator {
           // Between blocks of the depth, the sums of all the task's tiles wait in memory.
           const bool has_one_block = is_int(blocks_.count(), 1);
           const Buffer sums = b_.alloc("sums", dtype_, {has_one_block ? 1 : t_.block_tiles, t_.tile_rows, width_});
+          const Buffer rests = is_long_ && !has_one_block ? b_.alloc("rests", dtype_, sums->shape) : nullptr;
           const Buffer own_panel = packed_ ? nullptr : b_.alloc("panel", m_.b[0]->dtype, {blocks_.steps(), step_size_});
           const Exprs at = delinearize(task.var, {batches_, row_blocks, panels_});
           const Expr batch = b_.let("batch", is_int(batches_, 1) ? 0 : at[0]);
@@ -164,9 +169,11 @@ class Generator {
             b_.loop("tile", own_tiles, LoopKind::Plain, [&](const Expr& tile) {
               const Expr first_row = b_.let("first_row", (first + first_tile + tile) * t_.tile_rows);
               const Expr height = b_.let("height", piece_of(row_.extent, first_row, t_.tile_rows));
-              const Buffer tile_sums =
-                  b_.view("tile_sums", dtype_, {t_.tile_rows, width_}, address(sums, {has_one_block ? 0 : tile, 0, 0}));
-              const Tile own{tile, first_row, height, tile_sums};
+              const auto part_of = [&](const char* name, const Buffer& all) {
+                return b_.view(name, dtype_, {t_.tile_rows, width_}, address(all, {has_one_block ? 0 : tile, 0, 0}));
+              };
+              const Tile own{tile, first_row, height, part_of("tile_sums", sums),
+                             rests ? part_of("tile_rests", rests) : nullptr};
               b_.when(eq(index, blocks_.count() - 1), [&] { prefetch_for_epilogue(own, panel); });
               const Expr is_whole = eq(height, t_.tile_rows) & ((panel + 1) * width_ <= c_.column.extent);
               b_.when(
@@ -187,6 +194,7 @@ class Generator {
     Expr first_row;
     Expr height;
     Buffer sums;
+    Buffer rests;  ///< Of a long sum: what `sums` has no digits for. The next block starts from it.
   };
 
   /// The heights to generate code for, tallest first. The last tile of a product uses the least that covers it.
@@ -200,12 +208,20 @@ class Generator {
     return heights;
   }
 
+  /// Stores one of the sums that a block ends with.
+  void keep(const Pass& pass, const Tile& tile, const Exprs& at, const Expr& sum) {
+    if (!tile.rests) return b_.store(tile.sums, at, sum);
+    const Carried next = carry(b_, if_else(eq(pass.block_index, 0), number(dtype_, 0), load(tile.sums, at)), sum);
+    b_.store(tile.sums, at, next.total);
+    b_.store(tile.rests, at, next.rest);
+  }
+
   void multiply_by_height(const Pass& pass, const Tile& tile, std::span<const int64_t> heights) {
     const int64_t next = heights.size() > 1 ? heights[1] : 0;
     const int64_t sure_rows = as_int(row_.extent) ? heights[0] : next + 1;
     const auto multiply_and_keep = [&] {
       const Buffer held = multiply_tile(pass, tile, heights[0], sure_rows);
-      for_each_sum(heights[0], [&](int64_t i, const Expr& j) { b_.store(tile.sums, {i, j}, load(held, {i, j})); });
+      for_each_sum(heights[0], [&](int64_t i, const Expr& j) { keep(pass, tile, {i, j}, load(held, {i, j})); });
     };
     if (next == 0) {
       multiply_and_keep();
@@ -274,12 +290,11 @@ class Generator {
       reads.push_back(row_of_a(pass, rows.back()));
     }
     Buffer held = b_.alloc("held", dtype_, {height, width_});
+    const Buffer& start = tile.rests ? tile.rests : tile.sums;
     b_.when(
         eq(pass.block_index, 0),
         [&] { for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, 0); }); },
-        [&] {
-          for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, load(tile.sums, {i, j})); });
-        });
+        [&] { for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, load(start, {i, j})); }); });
     if (!m_.extra_steps.empty()) b_.when(eq(pass.block_index, 0), [&] { take_extra_steps(pass, held, rows); });
 
     // The next block follows this one in memory. Spreading its prefetch evenly over all the tiles hides its latency;
@@ -289,7 +304,7 @@ class Generator {
     const Buffer ahead = b_.view("ahead", pass.panel->dtype, {blocks_.steps() * line},
                                  address(pass.panel, {blocks_.steps(), tile.index * blocks_.steps() * pace}));
     const Expr fetched = b_.cell("fetched", 0);
-    b_.add(nest(pass.block.loops, b_.capture([&] {
+    const Stmt steps = nest(pass.block.loops, b_.capture([&] {
       if (t_.prefetch) prefetch(b_, address(ahead, {fetched}));
       b_.set(fetched, fetched + pace);
       for_each_sum(height, [&](int64_t i, const Expr& j) {
@@ -298,7 +313,8 @@ class Generator {
           weights.push_back(load(pass.panel, {pass.block.step, j + plane * width_}));
         b_.store(held, {i, j}, m_.step(load(held, {i, j}), reads[i], weights));
       });
-    })));
+    }));
+    b_.add(is_long_ ? cut_long_sums(steps, SumRuns{2 * kTileRuns.length, kTileRuns.length}) : steps);
     return held;
   }
 
@@ -345,6 +361,7 @@ class Generator {
   const Tiling& t_;
   DepthBlocks blocks_;
   DType dtype_;
+  bool is_long_;
   int64_t width_;
   int64_t step_size_;  ///< The elements of a panel that a step reads.
   Loop row_;           ///< All the row loops as one.

@@ -12,7 +12,7 @@
 namespace treadle {
 namespace {
 
-/// A long loop is cut into runs of this many elements: to share it among threads, or to keep a sum accurate.
+/// A long loop is cut into runs of this many elements, to share it among threads.
 constexpr int64_t kRun = 4096;
 
 bool may_exceed(const Expr& extent, int64_t limit) { return as_int(extent).value_or(limit + 1) > limit; }
@@ -47,8 +47,9 @@ class DefaultScheduler {
     const auto last = std::find_if(stage.loops.rbegin(), stage.loops.rend(),
                                    [](const Loop& loop) { return loop.mark != LoopMark::Independent; });
     const std::vector<Loop> inner(last.base(), stage.loops.end());
-    if (inner.size() < 2 || stage.body->kind != StmtKind::Store || !is_box(inner)) return;
-    s_.reorder(vars_of(sorted_by_stride(inner, offset_in(stage.body->buffer, indices_of(stage.body)))));
+    const std::vector<Access> writes = writes_of(stage.body);
+    if (inner.size() < 2 || writes.empty() || has_loop(stage.body) || !is_box(inner)) return;
+    s_.reorder(vars_of(sorted_by_stride(inner, offset_in(writes[0].buffer, writes[0].indices))));
     merge_inner_loops(0, LoopMark::Independent);
   }
 
@@ -132,10 +133,7 @@ class DefaultScheduler {
   void schedule_rows(size_t depth) {
     const Exprs shared = vars_of(std::span(stages()[0].loops).first(depth));
     for (size_t i = 0; i < stages().size(); ++i) {
-      if (stages()[i].loops.size() == depth) continue;
-      const Loop inner = stages()[i].loops.back();
-      const bool is_long_sum = inner.mark == LoopMark::Reduction && may_exceed(inner.extent, kRun);
-      s_.vectorize(is_long_sum ? s_.split(inner.var, kRun).second : inner.var);
+      if (stages()[i].loops.size() > depth) s_.vectorize(Expr(stages()[i].loops.back().var));
     }
     run_in_parallel(shared);
   }

@@ -7,6 +7,7 @@
 #include "kernels/gpu_blocks.h"
 #include "kernels/sparse.h"
 #include "kernels/strides.h"
+#include "kernels/vectors.h"
 
 namespace treadle::gpu {
 namespace {
@@ -53,7 +54,7 @@ void multiply(Builder& b, const SparseProduct& p, const BlockRows& matrix) {
       b.when(first < p.feature.extent, [&] {
         each_sum([&](const Expr& i, const Expr& j) { b.store(sums, {i, j}, 0); });
         const Expr row = first / matrix.height;
-        b.range("entry", matrix.start(row), matrix.start(row + 1), [&](const Expr& entry) {
+        sum_over(b, "entry", matrix.start(row), matrix.start(row + 1), [&](const Expr& entry) {
           const Expr start = b.index("start", matrix.column(entry) * matrix.width);
           b.loop("column", matrix.width, LoopMark::Reduction, [&](const Expr& column) {
             each_sum([&](const Expr& i, const Expr& j) {

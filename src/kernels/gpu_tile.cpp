@@ -67,7 +67,7 @@ void TileProduct::add(const Buffer& sums, const Expr& depth, const Factor& left,
     });
   };
   each_thread(b_, kThreads, [&](const Expr& t) { b_.when(depth > 0, [&] { fetch(t, 0); }); });
-  b_.loop("slice", count, LoopMark::Serial, [&](const Expr& slice) {
+  b_.loop("slice", count, LoopMark::Reduction, [&](const Expr& slice) {
     each_thread(b_, kThreads, [&](const Expr& t) {
       each_element(t, [&](int side, const Expr& held, const Expr& index, const Expr& step) {
         b_.store(slices_[side], {step, index}, held);

@@ -28,6 +28,17 @@ Expr piece_of(const Expr& whole, const Expr& first, const Expr& size) {
   return is_int(whole % size, 0) ? size : min(whole - first, size);
 }
 
+void sum_over(Builder& b, const std::string& name, const Expr& first, const Expr& end,
+              const std::function<void(const Expr&)>& body) {
+  const Expr start = b.index(name + ".first", first);
+  b.loop(name, end - start, LoopMark::Reduction, [&](const Expr& step) { body(start + step); });
+}
+
+Expr has_non_finite(const Expr& vector) {
+  const Expr each = ~(apply(Op::Abs, {vector}) < identity_of(Op::Min, vector->dtype));
+  return vector->lanes == 1 ? each : apply(Op::ReduceMax, {each});
+}
+
 Expr lanes_of(Builder& b, int lanes, const std::function<Expr(const Expr&)>& element) {
   if (lanes == 1) return b.let("element", element(0));
   // By way of memory, so that this works even if the loop has no vector form. LLVM keeps it in registers.

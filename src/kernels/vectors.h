@@ -27,6 +27,13 @@ Expr is_uneven(const Expr& count, const Expr& threads);
 /// The length of the piece that starts at `first`, when `whole` is cut into pieces of `size`.
 Expr piece_of(const Expr& whole, const Expr& first, const Expr& size);
 
+/// A loop over [first, end) whose body adds terms to sums.
+void sum_over(Builder& b, const std::string& name, const Expr& first, const Expr& end,
+              const std::function<void(const Expr&)>& body);
+
+/// Whether any lane is an infinity or a NaN.
+Expr has_non_finite(const Expr& vector);
+
 /// A vector of what `element` gives for each lane. One lane is a scalar.
 Expr lanes_of(Builder& b, int lanes, const std::function<Expr(const Expr& lane)>& element);
 /// The values of `e` for `var` from `first` on.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "arith/long_sums.h"
 #include "ir/syntax.h"
 #include "ir/visit.h"
 #include "lower/lower.h"
@@ -136,7 +137,7 @@ class Outliner {
     Facts facts;
     facts.enter({launch.block, blocks});
     launch.most_blocks = Facts().range(blocks).high;
-    launch.kernel.body = simplify(launch.kernel.body, facts);
+    launch.kernel.body = cut_long_sums(simplify(launch.kernel.body, facts));
     launch.threads = count_threads(launch.kernel.body, target_);
     place_memory(launch, facts, target_,
                  [&](DType dtype, const Expr& count) { return scratch(dtype, blocks * count); });

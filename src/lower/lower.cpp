@@ -1,6 +1,7 @@
 #include "lower/lower.h"
 
 #include "arith/facts.h"
+#include "arith/long_sums.h"
 #include "ir/verifier.h"
 #include "ir/visit.h"
 #include "support/error.h"
@@ -20,12 +21,15 @@ Kernel for_any_target(const Kernel& kernel, const Target& /*target*/) {
 
 Kernel simplify_kernel(const Kernel& kernel) { return with_body(kernel, simplify(kernel.body)); }
 
+Kernel cut_sums(const Kernel& kernel) { return with_body(kernel, cut_long_sums(kernel.body)); }
+
 constexpr Pass kLowering[] = {
     {"fuse-multiply-adds", for_any_target<fuse_multiply_adds>},
     {"flatten-buffers", for_any_target<flatten_buffers>},
     {"unroll", for_any_target<unroll_loops>},
     {"simplify", for_any_target<simplify_kernel>},
     {"vectorize", [](const Kernel& kernel, const Target& target) { return vectorize_loops(kernel, target.lanes()); }},
+    {"cut-long-sums", for_any_target<cut_sums>},
     {"widen-half-floats", for_any_target<widen_half_floats>},
     {"expand-math", for_any_target<expand_math>},
 };

@@ -5,6 +5,7 @@
 #include "arith/bounds_checks.h"
 #include "ir/sharing.h"
 #include "ir/verifier.h"
+#include "ops/elementwise.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -16,6 +17,9 @@ Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<
   const std::vector<Loop> loops = unnest(code, [](const Stmt&) { return true; });
   reduction.assign(loops.begin() + std::ssize(axes), loops.end());
   const auto* custom = std::get_if<std::shared_ptr<const Reducer>>(&reducer);
+  if (custom && (*custom)->is_sum() && is_half(terms[0]->dtype))
+    return {astype(g, g.add_compute("compute", {axes, reduction, Op::Add, cast(DType::F32, code->args[0])}),
+                   terms[0]->dtype)};
   if (terms.size() == 1) {
     Compute compute{axes, reduction, Op::Add, code->args[0], custom ? *custom : nullptr};
     if (const auto* op = std::get_if<Op>(&reducer)) compute.reducer = *op;

@@ -1,7 +1,9 @@
 #include "ops/gather.h"
 
+#include "arith/long_sums.h"
 #include "graph/tracking.h"
 #include "ir/printer.h"
+#include "ops/elementwise.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -40,17 +42,37 @@ int coordinate_count(const GraphBuilder& g, const Value& x, const Value& indices
   return static_cast<int>(*depth);
 }
 
+/// Adds `term` to `sum`. `rest` keeps what the additions have rounded away, so that the error does not grow with their
+/// number.
+Stmt compensated_addition(const Expr& sum, const Expr& rest, const Expr& term) {
+  Builder b;
+  const Carried next = carry(b, sum, term + rest);
+  b.set(sum, next.total);
+  b.set(rest, next.rest);
+  return b.finish();
+}
+
 /// `loops` run over the updates, of which the one at `from` goes to `to`.
 Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::optional<Op> reducer,
               const std::vector<Loop>& loops, const Exprs& from, const Exprs& to) {
   require_same_dtype({x, updates});
   if (reducer) require_comparable(x);
+  if (is_half(x.dtype()) && (reducer == Op::Add || reducer == Op::Mul))
+    return astype(g, scatter(g, widened(g, x), widened(g, updates), reducer, loops, from, to), x.dtype());
   const Value result = g.declare("scatter", x.dtype(), x.shape());
   if (reducer && x.dtype() == DType::Bool && reducer <= Op::Mul) reducer = reducer == Op::Add ? Op::Or : Op::And;
   const std::vector<Loop> axes = make_loops("i", x.shape());
   const Stage copy{"scatter.copy", axes, {}, store(result.buffer, vars_of(axes), x(vars_of(axes)))};
   const Expr value = reducer ? apply(*reducer, {result(to), updates(from)}) : updates(from);
-  g.add_loops("scatter", {result}, {{copy, {"scatter", loops, {}, store(result.buffer, to, value)}}, {}});
+  Stage update{"scatter", loops, {}, store(result.buffer, to, value)};
+  const Expr most_terms = count_of(loops_marked(update, LoopMark::Serial));
+  if (reducer == Op::Add && is_float(x.dtype()) && may_be_long(most_terms, kPlainRuns)) {
+    const Value rests = g.declare("scatter.rest", x.dtype(), x.shape());
+    update.body = compensated_addition(result(to), rests(to), updates(from));
+    g.add_loops("scatter", {result, rests}, {{copy, zero_stage(rests), update}, {}});
+  } else {
+    g.add_loops("scatter", {result}, {{copy, update}, {}});
+  }
   return result;
 }
 

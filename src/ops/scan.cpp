@@ -101,6 +101,7 @@ Exprs operands_for(const Reducer& reducer, Exprs values) {
 
 Values associative_scan(GraphBuilder& g, const Values& xs, const std::shared_ptr<const Reducer>& combine, int64_t axis,
                         bool reverse) {
+  if (combine->is_sum() && is_half(xs[0].dtype())) return {cumsum(g, xs[0], axis, false, reverse)};
   Scan scan{"scan", {}, axis, reverse, combine, {}, combine->left};
   for (const Value& x : xs) scan.shape = broadcast_shapes(g, scan.shape, x.shape());
   scan.term = [&](Indices step) {

@@ -79,18 +79,18 @@ Values transpose_sparse(GraphBuilder& g, const Sparse& w) {
 }
 
 Value to_dense(GraphBuilder& g, const Sparse& w) {
-  const Value dense = g.declare("dense", w.data.dtype(), w.shape);
+  const Value dense = g.declare("dense", accumulator_type(w.data.dtype()), w.shape);
   Builder b;
   for_each_block(b, w, [&](const Expr& entry, const Expr& row) {
     for_each_weight(b, w, [&](const Expr& i, const Expr& j) {
       const Expr element =
           dense(joined({row * w.block(0) + i}, delinearize(w.column(entry) * w.block(1) + j, part(w.shape, 1))));
-      b.set(element,
-            apply(dense.dtype() == DType::Bool ? Op::Or : Op::Add, {element, w.data(w.weight_at(entry, i, j))}));
+      const Expr weight = cast(dense.dtype(), w.data(w.weight_at(entry, i, j)));
+      b.set(element, apply(dense.dtype() == DType::Bool ? Op::Or : Op::Add, {element, weight}));
     });
   });
   g.add_loops("to_dense", {dense}, {{zero_stage(dense), {"dense", {}, {}, b.finish()}}, {}});
-  return dense;
+  return astype(g, dense, w.data.dtype());
 }
 
 Value sparse_sum(GraphBuilder& g, const std::string& op, const Exprs& shape, int row_axis, const Sparse& w,
