@@ -19,6 +19,9 @@ struct SparseProduct {
   bool feature_is_innermost = false;  ///< In the result.
   Buffer sums;
   Stmt epilogue;
+  /// Only for a dense matrix whose zeros are skipped: whether it has one here. Such a zero still makes NaN of an
+  /// infinity or a NaN in `dense`, so where there is one of those, the terms that were skipped are added after all.
+  std::function<Expr(const Expr& feature, const Expr& column)> has_zero;
 
   Expr token_count() const { return count_of(tokens); }
   Stmt epilogue_with(const Expr& sum) const { return with_sum(epilogue, sums, sum); }

@@ -59,12 +59,14 @@ class TileWriter {
                   b_.loop("j", t_.tokens(), LoopKind::Vectorized,
                           [&](const Expr& j) { b_.store(packed, {columns * t_.tokens() + j}, 0); });
 
+                  const Expr needs_zeros = p_.has_zero ? has_non_finite_token(vectors) : false;
                   b_.parallel("chunk", ceil_div(p_.feature.extent, t_.chunk), grain_for(columns * t_.chunk * 4),
                               [&](const Expr& index) {
                                 chunk = index;
                                 sums = b_.alloc("sums", dtype_, {round_up(t_.chunk, t_.lanes) + t_.rows, t_.tokens()});
                                 features = b_.let("features", piece_of(p_.feature.extent, chunk * t_.chunk, t_.chunk));
                                 for (int width : widths) b_.when(eq(vectors, width), [&] { multiply(*this, width); });
+                                if (p_.has_zero) b_.when(needs_zeros, [&] { add_skipped_zeros(vectors); });
                                 p_.feature_is_innermost ? finish_transposed() : finish_in_runs();
                               });
                 });
@@ -149,6 +151,37 @@ class TileWriter {
     b_.add(nest(loops, b_.capture([&] { transpose_rows(b_, rows, across, place); })));
   }
 
+  /// The sum of what is packed shows that. If it overflows, that only costs time.
+  Expr has_non_finite_token(const Expr& vectors) {
+    const Expr found = b_.cell("found", false);
+    for (int width : tile_widths()) {
+      b_.when(eq(vectors, width), [&] {
+        Exprs probes;
+        for (int v = 0; v < width; ++v) probes.push_back(b_.cell("probe", broadcast(number(dtype_, 0), t_.lanes)));
+        b_.loop("column", count_of(p_.depth), LoopMark::Serial, [&](const Expr& column) {
+          for (int v = 0; v < width; ++v)
+            b_.set(probes[v], probes[v] + run_at(packed, {column * t_.tokens() + v * t_.lanes}, t_.lanes));
+        });
+        for (const Expr& probe : probes) b_.set(found, found | has_non_finite(probe));
+      });
+    }
+    return b_.let("needs_zeros", found);
+  }
+
+  void add_skipped_zeros(const Expr& vectors) {
+    b_.loop("column", count_of(p_.depth), LoopMark::Serial, [&](const Expr& column) {
+      b_.loop("vector", vectors, LoopMark::Serial, [&](const Expr& vector) {
+        const Expr factor = b_.let("factor", run_at(packed, {column * t_.tokens() + vector * t_.lanes}, t_.lanes));
+        b_.when(has_non_finite(factor), [&] {
+          b_.loop("i", features, LoopKind::Plain, [&](const Expr& i) {
+            const Expr sum = run_at(sums, {i, vector * t_.lanes}, t_.lanes);
+            b_.when(p_.has_zero(chunk * t_.chunk + i, column), [&] { b_.set(sum, sum + factor * 0.0); });
+          });
+        });
+      });
+    });
+  }
+
   void finish_transposed() {
     const Buffer rows = b_.alloc("rows", dtype_, {t_.lanes, round_up(t_.chunk, t_.lanes)});
     b_.loop("vector", ceil_div(width_, t_.lanes), LoopMark::Serial, [&](const Expr& vector) {
@@ -214,9 +247,9 @@ void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling
       const Expr end = b.index("end", matrix.start(row + 1));
       b.loop("part", matrix.height / tiling.rows, LoopKind::Plain, [&](const Expr& part) {
         const SumTile sums(b, tile.sums->dtype, {tiling.rows, vectors, tiling.lanes});
-        b.range("entry", first, end, [&](const Expr& entry) {
+        sum_over(b, "entry", first, end, [&](const Expr& entry) {
           const Expr column = b.index("column", matrix.column(entry) * matrix.width);
-          b.loop("j", matrix.width, LoopMark::Serial, [&](const Expr& j) {
+          b.loop("j", matrix.width, LoopMark::Reduction, [&](const Expr& j) {
             sums.add([&](int i) { return matrix.weight(entry, part * tiling.rows + i, j); },
                      address(tile.packed, {(column + j) * tiling.tokens()}));
           });

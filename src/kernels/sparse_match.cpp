@@ -4,6 +4,7 @@
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
+#include "arith/long_sums.h"
 #include "ir/interpreter.h"
 #include "ir/visit.h"
 #include "kernels/constant_matrix.h"
@@ -94,17 +95,21 @@ std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read,
 
 class Writer {
  public:
-  Writer(const SparseProduct& product, const Target& target, Choices& choices)
-      : p_(product), target_(target), choices_(choices) {}
+  Writer(SparseProduct product, const Target& target, Choices& choices)
+      : p_(std::move(product)), target_(target), choices_(choices) {}
 
-  /// At least one form of the matrix is given.
+  /// At least one form of the matrix is given. With only `rows`, it is a dense one that has zeros everywhere else.
   Implementation run(const StagedKernel& group, const BlockRows* matrix, const KnownRows* rows, int64_t height) {
+    if (!matrix) list_zeros(*rows);
     const auto by_tiles = [&] {
-      const SparseTiling tiling = choose_sparse_tiling(p_, height, rows != nullptr, target_, choices_);
-      if (!rows) {
-        multiply_tiles(b_, p_, tiling, *matrix);
+      // Visits add up a row piece by piece, which leaves no loop to cut into runs.
+      const auto is_long = [](const std::vector<Entry>& row) { return may_be_long(row.size(), kTileRuns); };
+      if (!rows || std::ranges::any_of(*rows, is_long)) {
+        const BlockRows stored = matrix ? *matrix : compressed(*rows);
+        multiply_tiles(b_, p_, choose_sparse_tiling(p_, stored.height, false, target_, choices_), stored);
         return;
       }
+      const SparseTiling tiling = choose_sparse_tiling(p_, height, true, target_, choices_);
       const Visits v = plan_visits(p_, *rows, tiling, target_);
       multiply_tiles(b_, p_, tiling,
                      {table("chunks", v.chunks), table("visits", v.visits), table("offsets", v.offsets),
@@ -127,6 +132,24 @@ class Writer {
   /// Its length stays out of the kernel, so that layers of one shape share their code.
   Buffer table(const char* name, const Tensor& contents) {
     return tables_.emplace_back(make_buffer(name, contents.dtype, {kMaxSize}), contents).first;
+  }
+
+  /// A bit for each weight, which is set if it is zero.
+  void list_zeros(const KnownRows& rows) {
+    const int64_t features = std::ssize(rows);
+    const Tensor bits = Tensor::allocate(DType::U8, {ceil_divide(features * *as_int(count_of(p_.depth)), 8)});
+    const std::span bytes(static_cast<uint8_t*>(static_cast<void*>(bits.bytes.data())), bits.bytes.size());
+    std::ranges::fill(bytes, 0xff);
+    for (int64_t row = 0; row < features; ++row) {
+      for (const Entry& entry : rows[row]) {
+        const int64_t position = (entry.column * features) + row;
+        bytes[position / 8] ^= 1U << (position % 8);
+      }
+    }
+    p_.has_zero = [features, zeros = table("zeros", bits)](const Expr& feature, const Expr& column) {
+      const Expr position = column * features + feature;
+      return ne((cast(DType::I64, load(zeros, {position / 8})) >> (position % 8)) & 1, 0);
+    };
   }
 
   BlockRows compressed(const KnownRows& rows) {
@@ -152,7 +175,7 @@ class Writer {
             }};
   }
 
-  const SparseProduct& p_;
+  SparseProduct p_;
   const Target& target_;
   Choices& choices_;
   Builder b_;

@@ -8,6 +8,26 @@
 #include "kernels/vectors.h"
 
 namespace treadle {
+namespace {
+
+/// Whether the dense factor holds an infinity or a NaN. If its sum overflows, that only costs time.
+Expr has_non_finite_token(Builder& b, const SparseProduct& p) {
+  std::vector<Loop> loops = p.tokens;
+  loops.insert(loops.end(), p.depth.begin(), p.depth.end());
+  for (Loop& loop : loops) loop.mark = LoopMark::Reduction;
+  loops.back().kind = LoopKind::Vectorized;
+  const Expr probe = b.cell("probe", number(p.sums->dtype, 0));
+  b.add(nest(loops, store(probe->buffer, {}, probe + p.dense)));
+  return b.let("needs_zeros", has_non_finite(probe));
+}
+
+void add_skipped_zeros(Builder& b, const SparseProduct& p, const Expr& feature, const Expr& sum) {
+  b.loop("column", count_of(p.depth), LoopMark::Serial, [&](const Expr& column) {
+    b.when(p.has_zero(feature, column), [&] { b.set(sum, sum + at_position(p.depth, column)(p.dense) * 0.0); });
+  });
+}
+
+}  // namespace
 
 void multiply_vectors(Builder& b, const SparseProduct& p, const BlockRows& matrix, const Target& target) {
   const DType dtype = p.sums->dtype;
@@ -23,6 +43,7 @@ void multiply_vectors(Builder& b, const SparseProduct& p, const BlockRows& matri
     return at_position(p.depth, matrix.column(entry) * matrix.width + j)(p.dense);
   };
 
+  const Expr needs_zeros = p.has_zero ? has_non_finite_token(b, p) : false;
   const Expr rows = p.feature.extent / matrix.height;
   const Expr work = (matrix.start(rows) / max(rows, 1) * (matrix.width * 8) + 64) * matrix.height;
   b.parallel("block_row", rows, grain_for(work), [&](const Expr& row) {
@@ -32,7 +53,7 @@ void multiply_vectors(Builder& b, const SparseProduct& p, const BlockRows& matri
       enter(b, p.tokens, token);
       b.loop("part", matrix.height / down, LoopKind::Plain, [&](const Expr& part) {
         const auto add = [&](const Expr& sum, const Expr& entry) {
-          b.loop("j", matrix.width / across, LoopMark::Serial, [&](const Expr& j) {
+          b.loop("j", matrix.width / across, LoopMark::Reduction, [&](const Expr& j) {
             const auto factor = [&](bool is_weight) {
               return lanes_of(b, sum->lanes, [&](const Expr& lane) {
                 const Expr own = entry + (along > 1 ? lane : 0);
@@ -46,9 +67,10 @@ void multiply_vectors(Builder& b, const SparseProduct& p, const BlockRows& matri
         };
         const Expr partial = b.cell("partial", broadcast(number(dtype, 0), lanes));
         const Expr steps = b.let("steps", (end - first) / along);
-        b.loop("step", steps, LoopMark::Serial, [&](const Expr& step) { add(partial, first + step * along); });
+        b.loop("step", steps, LoopMark::Reduction, [&](const Expr& step) { add(partial, first + step * along); });
         const Expr total = down > 1 ? partial : b.cell("total", apply(Op::ReduceAdd, {partial}));
         if (along > 1) b.range("entry", first + steps * along, end, [&](const Expr& entry) { add(total, entry); });
+        if (p.has_zero) b.when(needs_zeros, [&] { add_skipped_zeros(b, p, row, total); });
 
         b.loop("i", down, LoopKind::Vectorized, [&](const Expr& i) {
           const Expr sum = down > 1 ? load(partial->buffer, {i}) : total;

@@ -7,10 +7,15 @@
 //       transform the results back, and run the epilogue
 //
 // F(4, 3) uses the points 0, +-1/sqrt(2), +-sqrt(2) and infinity, with which it is about as accurate as the plain sum.
+//
+// The transforms mix all the pixels of a square. So one infinity among them makes NaN of results that it has no part
+// in, and large numbers can overflow where the plain sum does not. A square with a result that is not finite is
+// therefore summed again, plainly.
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
@@ -121,11 +126,15 @@ class WinogradWriter {
 
   Implementation run(const StagedKernel& group) {
     weights_ = make_buffer("transformed", DType::F32, {panels_, span_ * span_, channels_, tile_.columns()});
-    const Stmt preparing = simplify(b_.capture([&] { prepare_weights(); }));
+    plain_weights_ = make_buffer("plain", DType::F32, {panels_, 3, 3, channels_, tile_.columns()});
+    const auto prepare = [&](const Buffer& buffer, const Builder::Body& fill) {
+      const Stmt code = simplify(b_.capture(fill));
+      return Preparation{make_kernel(group.name + "." + buffer->name, free_buffers(code), code), buffer};
+    };
     Kernel kernel = kernel_for(group, b_.capture([&] { convolve(); }));
     kernel.name = "winograd_" + kernel.name;
     return {kernel,
-            {{make_kernel(group.name + ".transform", free_buffers(preparing), preparing), weights_}},
+            {prepare(weights_, [&] { transform_weights(); }), prepare(plain_weights_, [&] { copy_weights(); })},
             {},
             product(grid_) * c_.output.extent * (span_ * span_ * channels_ * 2)};
   }
@@ -148,22 +157,37 @@ class WinogradWriter {
     }
   }
 
-  void prepare_weights() {
+  /// Runs `body` for each input channel, and each column of each panel.
+  void for_each_filter(const std::function<void(const Expr& panel, const Expr& lane)>& body) {
     b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
       b_.loop(c_.channel, [&] {
-        b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
-          // Columns past the end repeat the last.
-          const Expr output = min(panel * tile_.columns() + lane, c_.output.extent - 1);
-          transform_square(
-              3, [&](const Exprs& g) { return transform_weight(g, side_); },
-              [&](int i, int j) {
-                return Substitution({c_.taps[0], c_.taps[1], c_.output.var}, {i, j, output})(c_.weight);
-              },
-              [&](int i, int j, const Expr& value) {
-                b_.store(weights_, {panel, (i * span_) + j, c_.channel.var, lane}, value);
-              });
-        });
+        b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) { body(panel, lane); });
       });
+    });
+  }
+
+  /// Columns past the end repeat the last.
+  Expr weight_at(const Expr& panel, const Expr& lane, int i, int j) const {
+    const Expr output = min(panel * tile_.columns() + lane, c_.output.extent - 1);
+    return Substitution({c_.taps[0], c_.taps[1], c_.output.var}, {i, j, output})(c_.weight);
+  }
+
+  void transform_weights() {
+    for_each_filter([&](const Expr& panel, const Expr& lane) {
+      transform_square(
+          3, [&](const Exprs& g) { return transform_weight(g, side_); },
+          [&](int i, int j) { return weight_at(panel, lane, i, j); },
+          [&](int i, int j, const Expr& value) {
+            b_.store(weights_, {panel, (i * span_) + j, c_.channel.var, lane}, value);
+          });
+    });
+  }
+
+  void copy_weights() {
+    for_each_filter([&](const Expr& panel, const Expr& lane) {
+      for (int tap = 0; tap < 9; ++tap)
+        b_.store(plain_weights_, {panel, tap / 3, tap % 3, c_.channel.var, lane},
+                 weight_at(panel, lane, tap / 3, tap % 3));
     });
   }
 
@@ -213,7 +237,7 @@ class WinogradWriter {
         const Buffer rows = b_.view("rows", DType::F32, {height, channels_}, address(inputs, {position, first, 0}));
         const Buffer ahead =
             b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
-        b_.loop("channel", channels_, LoopMark::Serial, [&](const Expr& channel) {
+        b_.loop("channel", channels_, LoopMark::Reduction, [&](const Expr& channel) {
           // With few tiles the pace exceeds a line. Measured: to skip lines is slower than to prefetch none.
           for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4)
             prefetch(b_, address(ahead, {channel * pace + j}));
@@ -224,14 +248,41 @@ class WinogradWriter {
     });
   }
 
+  /// A row of the square at a time. Pixels past the edge repeat the last.
+  void sum_plainly(const Exprs& corner, const Expr& panel, const Buffer& results) {
+    b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
+      const SumTile sums(b_, DType::F32, {side_, tile_.vectors, tile_.lanes});
+      const auto input = [&](int x) {
+        return Substitution({c_.pixel[0].var, c_.pixel[1].var},
+                            {corner[0] + y, min(corner[1] + x, c_.pixel[1].extent - 1)})(c_.input);
+      };
+      const Loop terms[] = {c_.sum.depth[1], c_.sum.depth[2], c_.channel};
+      b_.add(nest(terms, b_.capture([&] {
+        sums.add(input, address(plain_weights_, {panel, c_.taps[0], c_.taps[1], c_.channel.var, 0}));
+      })));
+      sums.store([&](int x, int j) { return run_at(results, {y, x, j}, tile_.lanes); });
+    });
+  }
+
   void finish(const Expr& square, const Buffer& products, const Expr& row, const Expr& panel) {
     const Exprs corner = open_square(square);
     const Buffer results = b_.alloc("results", DType::F32, {side_, side_, tile_.columns()});
+    // The sum of the results is finite only if they all are.
+    const Buffer probes = b_.alloc("probes", DType::F32, {tile_.columns()});
     b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
+      Exprs sums(side_);
       transform_square(
           span_, transform_result, [&](int i, int j) { return load(products, {(i * span_) + j, row, lane}); },
-          [&](int i, int j, const Expr& value) { b_.store(results, {i, j, lane}, value); });
+          [&](int i, int j, const Expr& value) {
+            const Expr result = b_.let("result", value);
+            b_.store(results, {i, j, lane}, result);
+            sums[i] = b_.let("probe", j == 0 ? result : sums[i] + result);
+          });
+      b_.store(probes, {lane}, std::accumulate(sums.begin() + 1, sums.end(), sums[0]));
     });
+    Expr probe = run_at(probes, {0}, tile_.lanes);
+    for (int v = 1; v < tile_.vectors; ++v) probe = probe + run_at(probes, {v * tile_.lanes}, tile_.lanes);
+    b_.when(has_non_finite(probe), [&] { sum_plainly(corner, panel, results); });
     const Expr first = panel * tile_.columns();
     const Expr width = piece_of(c_.output.extent, first, tile_.columns());
     b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
@@ -277,6 +328,7 @@ class WinogradWriter {
   Expr panels_;
   Exprs grid_;  ///< The squares along each axis.
   Buffer weights_;
+  Buffer plain_weights_;
   Builder b_;
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
 #include "transform/passes.h"
@@ -18,6 +19,19 @@ std::optional<int> channel_axis(const Node& conv) {
   const Exprs indices = loads_in(compute.value).back()->args;
   const auto found = std::ranges::find_if(indices, [&](const Expr& index) { return index.is(compute.axes[1].var); });
   return found == indices.end() ? std::nullopt : std::optional(static_cast<int>(found - indices.begin()));
+}
+
+double greatest_magnitude(const Tensor& tensor) {
+  double greatest = 0;
+  for (int64_t i = 0, count = tensor.count(); i < count; ++i) greatest = std::max(greatest, std::abs(tensor.get(i).f));
+  return greatest;
+}
+
+/// Whether a scaled weight could be infinite, where the scaled sums need not be.
+bool may_overflow(const Value& weight, const Value& scale) {
+  if (!weight.constant || !scale.constant) return false;
+  const double most = greatest_magnitude(*scale.constant);
+  return most > 1 && !std::isfinite(normalize(weight.dtype(), {.f = most * greatest_magnitude(*weight.constant)}).f);
 }
 
 /// Nodes that replace `norm`, given the convolution and the bias (if any) before it.
@@ -77,8 +91,9 @@ Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept) {
         node.op == "batch_norm" && node.inputs.size() == 3 && is_fixed(node.inputs[1]) && is_fixed(node.inputs[2]);
     const Node* bias = is_norm ? sole_source(node, "bias") : nullptr;
     const Node* conv = is_norm ? sole_source(bias ? *bias : node, "conv") : nullptr;
-    if (const auto axis =
-            conv && conv->inputs[1].dtype() == node.inputs[1].dtype() ? channel_axis(*conv) : std::nullopt) {
+    const bool can_scale =
+        conv && conv->inputs[1].dtype() == node.inputs[1].dtype() && !may_overflow(conv->inputs[1], node.inputs[1]);
+    if (const auto axis = can_scale ? channel_axis(*conv) : std::nullopt) {
       std::ranges::move(folded(*conv, bias, node, *axis), std::back_inserter(nodes));
     } else {
       nodes.push_back(node);

@@ -19,7 +19,7 @@ struct Job {
 using Evaluator = std::function<void(const std::vector<Job>&)>;
 
 /// Moves the scale of each batch norm that follows a convolution into its weight, and the shift into its bias.
-/// It leaves alone a tensor that is named in `kept`.
+/// It leaves alone a tensor that is named in `kept`, and constant weights that a constant scale could overflow.
 Graph fold_batch_norms(Graph graph, const std::set<std::string>& kept = {});
 
 /// Replaces the nodes of each float32 attention by one, which never stores all the scores.
