@@ -2,6 +2,7 @@
 //     pack its keys and values into panels
 //     parallel for each block of queries, whose scores stay in cache:
 //       scores = queries * keys; a softmax over each row, but for its division; results = weights * values
+//       add the terms of any values that are not ordinary, which were packed as zeros
 
 #include "ops/attention.h"
 
@@ -60,8 +61,16 @@ class AttentionWriter {
     b_.parallel("head", heads, outer_grain(heads, work, is_uneven(heads, threads)), [&](const Expr& head) {
       keys_ = b_.alloc("keys", DType::F32, {key_panels_, a_.depth.extent, scoring_.columns()});
       values_ = b_.alloc("values", DType::F32, {value_panels_, a_.key.extent, mixing_.columns()});
+      has_unusual_ = b_.alloc("has_unusual", DType::Bool, {key_panels_});
       enter(b_, a_.heads, head);
-      b_.parallel("panel", key_panels_, 16, [&](const Expr& panel) { pack(panel); });
+      b_.parallel("panel", key_panels_, 16, [&](const Expr& panel) {
+        pack_keys(panel);
+        pack_values(panel);
+      });
+      const Expr has_any = b_.cell("has_any", false);
+      b_.loop("panel", key_panels_, LoopMark::Serial,
+              [&](const Expr& panel) { b_.set(has_any, has_any | load(has_unusual_, {panel})); });
+      const Expr is_unusual = b_.let("is_unusual", has_any);
       b_.parallel("block", blocks, grain_for(work / max(blocks, 1)), [&](const Expr& block) {
         const Expr rows = largest + 8;
         // The rows of scores lie an odd number of lines apart, so they share no cache sets.
@@ -74,13 +83,14 @@ class AttentionWriter {
         score();
         b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) { weigh(row); });
         mix();
+        b_.when(is_unusual, [&] { add_unusual_values(); });
       });
     });
   }
 
  private:
-  /// The keys of one panel, and their values. Keys past the end repeat the last.
-  void pack(const Expr& panel) {
+  /// Keys past the end repeat the last.
+  void pack_keys(const Expr& panel) {
     const Expr first = panel * scoring_.columns();
     const auto key = [&](const Expr& j) {
       return Substitution(a_.key.var, b_.let("key", min(first + j, a_.key.extent - 1)))(a_.k);
@@ -106,17 +116,29 @@ class AttentionWriter {
                 });
               });
             });
-    b_.loop("key", min(a_.key.extent - first, scoring_.columns()), LoopKind::Plain, [&](const Expr& j) {
-      b_.loop("panel", value_panels_, LoopKind::Plain, [&](const Expr& own) {
+  }
+
+  /// The values for one panel of keys.
+  void pack_values(const Expr& panel) {
+    const Expr first = panel * scoring_.columns();
+    const Buffer unusual = b_.alloc("unusual", DType::I32, {mixing_.columns()});
+    b_.loop("e", mixing_.columns(), LoopKind::Vectorized, [&](const Expr& e) { b_.store(unusual, {e}, 0); });
+    b_.loop("key", min(a_.key.extent - first, scoring_.columns()), LoopMark::Serial, [&](const Expr& j) {
+      b_.loop("panel", value_panels_, LoopMark::Serial, [&](const Expr& own) {
         b_.loop("e", mixing_.columns(), LoopKind::Vectorized, [&](const Expr& e) {
           const Expr column = own * mixing_.columns() + e;
           const Expr exists = is_int(a_.width.extent % mixing_.columns(), 0) ? true : column < a_.width.extent;
-          b_.store(values_, {own, first + j, e},
-                   if_else(exists, Substitution({a_.key.var, a_.width.var}, {first + j, column})(a_.v),
-                           number(DType::F32, 0)));
+          const Substitution at({a_.key.var, a_.width.var}, {first + j, column});
+          const Expr value = b_.let("value", if_else(exists, at(a_.v), number(DType::F32, 0)));
+          const Expr is_ordinary = b_.let("is_ordinary", ops::is_ordinary_value(value));
+          b_.store(values_, {own, first + j, e}, select(is_ordinary, value, 0.0));
+          b_.store(unusual, {e}, select(is_ordinary, load(unusual, {e}), -1));
         });
       });
     });
+    Expr any = run_at(unusual, {0}, lanes_);
+    for (int v = 1; v < mixing_.vectors; ++v) any = any | run_at(unusual, {v * lanes_}, lanes_);
+    b_.store(has_unusual_, {panel}, apply(Op::ReduceMax, {any < 0}));
   }
 
   void score() {
@@ -130,7 +152,7 @@ class AttentionWriter {
       for_each_tile(b_, count_, scoring_.rows, [&](const Expr&, const Expr& first, int height) {
         const SumTile sums(b_, DType::F32, {height, scoring_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, a_.depth.extent}, address(queries_, {first, 0}));
-        b_.loop("d", a_.depth.extent, LoopMark::Serial, [&](const Expr& d) {
+        b_.loop("d", a_.depth.extent, LoopMark::Reduction, [&](const Expr& d) {
           sums.add([&](int i) { return load(rows, {i, d}); }, address(keys_, {panel, d, 0}));
         });
         sums.store([&](int i, int j) { return run_at(scores_, {first + i, panel * scoring_.columns() + j}, lanes_); });
@@ -158,7 +180,7 @@ class AttentionWriter {
 
     const Expr peak = b_.let("peak", apply(Op::ReduceMax, {highest}));
     const Expr total = b_.cell("total", broadcast(number(DType::F32, 0), wide));
-    b_.loop("step", ceil_div(a_.key.extent, wide), LoopMark::Serial, [&](const Expr& step) {
+    b_.loop("step", ceil_div(a_.key.extent, wide), LoopMark::Reduction, [&](const Expr& step) {
       const Expr place = run_at(scores_, {row, step * wide}, wide);
       const Expr weights = b_.let("weights", softmax_weight(b_.let("gap", place - peak)));
       b_.set(place, weights);
@@ -174,7 +196,7 @@ class AttentionWriter {
       for_each_tile(b_, count_, mixing_.rows, [&](const Expr&, const Expr& first, int height) {
         const SumTile sums(b_, DType::F32, {height, mixing_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, scores_->shape[1]}, address(scores_, {first, 0}));
-        b_.loop("key", a_.key.extent, LoopMark::Serial, [&](const Expr& j) {
+        b_.loop("key", a_.key.extent, LoopMark::Reduction, [&](const Expr& j) {
           sums.add([&](int i) { return load(rows, {i, j}); }, address(values_, {panel, j, 0}));
         });
         sums.store([&](int i, int j) { return run_at(tile, {first + i, j}, lanes_); });
@@ -184,6 +206,22 @@ class AttentionWriter {
         b_.loop("e", width, LoopKind::Vectorized, [&](const Expr& e) {
           const Substitution at({a_.query.var, a_.width.var}, {first_ + row, panel * columns + e});
           b_.set(at(a_.result), a_.normalized(load(tile, {row, e}), load(inverses_, {row})));
+        });
+      });
+    });
+  }
+
+  void add_unusual_values() {
+    b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) {
+      b_.add(let(a_.query.var, first_ + row));
+      b_.loop({a_.key.var, a_.key.extent, LoopMark::Reduction}, [&] {
+        b_.when(load(has_unusual_, {a_.key.var / scoring_.columns()}) & ~a_.hidden, [&] {
+          const Expr weight = b_.let("weight", a_.normalized(load(scores_, {row, a_.key.var}), load(inverses_, {row})));
+          b_.loop({a_.width.var, a_.width.extent, LoopMark::Independent, LoopKind::Vectorized}, [&] {
+            const Expr sum = load(a_.result->buffer, a_.result->args);
+            const Expr value = b_.let("value", a_.v);
+            b_.set(sum, sum + weight * select(ops::is_ordinary_value(value), 0.0, value));
+          });
         });
       });
     });
@@ -200,6 +238,7 @@ class AttentionWriter {
   Expr value_panels_;
   Buffer keys_;
   Buffer values_;
+  Buffer has_unusual_;  ///< For each panel of keys, whether some value is not ordinary.
   // Of the block of queries.
   Buffer queries_;
   Buffer scores_;

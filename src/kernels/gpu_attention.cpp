@@ -1,8 +1,10 @@
 // A block takes a tile of queries through all the keys, a tile at a time, so the scores never leave it. Each row's sums
-// are scaled down whenever its greatest logit rises.
+// are scaled down whenever its greatest logit rises. Values that are not ordinary count as zeros there, and their terms
+// are added at the end.
 
 #include <limits>
 
+#include "arith/long_sums.h"
 #include "kernels/gpu_tile.h"
 #include "kernels/strides.h"
 #include "ops/attention.h"
@@ -28,21 +30,34 @@ class AttentionWriter {
         weights_(b.alloc("weights", DType::F32, {kSide, kSide + kLanes})),
         partials_(b.alloc("partials", DType::F32, {kSide, kLanes})),
         scales_(b.alloc("scales", DType::F32, {kSide})),
+        peaks_(b.alloc("peaks", DType::F32, {kSide})),
         highest_(b.alloc("highest", DType::F32, {kThreads})),
-        totals_(b.alloc("totals", DType::F32, {kThreads})) {}
+        totals_(b.alloc("totals", DType::F32, {kThreads})),
+        has_unusual_(b.alloc("has_unusual", DType::I32, {kThreads})) {
+    if (!may_be_long(a.key.extent, kTileRuns)) return;
+    earlier_sums_ = product_.allocate("earlier_sums");
+    earlier_totals_ = b.alloc("earlier_totals", DType::F32, {kThreads});
+  }
 
   void run() {
     product_.clear(sums_);
+    if (earlier_sums_) product_.clear(earlier_sums_);
     each_thread(b_, kThreads, [&](const Expr& t) {
       b_.store(highest_, {t}, lowest_);
       b_.store(totals_, {t}, 0);
+      if (earlier_totals_) b_.store(earlier_totals_, {t}, 0);
+      b_.store(has_unusual_, {t}, 0);
     });
     b_.loop("keys", ceil_div(a_.key.extent, kSide), LoopMark::Serial, [&](const Expr& keys) {
       score(keys * kSide);
       weigh();
       gather(keys * kSide);
+      find_unusual_values(keys * kSide);
+      if (earlier_sums_) end_run(keys);
     });
+    if (earlier_sums_) for_each_long_sum([&](const Expr& part, const Expr& earlier) { b_.set(part, earlier + part); });
     finish();
+    add_unusual_values();
   }
 
  private:
@@ -95,6 +110,7 @@ class AttentionWriter {
       const Expr total = load(totals_, {t});
       b_.store(highest_, {t}, most);
       b_.set(total, total * scale);
+      if (earlier_totals_) b_.store(earlier_totals_, {t}, load(earlier_totals_, {t}) * scale);
       each_weight(t, [&](const Expr& weight) {
         b_.set(weight, apply(Op::Exp, {weight - shift}));
         b_.set(total, total + weight);
@@ -106,18 +122,54 @@ class AttentionWriter {
   void gather(const Expr& first_key) {
     each_thread(b_, kThreads, [&](const Expr& t) {
       product_.each_sum(t, [&](const Exprs& own) {
-        b_.store(sums_, own, load(sums_, own) * load(scales_, {kShape.row(t, own[1])}));
+        const Expr scale = b_.let("scale", load(scales_, {kShape.row(t, own[1])}));
+        b_.store(sums_, own, load(sums_, own) * scale);
+        if (earlier_sums_) b_.store(earlier_sums_, own, load(earlier_sums_, own) * scale);
       });
     });
     product_.add(sums_, b_.let("count", min(a_.key.extent - first_key, kSide)),
                  {[&](const Expr& i, const Expr& k) { return load(weights_, {i, k}); }, true},
-                 factor(a_.v, a_.width, left_, a_.key, first_key));
+                 factor(select(ops::is_ordinary_value(a_.v), a_.v, 0.0), a_.width, left_, a_.key, first_key));
+  }
+
+  /// Each thread watches one column of the values, at a share of the keys.
+  void find_unusual_values(const Expr& first_key) {
+    each_thread(b_, kThreads, [&](const Expr& t) {
+      const Expr is_ordinary = b_.cell("is_ordinary", true);
+      b_.loop("key", kSide / kLanes, LoopMark::Serial, [&](const Expr& i) {
+        const Expr value = at(a_.v, a_.key, clamped(a_.key, first_key + i * kLanes + t / kSide), a_.width,
+                              clamped(a_.width, left_ + t % kSide));
+        b_.set(is_ordinary, is_ordinary & ops::is_ordinary_value(value));
+      });
+      b_.add(if_then(~is_ordinary, store(has_unusual_, {t}, 1)));
+    });
+  }
+
+  /// Calls `body` with the two parts of each sum over the keys: that of this run, and that of those before.
+  void for_each_long_sum(const std::function<void(const Expr& part, const Expr& earlier)>& body,
+                         const Expr& condition = true) {
+    each_thread(b_, kThreads, [&](const Expr& t) {
+      b_.when(condition, [&] {
+        body(load(totals_, {t}), load(earlier_totals_, {t}));
+        product_.each_sum(t, [&](const Exprs& own) { body(load(sums_, own), load(earlier_sums_, own)); });
+      });
+    });
+  }
+
+  void end_run(const Expr& tile_of_keys) {
+    const auto move = [&](const Expr& part, const Expr& earlier) {
+      const Carried next = carry(b_, earlier, part);
+      b_.set(earlier, next.total);
+      b_.set(part, next.rest);
+    };
+    for_each_long_sum(move, eq((tile_of_keys + 1) * kSide % kTileRuns.length, 0));
   }
 
   void finish() {
     const double nan = std::numeric_limits<double>::quiet_NaN();
     each_thread(b_, kThreads, [&](const Expr& t) {
       b_.store(partials_, {t / kLanes, t % kLanes}, select(eq(load(highest_, {t}), lowest_), nan, load(totals_, {t})));
+      b_.add(if_then(eq(t % kLanes, 0), store(peaks_, {t / kLanes}, load(highest_, {t}))));
     });
     each_thread(b_, kThreads, [&](const Expr& t) {
       product_.each_sum(t, [&](const Exprs& own) {
@@ -129,6 +181,38 @@ class AttentionWriter {
         });
       });
     });
+  }
+
+  /// Each thread goes over the results that it stored. The weights are gone, so it works out those that it needs.
+  void add_unusual_values() {
+    each_thread(b_, kThreads, [&](const Expr& t) {
+      b_.loop("own", kShape.own_rows * kShape.own_columns, LoopMark::Serial, [&](const Expr& own) {
+        const Expr row = b_.let("row", kShape.row(t, own / kShape.own_columns));
+        const Expr column = b_.let("column", kShape.column(t, own % kShape.own_columns));
+        Expr is_unusual = false;
+        for (int64_t lane = 0; lane < kLanes; ++lane)
+          is_unusual = is_unusual | ne(load(has_unusual_, {lane * kSide + column}), 0);
+        b_.when((top_ + row < a_.query.extent) & (left_ + column < a_.width.extent) & is_unusual, [&] {
+          const Substitution here({a_.query.var, a_.width.var}, {top_ + row, left_ + column});
+          b_.add(here(head_(b_.capture([&] { add_unusual_terms(row); }))));
+        });
+      });
+    });
+  }
+
+  /// In terms of the routine's own axes.
+  void add_unusual_terms(const Expr& row) {
+    const Expr inverse = b_.let("inverse", 1.0 / across_lanes(Op::Add, row));
+    const Expr sum = b_.cell("sum", load(a_.result->buffer, a_.result->args));
+    b_.loop({a_.key.var, a_.key.extent, LoopMark::Reduction}, [&] {
+      b_.when(~a_.hidden & ~ops::is_ordinary_value(a_.v), [&] {
+        const Expr score = b_.cell("score", number(DType::F32, 0));
+        b_.loop({a_.depth.var, a_.depth.extent, LoopMark::Reduction}, [&] { b_.set(score, score + a_.q * a_.k); });
+        const Expr weight = apply(Op::Exp, {Substitution(a_.score, score)(a_.logit) - load(peaks_, {row})});
+        b_.set(sum, sum + a_.normalized(weight, inverse) * a_.v);
+      });
+    });
+    b_.set(a_.result, sum);
   }
 
   Expr across_lanes(Op op, const Expr& row) const {
@@ -148,9 +232,14 @@ class AttentionWriter {
   Buffer weights_;
   Buffer partials_;
   Buffer scales_;
+  Buffer peaks_;  ///< Each row's greatest logit, at the end.
   // Each lane of a row keeps the row's greatest logit, and the sum of its own weights.
   Buffer highest_;
   Buffer totals_;
+  Buffer has_unusual_;
+  // Only if there may be many keys: the totals of the runs before this one, as in arith/long_sums.h.
+  Buffer earlier_sums_;
+  Buffer earlier_totals_;
 };
 
 }  // namespace

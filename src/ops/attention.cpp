@@ -2,8 +2,37 @@
 
 #include "ir/builder.h"
 #include "ir/visit.h"
+#include "ops/elementwise.h"
 
 namespace treadle::ops {
+namespace {
+
+Expr minus_infinity(DType dtype) { return identity_of(Op::Max, dtype); }
+
+/// A condition, free of `score`, under which `logit` is minus infinity for every finite score.
+Expr is_masked(const Expr& logit, const Expr& score) {
+  const auto either = [](const Expr& a, const Expr& b) { return same(a, b) ? a : a | b; };
+  const auto operand = [&](size_t i) { return is_masked(logit[i], score); };
+  const auto is_positive = [&](size_t i) { return logit[i]->op == Op::Const && logit[i]->value.f > 0; };
+  if (!is_float(logit->dtype)) return false;
+  if (!uses(logit, score)) return eq(logit, minus_infinity(logit->dtype));
+  switch (logit->op) {
+    case Op::Cast: return operand(0);
+    case Op::Add:
+    case Op::Min: return either(operand(0), operand(1));
+    case Op::Sub: return uses(logit[1], score) ? operand(0) : either(operand(0), is_masked(-logit[1], score));
+    case Op::Mul: return is_positive(0) ? operand(1) : is_positive(1) ? operand(0) : false;
+    case Op::Div: return is_positive(1) ? operand(0) : false;
+    case Op::Select:
+    case Op::If:
+      if (uses(logit[0], score)) return false;
+      return is_int(operand(1), 1) && same(logit[0], operand(2)) ? logit[0]
+                                                                 : apply(logit->op, {logit[0], operand(1), operand(2)});
+    default: return false;
+  }
+}
+
+}  // namespace
 
 Attention::Attention(const Routine& routine)
     : heads(routine.axes.begin(), routine.axes.end() - 4),
@@ -14,13 +43,40 @@ Attention::Attention(const Routine& routine)
       q(routine.operands[0]),
       k(routine.operands[1]),
       v(routine.operands[2]),
-      logit(routine.operands[3]),
+      hidden(is_masked(routine.operands[3], routine.parameters[0])),
+      logit(select(hidden, minus_infinity(DType::F32), routine.operands[3])),
       score(routine.parameters[0]),
       result(routine.results[0]),
       zeroes_nan(is_int(routine.parameters[1], 1)) {}
 
 Expr Attention::normalized(const Expr& sum, const Expr& inverse) const {
   return select(eq(key.extent, 0) | (ne(inverse, inverse) & zeroes_nan), number(sum->dtype, 0), sum * inverse);
+}
+
+Expr is_ordinary_value(const Expr& v) { return apply(Op::Abs, {v}) < 0x1p80; }
+
+Value masked_scores(GraphBuilder& g, const Value& scores, const Value& bias) {
+  require_same_dtype({scores, bias});
+  const Expr hidden = minus_infinity(scores.dtype());
+  return elementwise(g, "add", {scores, bias},
+                     [&](const Exprs& e) { return select(eq(e[1], hidden), hidden, e[0] + e[1]); });
+}
+
+Value masked_product(GraphBuilder& g, const Value& weights, const Value& values, const Value& logits) {
+  require_same_dtype({weights, values});
+  require_rank(weights, 4);
+  require_rank(values, 4);
+  const Exprs& shape = weights.shape();
+  g.require(eq(shape[3], values.shape()[2]), "cannot multiply {} by {}: {} != {}",
+            {shape, values.shape(), shape[3], values.shape()[2]});
+  const Exprs heads = broadcast_shapes(g, part(shape, 0, 2), part(values.shape(), 0, 2));
+  const auto term = [&](Indices i, Indices k) {
+    const Exprs at = joined(broadcast_indices(g, part(shape, 0, 2), heads, i), {i[2], k[0]});
+    const Expr value = values(joined(broadcast_indices(g, part(values.shape(), 0, 2), heads, i), {k[0], i[3]}));
+    return weights(at) * select(eq(logits(at), minus_infinity(logits.dtype())), 0.0, value);
+  };
+  return g.reduce("matmul", joined(heads, {shape[2], values.shape()[3]}), Op::Add, {shape[3]}, term,
+                  {"b0", "b1", "i", "j", "k"});
 }
 
 Stage attention_stage(const Routine& routine) {
@@ -46,11 +102,14 @@ Stage attention_stage(const Routine& routine) {
   along(a.key, LoopMark::Independent, [&] { b.set(weight, apply(Op::Exp, {weight - highest})); });
   const Expr total = b.cell("total", zero);
   along(a.key, LoopMark::Reduction, [&] { b.set(total, total + weight); });
-  along(a.width, LoopMark::Independent, [&] { b.set(sum, zero); });
-  b.loop({a.key.var, a.key.extent, LoopMark::Reduction},
-         [&] { along(a.width, LoopMark::Independent, [&] { b.set(sum, sum + weight * a.v); }); });
   const Expr inverse = b.let("inverse", 1.0 / total);
-  along(a.width, LoopMark::Independent, [&] { b.set(a.result, a.normalized(sum, inverse)); });
+  along(a.key, LoopMark::Independent, [&] { b.set(weight, a.normalized(weight, inverse)); });
+  // A row whose keys are all hidden has no terms to show that its weights are NaN.
+  along(a.width, LoopMark::Independent, [&] { b.set(sum, a.normalized(zero, inverse)); });
+  b.loop({a.key.var, a.key.extent, LoopMark::Reduction}, [&] {
+    b.when(~a.hidden, [&] { along(a.width, LoopMark::Independent, [&] { b.set(sum, sum + weight * a.v); }); });
+  });
+  along(a.width, LoopMark::Independent, [&] { b.set(a.result, sum); });
 
   std::vector<Loop> loops = a.heads;
   loops.push_back(a.query);

@@ -47,15 +47,15 @@ class Matcher {
     const Expr score = variable("score", DType::F32, Sort::Data);
     Routine routine{Routine::Kind::Attention,
                     {mixing.axes.begin(), mixing.axes.end() - 1},
-                    facts.simplify({factors[0], factors[1], mixing.value[1],
+                    facts.simplify({factors[0], factors[1], unmasked(mixing.value[1], input, facts),
                                     rewrite(logit, [&](const Expr& e) { return same(e, read) ? score : e; })}),
                     {address(last_.outputs[0].buffer, vars_of(mixing.axes))},
                     {score, zeroes_nan}};
     for (const Loop& loop : {key, scoring.reduction[0], mixing.axes.back()})
       routine.axes.push_back({loop.var, loop.extent});
     const ops::Attention a(routine);
-    if (uses(a.q, key.var) || uses(a.k, query) || uses(a.v, query) || uses(a.logit, width) || uses(a.q, width) ||
-        uses(a.k, width))
+    if (reads_buffer(a.v, input->buffer) || uses(a.q, key.var) || uses(a.k, query) || uses(a.v, query) ||
+        uses(a.logit, width) || uses(a.q, width) || uses(a.k, width))
       return std::nullopt;
     return node_for(routine);
   }
@@ -69,6 +69,13 @@ class Matcher {
 
   static bool is_elementwise(const Node* node) {
     return node && node->as<Compute>() && node->as<Compute>()->reduction.empty();
+  }
+
+  /// The values of `ops::masked_product`, without its test of `logit`. The fused node skips hidden keys by itself.
+  static Expr unmasked(const Expr& value, const Expr& logit, const Facts& facts) {
+    if (value->op != Op::Select) return value;
+    const Expr masked = select(eq(logit, identity_of(Op::Max, logit->dtype)), 0.0, value[2]);
+    return same(facts.simplify(value), facts.simplify(masked)) ? value[2] : value;
   }
 
   const Node* producer(const Expr& read) const { return uses_.producer({read->buffer}); }
