@@ -141,6 +141,7 @@ void bind_ops(nb::class_<GraphBuilder>& builder) {
       .def("average_pool", average_pool);
   builder.def("softmax", softmax)
       .def("log_softmax", log_softmax)
+      .def("standardize", standardize)
       .def("layer_norm", layer_norm)
       .def("batch_norm", batch_norm);
   builder.def("gelu", gelu).def("roi_pool", roi_pool).def("roi_align", roi_align).def("user_loops", user_loops);

@@ -1,6 +1,7 @@
 #pragma once
 
-// Softmax and the norms, composed of reductions and elementwise ops that fusion turns into one pass over each row.
+// Softmax and the norms, composed of reductions and elementwise ops that fusion turns into one pass over each row. The
+// norms hold for elements of any size, and for a mean that is far larger than the spread.
 
 #include "ops/common.h"
 
@@ -9,6 +10,16 @@ namespace treadle::ops {
 /// It ends in a "softmax" node, which reads the "exp" of the "subtract" of a "max", and the reciprocal of their sum.
 Value softmax(GraphBuilder& g, const Value& x, const Ints& axes);
 Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes);
+
+/// (x - mean) / sqrt(variance + epsilon) over some axes. It is followed by the statistics, which keep those axes: the
+/// mean, that divisor's reciprocal, the biased variance, and its root. All have the dtype of the sums.
+Values standardize(GraphBuilder& g, const Value& x, const Ints& axes, double epsilon);
+
+/// (x - mean) / (standard deviation + epsilon) over some axes.
+Value mean_variance_norm(GraphBuilder& g, const Value& x, const Ints& axes, double epsilon);
+
+/// Divides by the norm of order 1 or 2 over some axes. Zeros stay zeros.
+Value lp_norm(GraphBuilder& g, const Value& x, int order, const Ints& axes);
 
 /// Normalises over the axes from `axis` on. Returns the result, the mean and the reciprocal of the standard deviation.
 Values layer_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, int64_t axis, double epsilon);

@@ -1,5 +1,6 @@
 #include "ops/reduction.h"
 
+#include "ops/creation.h"
 #include "ops/elementwise.h"
 
 namespace treadle::ops {
@@ -60,11 +61,38 @@ Value mean(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_dims) {
 }
 
 Value norm(GraphBuilder& g, const Value& x, int order, bool take_root, const Ints& axes, bool keep_dims) {
+  if (take_root && is_float(x.dtype())) {
+    const Value scale = range_scale(g, x, axes);
+    const Value squares = norm(g, multiply(g, widened(g, x), scale), order, false, axes, keep_dims);
+    const Split split(x, axes, keep_dims);
+    return g.compute("sqrt", squares.shape(), [&](Indices i) {
+      return cast(x.dtype(), apply(Op::Sqrt, {squares(i)}) / scale(split.source(i, Exprs(split.extents.size(), 0))));
+    });
+  }
   const Value total = accumulate(g, Op::Add, x, {x, axes, keep_dims},
                                  [&](const Expr& e) { return order == 1 ? apply(Op::Abs, {e}) : e * e; });
   if (!take_root) return astype(g, total, x.dtype());
-  return elementwise(g, "sqrt", {total}, [&](const Exprs& e) {
-    return cast(x.dtype(), apply(Op::Sqrt, {is_float(x.dtype()) ? e[0] : cast(DType::F64, e[0])}));
+  return elementwise(g, "sqrt", {total},
+                     [&](const Exprs& e) { return cast(x.dtype(), apply(Op::Sqrt, {cast(DType::F64, e[0])})); });
+}
+
+Value range_scale(GraphBuilder& g, const Value& x, const Ints& axes, double floor) {
+  require_float(x);
+  const Split split(x, axes, true);
+  const DType working = accumulator_type(x.dtype());
+  // The square of any float16 is well within the range of float32.
+  if (x.dtype() == DType::F16) return full(g, split.shape, number(working, 1));
+  const bool is_double = working == DType::F64;
+  const int fraction_bits = is_double ? 52 : 23;
+  const int bias = is_double ? 1023 : 127;
+  // The bits of a magnitude order as integers, whose maximum is faster than one that must mind NaN.
+  const auto magnitude = [&](const Expr& e) {
+    return bitcast(is_double ? DType::I64 : DType::I32, apply(Op::Abs, {e}));
+  };
+  const Value peak = accumulate(g, Op::Max, x, split, magnitude);
+  return elementwise(g, "scale", {peak}, [&](const Exprs& e) {
+    const Expr exponent = (max(e[0], magnitude(number(working, floor))) >> fraction_bits) - bias;
+    return bitcast(working, (min(32 - exponent, bias) + bias) << fraction_bits);
   });
 }
 
