@@ -23,6 +23,9 @@
 namespace treadle {
 namespace {
 
+/// Within one block of a long depth. Measured on a Zen 3: runs of 256 cost 4%, and these half of that.
+constexpr SumRuns kRunsInBlock{512, 512};
+
 class Generator {
  public:
   Generator(const Contraction& contraction, const Arithmetic& arithmetic, const Tiling& tiling)
@@ -314,7 +317,7 @@ class Generator {
         b_.store(held, {i, j}, m_.step(load(held, {i, j}), reads[i], weights));
       });
     }));
-    b_.add(is_long_ ? cut_long_sums(steps, SumRuns{2 * kTileRuns.length, kTileRuns.length}) : steps);
+    b_.add(is_long_ ? cut_long_sums(steps, kRunsInBlock) : steps);
     return held;
   }
 

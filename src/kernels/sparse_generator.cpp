@@ -7,6 +7,7 @@
 //       the epilogue, while the chunk's sums are in cache
 
 #include <algorithm>
+#include <numeric>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
@@ -59,7 +60,7 @@ class TileWriter {
                   b_.loop("j", t_.tokens(), LoopKind::Vectorized,
                           [&](const Expr& j) { b_.store(packed, {columns * t_.tokens() + j}, 0); });
 
-                  const Expr needs_zeros = p_.has_zero ? has_non_finite_token(vectors) : false;
+                  const Expr needs_zeros = has_non_finite_token();
                   b_.parallel("chunk", ceil_div(p_.feature.extent, t_.chunk), grain_for(columns * t_.chunk * 4),
                               [&](const Expr& index) {
                                 chunk = index;
@@ -101,6 +102,10 @@ class TileWriter {
   Expr packed_row() const { return linearize(vars_of(p_.depth), extents_of(p_.depth)) * t_.tokens(); }
 
   void pack(const Expr& vectors) {
+    if (p_.has_zero) {
+      probes_ = b_.alloc("probes", dtype_, {t_.tokens()});
+      b_.loop("j", t_.tokens(), LoopKind::Vectorized, [&](const Expr& j) { b_.store(probes_, {j}, 0); });
+    }
     std::vector<Loop> loops = p_.tokens;
     loops.insert(loops.end(), p_.depth.begin(), p_.depth.end());
     const Stmt flat = with_flat_views(b_, invoke("", {p_.dense}), loops);
@@ -118,8 +123,11 @@ class TileWriter {
     const auto copy_run = [&](const Expr& token, int64_t length) {
       const Exprs at = token_at(token);
       b_.add(nest(p_.depth, b_.capture([&] {
-        b_.loop("j", length, LoopKind::Vectorized,
-                [&](const Expr& j) { b_.store(packed, {packed_row() + token + j}, along_run(dense, at, j)); });
+        b_.loop("j", length, LoopKind::Vectorized, [&](const Expr& j) {
+          const Expr element = b_.let("element", along_run(dense, at, j));
+          b_.store(packed, {packed_row() + token + j}, element);
+          probe(token + j, element);
+        });
       })));
     };
 
@@ -148,23 +156,23 @@ class TileWriter {
     const auto place = [&](const Expr& k) {
       return run_at(packed, {Substitution(across.var, k)(packed_row()) + token}, t_.lanes);
     };
-    b_.add(nest(loops, b_.capture([&] { transpose_rows(b_, rows, across, place); })));
+    const auto observe = [&](const Exprs& square) {
+      probe(token, std::accumulate(square.begin() + 1, square.end(), square[0]));
+    };
+    b_.add(nest(loops, b_.capture([&] { transpose_rows(b_, rows, across, place, observe); })));
   }
 
-  /// The sum of what is packed shows that. If it overflows, that only costs time.
-  Expr has_non_finite_token(const Expr& vectors) {
-    const Expr found = b_.cell("found", false);
-    for (int width : tile_widths()) {
-      b_.when(eq(vectors, width), [&] {
-        Exprs probes;
-        for (int v = 0; v < width; ++v) probes.push_back(b_.cell("probe", broadcast(number(dtype_, 0), t_.lanes)));
-        b_.loop("column", count_of(p_.depth), LoopMark::Serial, [&](const Expr& column) {
-          for (int v = 0; v < width; ++v)
-            b_.set(probes[v], probes[v] + run_at(packed, {column * t_.tokens() + v * t_.lanes}, t_.lanes));
-        });
-        for (const Expr& probe : probes) b_.set(found, found | has_non_finite(probe));
-      });
-    }
+  /// Adds to the probes of the tokens from `token` on.
+  void probe(const Expr& token, const Expr& elements) {
+    if (!probes_) return;
+    const Expr sum = run_at(probes_, {token}, elements->lanes);
+    b_.set(sum, sum + elements);
+  }
+
+  Expr has_non_finite_token() {
+    Expr found = false;
+    for (int v = 0; probes_ && v < t_.vectors; ++v)
+      found = found | has_non_finite(run_at(probes_, {v * t_.lanes}, t_.lanes));
     return b_.let("needs_zeros", found);
   }
 
@@ -231,6 +239,8 @@ class TileWriter {
   Expr count_;
   Expr first_;
   Expr width_;
+  /// If zeros are skipped, the sum of each token, which shows whether it is all finite. An overflow only costs time.
+  Buffer probes_;
 };
 
 SumTile::Vectors places_from(const Buffer& sums, const Expr& first_row, int lanes) {

@@ -83,7 +83,8 @@ Exprs transposed(Builder& b, Exprs rows) {
   return rows;
 }
 
-void transpose_rows(Builder& b, const Exprs& rows, const Loop& along, const std::function<Expr(const Expr&)>& place) {
+void transpose_rows(Builder& b, const Exprs& rows, const Loop& along, const std::function<Expr(const Expr&)>& place,
+                    const std::function<void(const Exprs&)>& observe) {
   const int lanes = static_cast<int>(rows.size());
   b.loop("square", ceil_div(along.extent, lanes), LoopMark::Serial, [&](const Expr& index) {
     // The last square steps back to fit.
@@ -92,6 +93,7 @@ void transpose_rows(Builder& b, const Exprs& rows, const Loop& along, const std:
     for (const Expr& row : rows) square.push_back(lanes_of(b, lanes, row, along.var, start));
     square = transposed(b, square);
     for (int i = 0; i < lanes; ++i) b.set(place(start + i), square[i]);
+    if (observe) observe(square);
   });
 }
 

@@ -44,8 +44,9 @@ Expr lane_of(const Expr& vector, int lane);
 /// The columns of the square whose rows are these vectors.
 Exprs transposed(Builder& b, Exprs rows);
 /// Transposes as many `rows`, which are expressions over a loop at least that long, as a vector has lanes. Each column
-/// goes to the `place` for its value of the loop's variable.
-void transpose_rows(Builder& b, const Exprs& rows, const Loop& along, const std::function<Expr(const Expr&)>& place);
+/// goes to the `place` for its value of the loop's variable. `observe` gets the columns of each square.
+void transpose_rows(Builder& b, const Exprs& rows, const Loop& along, const std::function<Expr(const Expr&)>& place,
+                    const std::function<void(const Exprs&)>& observe = {});
 /// Calls `body` with the position of each bit that is set in a uint64, from the lowest.
 void for_each_bit(Builder& b, const Expr& bits, const std::function<void(const Expr&)>& body);
 /// The bytes from a pointer to the next multiple of `alignment`.
