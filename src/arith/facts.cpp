@@ -114,7 +114,7 @@ void Facts::assume(const Expr& condition) {
 
 void Facts::learn_nonnegative(const Polynomial& p) {
   const Expr atom = newest_atom(p);
-  if (!atom) return;
+  if (!atom || p.has_overflowed()) return;
   const auto [factor, rest] = p.split(atom);
   const auto scale = factor.as_constant();
   if (!scale) return;
@@ -142,7 +142,7 @@ void Facts::learn_nonnegative(const Polynomial& p) {
 
 void Facts::learn_zero(const Polynomial& p) {
   const Expr atom = newest_atom(p);
-  if (!atom) return;
+  if (!atom || p.has_overflowed()) return;
   const auto [factor, rest] = p.split(atom);
   const Expr value = (rest * factor * -1).expr();
   learn_nonnegative(p);
@@ -190,6 +190,7 @@ Interval Facts::range(const Expr& e) const {
 }
 
 Interval Facts::range(const Polynomial& p) const {
+  if (p.has_overflowed()) return {};
   Interval sum = Interval::point(0);
   for (const Term& term : p.terms()) {
     Interval part = Interval::point(term.coefficient);
@@ -207,11 +208,7 @@ bool Facts::proves_nonnegative(const Polynomial& p) const {
 bool Facts::prove(const Polynomial& p, int& budget) const {
   const Interval bounds = range(p);
   if (bounds.low >= 0) return true;
-  if (bounds.high < 0 || --budget < 0 || p.terms().size() == 1) return false;
-  // Coefficients this large could overflow in the steps below.
-  if (std::ranges::any_of(p.terms(),
-                          [](const Term& t) { return t.coefficient > kMaxSize || t.coefficient < -kMaxSize; }))
-    return false;
+  if (bounds.high < 0 || p.has_overflowed() || --budget < 0 || p.terms().size() == 1) return false;
   const Expr atom = newest_atom(p);
   const auto [factor, rest] = p.split(atom);
   return prove_by_bounding(atom, factor, rest, budget);
@@ -247,22 +244,14 @@ bool Facts::prove_by_bounding(const Expr& atom, const Polynomial& factor, const 
       // With b > 0: a - (b - 1) <= b * (a / b) <= a. And since the sum is an integer, it is enough that it exceeds -1.
       const Polynomial a(atom[0]);
       const Polynomial b(atom[1]);
-      const auto is_small = [](const Term& t) { return t.coefficient < (1 << 15) && t.coefficient > -(1 << 15); };
-      const bool cannot_overflow =
-          std::ranges::all_of(factor.terms(), is_small) && std::ranges::all_of(b.terms(), is_small);
-      if (cannot_overflow && range(atom[1]).low > 0 &&
-          prove(factor * (needs_low ? a - b + 1 : a) + rest * b + b - 1, budget))
-        return true;
+      if (range(atom[1]).low > 0 && prove(factor * (needs_low ? a - b + 1 : a) + rest * b + b - 1, budget)) return true;
       break;
     }
     default: break;
   }
   const Interval bounds = range(atom);
   const int64_t worst = needs_low ? bounds.low : bounds.high;
-  const bool is_modest = std::ranges::all_of(factor.terms(), [&](const Term& t) {
-    return (Interval::point(t.coefficient) * Interval::point(worst)).is_finite();
-  });
-  return worst < kMaxSize && worst > -kMaxSize && is_modest && holds_at(worst);
+  return worst < kMaxSize && worst > -kMaxSize && holds_at(worst);
 }
 
 }  // namespace treadle

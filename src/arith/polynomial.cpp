@@ -24,9 +24,6 @@ int compare_atoms(const Exprs& a, const Exprs& b) {
   return static_cast<int>(a.size()) - static_cast<int>(b.size());
 }
 
-int64_t wrapping_add(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) + b); }
-int64_t wrapping_multiply(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) * b); }
-
 std::optional<Term> exact_quotient(const Term& term, const Term& divisor) {
   if (term.coefficient == kLowest || term.coefficient % divisor.coefficient != 0) return std::nullopt;
   if (!std::ranges::includes(term.atoms, divisor.atoms, atom_before)) return std::nullopt;
@@ -60,7 +57,7 @@ void Polynomial::add(Term term) {
     terms_.insert(place, std::move(term));
     return;
   }
-  place->coefficient = wrapping_add(place->coefficient, term.coefficient);
+  has_overflowed_ |= __builtin_add_overflow(place->coefficient, term.coefficient, &place->coefficient);
   if (place->coefficient == 0) terms_.erase(place);
 }
 
@@ -88,20 +85,23 @@ Expr Polynomial::expr() const {
 
 Polynomial operator+(const Polynomial& a, const Polynomial& b) {
   Polynomial sum = a;
+  sum.has_overflowed_ |= b.has_overflowed_;
   for (const Term& term : b.terms_) sum.add(term);
   return sum;
 }
 
 Polynomial operator*(const Polynomial& a, const Polynomial& b) {
-  if (std::min(a.terms_.size(), b.terms_.size()) > 1 && a.terms_.size() * b.terms_.size() > kMostTerms) {
-    return Polynomial::atom(a.expr() * b.expr());
-  }
-  Polynomial result;
+  Polynomial zero;
+  zero.has_overflowed_ = a.has_overflowed_ || b.has_overflowed_;
+  const auto as_atom = [&] { return zero + Polynomial::atom(a.expr() * b.expr()); };
+  if (std::min(a.terms_.size(), b.terms_.size()) > 1 && a.terms_.size() * b.terms_.size() > kMostTerms)
+    return as_atom();
+  Polynomial result = zero;
   for (const Term& x : a.terms_) {
     for (const Term& y : b.terms_) {
-      if (!x.atoms.empty() && !y.atoms.empty() && x.atoms.size() + y.atoms.size() > kHighestDegree)
-        return Polynomial::atom(a.expr() * b.expr());
-      Term term{wrapping_multiply(x.coefficient, y.coefficient), {}};
+      if (!x.atoms.empty() && !y.atoms.empty() && x.atoms.size() + y.atoms.size() > kHighestDegree) return as_atom();
+      Term term;
+      result.has_overflowed_ |= __builtin_mul_overflow(x.coefficient, y.coefficient, &term.coefficient);
       std::ranges::merge(x.atoms, y.atoms, std::back_inserter(term.atoms), atom_before);
       result.add(std::move(term));
     }
@@ -126,6 +126,7 @@ Polynomial::Split Polynomial::divide(const Polynomial& divisor) const {
     result.factor = result.factor + quotient;
     for (const Term& term : divisor.terms_) result.rest = result.rest - quotient * Polynomial(term);
   }
+  result.factor.has_overflowed_ |= result.rest.has_overflowed_;
   return result;
 }
 

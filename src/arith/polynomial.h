@@ -28,6 +28,8 @@ class Polynomial {
   std::optional<int64_t> as_constant() const;
   int64_t constant_term() const;
   Expr expr() const;
+  /// Whether a coefficient overflowed on the way here. It is then right modulo 2^64 only, so its sign says nothing.
+  bool has_overflowed() const { return has_overflowed_; }
 
   friend Polynomial operator+(const Polynomial& a, const Polynomial& b);
   friend Polynomial operator-(const Polynomial& a, const Polynomial& b) { return a + b * -1; }
@@ -44,6 +46,7 @@ class Polynomial {
  private:
   void add(Term term);
   std::vector<Term> terms_;
+  bool has_overflowed_ = false;
 };
 
 struct Polynomial::Split {

@@ -200,7 +200,7 @@ class Simplifier {
 
     int64_t common = 0;
     for (const Term& term : gap.terms()) common = term.atoms.empty() ? common : std::gcd(common, term.coefficient);
-    if (common == 0) return e;
+    if (common == 0 || gap.has_overflowed()) return e;
     const auto [reduced, remainder] = (gap - gap.constant_term()).divide(common);
     if (is_equality && gap.constant_term() % common != 0) return e->op == Op::Ne;
     gap = reduced + floor_divide(gap.constant_term(), common);
@@ -251,11 +251,12 @@ class Simplifier {
       r = r + b;
     }
     if (is_remainder_of(r, b)) return (is_div ? q : r).expr();
-    if (b.terms().size() > 1) return e;
+    if (b.terms().size() > 1 || r.has_overflowed()) return e;
 
     if (const Expr reduced = divide_by_parts(e->op, r, b)) return is_div ? run(q.expr() + reduced) : reduced;
     const Expr rest = r.expr();
-    if (rest->op == Op::Div && is_div && at_most(1, rest[1])) return run(q.expr() + rest[0] / (rest[1] * e[1]));
+    if (rest->op == Op::Div && is_div && at_most(1, rest[1]) && !(Polynomial(rest[1]) * b).has_overflowed())
+      return run(q.expr() + rest[0] / (rest[1] * e[1]));
     if (rest->op == Op::Mod && !is_div && Polynomial(rest[1]).divide(b).rest.terms().empty())
       return run(rest[0] % e[1]);
     return is_div ? (q + Polynomial(rest / e[1])).expr() : rest % e[1];

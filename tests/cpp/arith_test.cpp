@@ -52,6 +52,13 @@ TEST(Simplify, LeavesAloneWhatCanWrapOrRound) {
   }
 }
 
+TEST(Simplify, ProvesNothingFromCoefficientsThatOverflow) {
+  // The length of a slice whose bound is far out, in bytes and in chunks. Comparing them multiplies 2^47 by 2^18.
+  const std::string length = "(n - max(n - 140737488355328, -1))";
+  EXPECT_NE(simplified(length + " * 32 <= (" + length + " + 8191) / 8192 * 8 + 8"), "true");
+  EXPECT_EQ(simplified("n * m / 4294967296 / 4294967297"), "n * m / 4294967296 / 4294967297");
+}
+
 TEST(Simplify, StatementsLoseDeadLoopsBranchesAndNames) {
   const Kernel kernel = parse_kernel(R"(kernel k(n: size, y: int64[n]) {
     for one in range(1) { for i in range(n) {
@@ -78,6 +85,9 @@ class RandomExprs {
       if (below(30) == 0)
         return pick<Expr>(
             {s_.d, s_.d, std::numeric_limits<int64_t>::max(), std::numeric_limits<int64_t>::min(), int64_t{1} << 62});
+      // What the far bounds of slices leave in shapes.
+      if (below(10) == 0)
+        return pick<Expr>({s_.n - max(s_.n - far(), -1), min(s_.m, far()), max(s_.m - far(), 0), s_.i + far() - s_.n});
       return pick<Expr>({s_.n, s_.m, s_.i, s_.j, s_.k, s_.i * s_.m + s_.j, s_.i * 8 + s_.k, constant(), constant()});
     }
     const Expr a = integer(depth - 1);
@@ -109,7 +119,8 @@ class RandomExprs {
   }
 
  private:
-  Expr constant() { return pick({0, 1, 1, 2, 2, 3, 4, 4, 6, 8, 16, 20, -1, -2, -5}); }
+  Expr constant() { return pick({0, 1, 1, 2, 2, 3, 4, 4, 6, 8, 16, 20, -1, -2, -5, 64, 8192, 1 << 20}); }
+  Expr far() { return pick<int64_t>({kMaxSize, kMaxSize - 1, kMaxSize / 2, int64_t{1} << 31}); }
 
   const Scope& s_;
   std::mt19937 random_;
@@ -138,8 +149,14 @@ TEST(Simplify, AgreesWithPlainEvaluationOnRandomExpressions) {
       values.bind(s.x, normalize(DType::F32, {.f = random.pick({0.0, -0.0, 0.3, -7.0, 1e30, HUGE_VAL, std::nan("")})}));
       // The simplifier may assume that what is computed from sizes alone is itself no larger than a size can be.
       bool is_too_large = false;
-      visit(e,
-            [&](const Expr& part) { is_too_large |= !part->may_wrap && std::abs(values.evaluate(part).i) > kMaxSize; });
+      const auto magnitude = [&](const Expr& part) { return std::abs(static_cast<double>(values.evaluate(part).i)); };
+      for (const Expr& whole : {e, assumption}) {
+        visit(whole, [&](const Expr& part) {
+          if (part->may_wrap) return;
+          is_too_large |= (part->op == Op::Mul ? magnitude(part[0]) * magnitude(part[1]) : magnitude(part)) >
+                          static_cast<double>(kMaxSize);
+        });
+      }
       if (is_too_large || !values.evaluate(assumption).i) continue;
       const Scalar expected = values.evaluate(e);
       const Scalar actual = values.evaluate(simple);
