@@ -11,6 +11,9 @@ namespace {
 /// Beyond this size, an expression is not worth looking into.
 constexpr uint32_t kTooLarge = 2000;
 
+/// What the known facts are sorted by.
+constexpr auto kHashOfAtom = [](const auto& known) { return known.atom->hash; };
+
 /// The atom to reason about first: the one with the newest variable.
 Expr newest_atom(const Polynomial& p) {
   Expr newest;
@@ -35,13 +38,14 @@ Interval range_of_remainder(Interval a, Interval b) {
 }  // namespace
 
 const Facts::Known* Facts::find(const Expr& atom) const {
-  const auto found = std::ranges::find_if(known_, [&](const Known& known) { return same(known.atom, atom); });
-  return found == known_.end() ? nullptr : &*found;
+  const auto alike = std::ranges::equal_range(known_, atom->hash, {}, kHashOfAtom);
+  const auto found = std::ranges::find_if(alike, [&](const Known& known) { return same(known.atom, atom); });
+  return found == alike.end() ? nullptr : &*found;
 }
 
 Facts::Known& Facts::entry(const Expr& atom) {
   if (const Known* known = find(atom)) return known_[known - known_.data()];
-  return known_.emplace_back(Known{.atom = atom});
+  return *known_.insert(std::ranges::upper_bound(known_, atom->hash, {}, kHashOfAtom), Known{.atom = atom});
 }
 
 Expr Facts::replacement(const Expr& e) const {

@@ -4,6 +4,7 @@
 
 #include "codegen/codegen.h"
 #include "driver/library.h"
+#include "driver/poison.h"
 #include "driver/tuned.h"
 #include "driver/user_passes.h"
 #include "ir/builder.h"
@@ -18,7 +19,9 @@ namespace {
 class HostWriter {
  public:
   HostWriter(const FusedGraph& fused, const Target& target, const CompileOptions& options)
-      : fused_(fused), target_(target), options_(options) {}
+      : fused_(fused), target_(target), options_(options) {
+    if (is_poison_on() && !target.has_gpu()) poisoner_.emplace(b_, kernels_, places_);
+  }
 
   Module run(const Values& inputs) {
     Exprs sizes;
@@ -56,22 +59,41 @@ class HostWriter {
   }
 
   void copy(const Expr& to, const Expr& from, const Buffer& buffer, abi::Direction direction) {
-    b_.add(evaluation(
-        call(Service::kCopy, DType::I32, {to, from, product(buffer->shape) * size_of(buffer->dtype), int{direction}})));
+    b_.add(evaluation(call(Service::kCopy, DType::I32, {to, from, bytes_of(buffer), int{direction}})));
+  }
+
+  /// Copies a whole buffer within the memory where kernels run.
+  void copy_whole(const Expr& to, const Buffer& buffer) {
+    if (target_.has_gpu()) {
+      copy(to, places_.at(buffer), buffer, abi::kOnDevice);
+      return;
+    }
+    const Expr count = b_.let("count", product(buffer->shape));
+    const Buffer target = b_.view("to", buffer->dtype, {count}, to);
+    const Buffer source = b_.view("from", buffer->dtype, {count}, places_.at(buffer));
+    b_.loop("i", count, is_int(count, 1) ? LoopKind::Plain : LoopKind::Vectorized,
+            [&](const Expr& at) { b_.store(target, {at}, load(source, {at})); });
+  }
+
+  /// Makes a segment at least this large, and keeps what it holds.
+  Expr grow(int64_t segment, const Expr& bytes) {
+    return b_.let("grown", call(Service::kGrow, DType::Pointer, {segment, bytes}));
   }
 
   /// With a `turn`, which is 0 or 1, there are two segments to take turns with.
   void allocate(const Segment& segment, const Expr& turn) {
     const Expr number = turn ? turn + segments_ : segments_;
     segments_ += turn ? 2 : 1;
+    const int64_t guard = poisoner_ ? Poisoner::kGuardBytes : 0;
     Exprs offsets = {0};
     for (const Segment::Slot& slot : segment.slots)
-      offsets.push_back(b_.let("offset", offsets.back() + ceil_div(slot.bytes, kAlignment) * kAlignment));
+      offsets.push_back(b_.let("offset", offsets.back() + ceil_div(slot.bytes + guard, kAlignment) * kAlignment));
     const Buffer arena = b_.view("arena", DType::U8, {offsets.back()},
                                  call(Service::kSegment, DType::Pointer, {number, offsets.back()}));
+    if (poisoner_) poisoner_->fill(address(arena, {0}), offsets.back());
     for (size_t i = 0; i < segment.slots.size(); ++i) {
       const Expr slot = b_.let("slot", address(arena, {offsets[i]}));
-      for (const Buffer& buffer : segment.slots[i].buffers) places_[buffer] = slot;
+      for (const Segment::Tenant& tenant : segment.slots[i].tenants) places_[tenant.buffer] = slot;
     }
   }
 
@@ -269,38 +291,41 @@ class HostWriter {
       }
       shape.push_back(size);
     }
-    const Expr count = b_.let("count", product(part->shape));
-    const Expr place =
-        b_.let("stack", call(Service::kGrow, DType::Pointer, {segment, shape[0] * count * size_of(part->dtype)}));
-    const Buffer to = b_.view("stack", part->dtype, {shape[0], count}, place);
-    if (target_.has_gpu()) {
-      copy(address(to, {cycle.iteration, 0}), places_.at(part), part, abi::kOnDevice);
-    } else {
-      const Buffer from = b_.view("part", part->dtype, {count}, places_.at(part));
-      b_.loop("i", count, is_int(count, 1) ? LoopKind::Plain : LoopKind::Vectorized,
-              [&](const Expr& at) { b_.store(to, {cycle.iteration, at}, load(from, {at})); });
-    }
+    const Expr place = grow(segment, shape[0] * bytes_of(part));
+    copy_whole(inside(place, part->dtype, cycle.iteration * product(part->shape)), part);
     give(results, i, place, shape);
   }
 
-  /// The body's segments take turns, so an iteration reads the carried values where the last one wrote them.
+  /// The body's segments take turns, so an iteration reads the carried values where the last one wrote them. A value
+  /// that is updated in place has a segment of its own.
   void write(const Cycle& cycle) {
     const size_t count = cycle.initial.size();
-    const Handover carried = open_handover(cycle.body->inputs, cycle.varying);
+    const Program& body = *cycle.body;
+    const Handover carried = open_handover(body.inputs, cycle.varying);
     const Handover results = open_handover(cycle.results, cycle.symbols);
+    for (size_t i = 0; i < count; ++i) {
+      if (!body.carries_in_place(i)) continue;
+      const Buffer& initial = cycle.initial[i];
+      const Expr place = grow(segments_, bytes_of(initial));
+      copy_whole(place, initial);
+      places_[initial] = place;
+      growing_[body.outputs[i]] = {segments_++, body.inputs[i]};
+    }
     give(carried, cycle.initial);
     give(results, cycle.initial);
     const int64_t first_stack = segments_;
-    for (size_t i = count; i < cycle.results.size(); ++i)
-      give(results, i, call(Service::kGrow, DType::Pointer, {segments_++, 0}), {});
+    for (size_t i = count; i < cycle.results.size(); ++i) give(results, i, grow(segments_++, 0), {});
 
     const Expr done = b_.cell("done", 0);
     const Expr proceeds = b_.cell("proceeds", true);
     b_.repeat_while(proceeds & (done < cycle.limit), [&] {
       b_.add(let(cycle.iteration, done));
       take(carried);
-      write(*cycle.body, false, cycle.iteration % 2);
-      for (const Handover* next : {&carried, &results}) give(*next, std::span(cycle.body->outputs).first(count));
+      for (size_t i = 0; i < count; ++i) {
+        if (body.carries_in_place(i)) places_[body.outputs[i]] = places_.at(body.inputs[i]);
+      }
+      write(body, false, cycle.iteration % 2);
+      for (const Handover* next : {&carried, &results}) give(*next, std::span(body.outputs).first(count));
       for (size_t i = count; i < cycle.results.size(); ++i)
         stack(cycle, results, i, first_stack + static_cast<int64_t>(i - count));
       b_.add(evaluation(call(Service::kCheckpoint, DType::I32, {-1, 0, 0})));
@@ -321,10 +346,16 @@ class HostWriter {
         const auto output = std::ranges::find(program.outputs, owner);
         if (is_main && output != program.outputs.end() && !places_.contains(owner))
           allocate_output(output - program.outputs.begin(), owner);
-        if (owner == result) continue;
-        places_[result] =
-            b_.let(result->name, inside(places_.at(owner), owner->dtype, program.placements.at(result).offset));
+        if (const auto first_write = growing_.extract(owner)) {
+          const auto& [number, input] = first_write.mapped();
+          places_[owner] = places_[input] = grow(number, bytes_of(owner));
+        }
       }
+      // A buffer inside another is found anew for each step, since growing may have moved its owner.
+      for_each_use(program.steps[i], [&](const Buffer& buffer) {
+        const auto [owner, offset] = program.placement_of(buffer);
+        if (owner != buffer) places_[buffer] = b_.let(buffer->name, inside(places_.at(owner), owner->dtype, offset));
+      });
       std::visit(
           [&]<class Kind>(const Kind& step) {
             if constexpr (std::is_same_v<Kind, Group>) {
@@ -334,6 +365,7 @@ class HostWriter {
             }
           },
           program.steps[i]);
+      if (poisoner_) poisoner_->after_step(program, segments, i);
     }
   }
 
@@ -344,10 +376,13 @@ class HostWriter {
   Buffer device_weights_;
   std::unordered_map<Buffer, Expr> places_;
   std::unordered_map<Buffer, int64_t> prepared_;
+  /// A loop's next values that are updated in place, until their first write: the segment and the carried value.
+  std::unordered_map<Buffer, std::pair<int64_t, Buffer>> growing_;
   int64_t segments_ = 0;
   KernelSet kernels_;
   Module module_;
   Builder b_;
+  std::optional<Poisoner> poisoner_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "arith/long_sums.h"
 #include "graph/graph.h"
 #include "ir/interpreter.h"
 #include "ir/printer.h"
@@ -53,7 +54,7 @@ class GraphInterpreter {
       const Loops loops = loops_of(node);
       for (const Value& output : node.outputs) tensors_[output.buffer] = interpreter_.allocate(output.buffer);
       for (const Buffer& temporary : loops.temporaries) interpreter_.allocate(temporary);
-      for (const Stage& stage : loops.stages) interpreter_.run(nest(stage));
+      for (const Stage& stage : loops.stages) interpreter_.run(cut_long_sums(nest(stage)));
     }
   }
 

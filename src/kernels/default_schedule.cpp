@@ -17,6 +17,18 @@ constexpr int64_t kRun = 4096;
 
 bool may_exceed(const Expr& extent, int64_t limit) { return as_int(extent).value_or(limit + 1) > limit; }
 
+/// Whether a loop goes through many tensors, a few elements from each, as in a concatenation of columns. A vector would
+/// take a masked load from every one of them, while each unrolled step knows its own.
+bool picks_among_narrow_parts(const Stage& stage, const Loop& loop) {
+  constexpr int64_t kFewestParts = 8;
+  constexpr int64_t kWidestPart = 4;
+  int64_t parts = 1;
+  visit_exprs(stage.body, [&](const Expr& e) {
+    if (e->op == Op::If && e[0]->op == Op::Lt && e[0][0].is(loop.var) && as_int(e[0][1])) ++parts;
+  });
+  return parts >= kFewestParts && !may_exceed(loop.extent, std::min<int64_t>(parts * kWidestPart, 128));
+}
+
 class DefaultScheduler {
  public:
   DefaultScheduler(const StagedKernel& group, const Target& target)
@@ -120,7 +132,11 @@ class DefaultScheduler {
       outer.push_back(runs);
       inner = s_.loop(within);
     }
-    s_.vectorize(inner.var);
+    if (picks_among_narrow_parts(stages()[0], inner)) {
+      s_.unroll(inner.var);
+    } else {
+      s_.vectorize(inner.var);
+    }
     // Loops that stay out of the parallel one cost no division to step.
     for (int64_t size = estimate(inner.extent); outer.size() > 1; outer.pop_back()) {
       size *= estimate(s_.loop(outer.back()).extent);

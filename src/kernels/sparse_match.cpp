@@ -138,7 +138,7 @@ class Writer {
   void list_zeros(const KnownRows& rows) {
     const int64_t features = std::ssize(rows);
     const Tensor bits = Tensor::allocate(DType::U8, {ceil_divide(features * *as_int(count_of(p_.depth)), 8)});
-    const std::span bytes(static_cast<uint8_t*>(static_cast<void*>(bits.bytes.data())), bits.bytes.size());
+    const std::span bytes(reinterpret_cast<uint8_t*>(bits.bytes.data()), bits.bytes.size());
     std::ranges::fill(bytes, 0xff);
     for (int64_t row = 0; row < features; ++row) {
       for (const Entry& entry : rows[row]) {

@@ -52,6 +52,12 @@ Stmt compensated_addition(const Expr& sum, const Expr& rest, const Expr& term) {
   return b.finish();
 }
 
+/// The stage, with no iterations unless the condition holds.
+Stage only_if(const Expr& condition, Stage stage) {
+  stage.loops[0].extent = select(condition, stage.loops[0].extent, 0);
+  return stage;
+}
+
 /// `loops` run over the updates, of which the one at `from` goes to `to`.
 Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::optional<Op> reducer,
               const std::vector<Loop>& loops, const Exprs& from, const Exprs& to) {
@@ -69,7 +75,10 @@ Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::option
   if (reducer == Op::Add && is_float(x.dtype()) && may_be_long(most_terms, kPlainRuns)) {
     const Value rests = g.declare("scatter.rest", x.dtype(), x.shape());
     update.body = compensated_addition(result(to), rests(to), updates(from));
-    g.add_loops("scatter", {result, rests}, {{copy, zero_stage(rests), update}, {}});
+    // Few updates clear only their own places, so that a scatter in place costs no more than they do.
+    const Expr surplus = count_of(loops) - product(x.shape());
+    const Stage clear_few = only_if(surplus < 0, {"scatter.clear", loops, {}, store(rests.buffer, to, 0)});
+    g.add_loops("scatter", {result, rests}, {{copy, clear_few, only_if(surplus >= 0, zero_stage(rests)), update}, {}});
   } else {
     g.add_loops("scatter", {result}, {{copy, update}, {}});
   }

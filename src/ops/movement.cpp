@@ -40,6 +40,49 @@ Expr piece_of_concatenation(const Values& parts, const Exprs& starts, int axis, 
                  piece_of_concatenation(parts, starts, axis, at, middle, end));
 }
 
+/// Neighbouring parts of a concatenation, and their length together.
+struct Run {
+  Expr length;
+  Value part;             ///< If there is just one.
+  std::vector<Run> runs;  ///< Otherwise.
+};
+
+Run run_of(const Facts& facts, std::span<const Run> runs) {
+  Expr length = 0;
+  for (const Run& run : runs) length = length + run.length;
+  return {facts.simplify(length), {}, {runs.begin(), runs.end()}};
+}
+
+/// Gathers many parts into a tree of runs. Finding an element takes a test for each part of a run, and a start is a sum
+/// over the parts before it, so one flat run would cost the square of their count.
+Run gather_runs(GraphBuilder& g, std::vector<Run> runs) {
+  constexpr size_t kShortestRun = 16;  // So that runs of single columns fill cache lines.
+  constexpr uint32_t kLargestLength = 8;
+  while (runs.size() >= 2 * kShortestRun) {
+    std::vector<Run> longer;
+    for (std::span<const Run> rest = runs; !rest.empty(); rest = rest.subspan(longer.back().runs.size())) {
+      Run& run =
+          longer.emplace_back(run_of(g.facts(), rest.size() < 2 * kShortestRun ? rest : rest.first(kShortestRun)));
+      if (run.length->size > kLargestLength) run.length = g.bind("size", run.length, Sort::Size);
+    }
+    runs = std::move(longer);
+  }
+  return run_of(g.facts(), runs);
+}
+
+/// All lengths are bound before the first run is joined, so fusion can compute each run in its place in the whole.
+Value join_run(GraphBuilder& g, const Run& whole, int axis) {
+  if (whole.part) return whole.part;
+  Values parts;
+  Exprs starts = {0};
+  for (const Run& run : whole.runs) {
+    parts.push_back(join_run(g, run, axis));
+    starts.push_back(g.facts().simplify(starts.back() + run.length));
+  }
+  return g.compute("concatenate", replaced(parts[0].shape(), axis, whole.length),
+                   [&](Indices i) { return piece_of_concatenation(parts, starts, axis, i, 0, parts.size()); });
+}
+
 Expr padded_index(const Expr& index, const Expr& size, PadMode mode) {
   if (mode == PadMode::Edge) return clamp(index, 0, size - 1);
   if (mode == PadMode::Wrap) return index % size;
@@ -72,28 +115,6 @@ Value reshape(GraphBuilder& g, const Value& x, Exprs shape) {
   g.require(eq(product(shape), count), kMessage, details);
   if (g.facts().proves_equal(shape, x.shape())) return x;
   return g.compute("reshape", shape, [&](Indices i) { return x(reshaped_indices(g.facts(), x.shape(), shape, i)); });
-}
-
-Exprs copy_zero_dimensions(GraphBuilder& g, const Value& x, Exprs shape) {
-  for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    Expr& size = shape[axis];
-    if (axis >= x.rank()) {
-      if (is_int(size, 0))
-        fail("a 0 at position {} of the new shape copies a dimension that {} lacks", axis, str(x.shape()));
-      continue;
-    }
-    const Expr& own = x.shape()[axis];
-    const Expr exact = g.facts().simplify(select(eq(size, 0), own, size));
-    // A size computed from dimensions is 0 only for an empty tensor, and is then meant as a size. Keeping it plain
-    // keeps every later shape plain. A 0 that could have been meant as a copy is refused.
-    if (exact->op != Op::Select || !g.facts().proves(size >= 0)) {
-      size = exact;
-    } else {
-      g.require(ne(size, 0) | eq(product(x.shape()), 0), "the new shape {} has a computed 0 where {} has elements",
-                {shape, x.shape()});
-    }
-  }
-  return shape;
 }
 
 Value flatten(GraphBuilder& g, const Value& x, int64_t axis) {
@@ -186,7 +207,10 @@ Value slice(GraphBuilder& g, const Value& x, const std::vector<Span>& spans) {
     const int axis = normalize_axis(span.axis, x.rank());
     const Expr& size = x.shape()[axis];
     g.require(ne(span.step, 0), "the step of a slice cannot be 0");
-    const auto position = [&](const Expr& index) { return select(index < 0, index + size, index); };
+    // An open end arrives clamped to the limit on sizes, and is kept out of the result's shape.
+    const auto position = [&](const Expr& index) {
+      return is_int(index, -kMaxSize) ? -1 : select(index < 0, index + size, index);
+    };
     const Expr forward = span.step > 0;
     const Expr first = select(forward, clamp(position(span.start), 0, size), clamp(position(span.start), 0, size - 1));
     const Expr end = select(forward, clamp(position(span.end), 0, size), clamp(position(span.end), -1, size - 1));
@@ -229,20 +253,16 @@ Value concatenate(GraphBuilder& g, const Values& parts, int64_t axis) {
   require_same_dtype(parts);
   const Exprs& model = parts[0].shape();
   const int along = normalize_axis(axis, parts[0].rank());
-  Values filled;
-  Exprs starts = {0};
+  std::vector<Run> filled;
   for (const Value& x : parts) {
     Expr fits = x.shape().size() == model.size();
     for (int other = 0; other < x.rank() && !is_int(fits, 0); ++other)
       fits = fits & (eq(x.shape()[other], model[other]) | (other == along));
     g.require(fits, "cannot concatenate {} and {} on axis {}", {model, x.shape(), along});
-    if (is_int(x.shape()[along], 0)) continue;
-    filled.push_back(x);
-    starts.push_back(g.facts().simplify(starts.back() + x.shape()[along]));
+    if (!is_int(x.shape()[along], 0)) filled.push_back({x.shape()[along], x});
   }
-  if (filled.size() <= 1) return filled.empty() ? parts[0] : filled[0];
-  return g.compute("concatenate", replaced(model, along, starts.back()),
-                   [&](Indices i) { return piece_of_concatenation(filled, starts, along, i, 0, filled.size()); });
+  if (filled.size() <= 1) return filled.empty() ? parts[0] : filled[0].part;
+  return join_run(g, gather_runs(g, std::move(filled)), along);
 }
 
 Value pad(GraphBuilder& g, const Value& x, const Exprs& before, const Exprs& after, const Expr& fill, PadMode mode) {

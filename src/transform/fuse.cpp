@@ -66,7 +66,7 @@ class ProgramWriter {
         storage_(storage),
         fused_(fused) {}
 
-  Program run() {
+  Program run(bool is_loop_body = false) {
     Program program;
     for (const Value& input : graph_.inputs) program.inputs.push_back(stored(input.buffer));
     for (const Node& node : graph_.nodes) {
@@ -74,10 +74,11 @@ class ProgramWriter {
         if (input.constant) fused_.constants[stored(input.buffer)] = input.constant;
       }
     }
-    std::vector<Grouping> groups = group_nodes(graph_, layouts_, options_);
+    std::vector<Grouping> groups = group_nodes(graph_, layouts_, is_loop_body ? graph_.inputs : Values(), options_);
     find_readers(groups);
-    for (Grouping& group : groups) {
-      if (group.node && group.node->as<Compute>()) place_parts(*std::exchange(group.node, {}), program);
+    // From the last, since a whole may itself be a part of a later one.
+    for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+      if (group->node && group->node->as<Compute>()) place_parts(*std::exchange(group->node, {}), program);
     }
     for (const Grouping& group : groups) {
       if (group.node) {
@@ -87,6 +88,7 @@ class ProgramWriter {
       }
     }
     for (const Output& output : graph_.outputs) program.outputs.push_back(stored(output.value.buffer));
+    if (options_.updates_in_place) update_in_place(program, graph_.facts, is_loop_body);
     return program;
   }
 
@@ -108,11 +110,12 @@ class ProgramWriter {
   void place_parts(const Node& concatenation, Program& program) {
     const Buffer whole = stored(concatenation.outputs[0].buffer);
     const int axis = joined_axis(concatenation);
+    const auto [owner, first] = program.placement_of(whole);
     Expr start = 0;
     for (const Value& part : concatenation.inputs) {
       const Buffer& placed = storage_[part.buffer] =
           make_strided_buffer(part.name(), part.dtype(), graph_.facts.simplify(part.shape()), whole->strides);
-      program.placements[placed] = {whole, start * whole->strides[axis]};
+      program.placements[placed] = {owner, first + start * whole->strides[axis]};
       start = start + placed->shape[axis];
     }
   }
@@ -162,8 +165,8 @@ class ProgramWriter {
     }
   }
 
-  std::shared_ptr<const Program> write_subgraph(const Graph& graph) {
-    return std::make_shared<const Program>(ProgramWriter(graph, options_, storage_, fused_).run());
+  std::shared_ptr<const Program> write_subgraph(const Graph& graph, bool is_loop_body = false) {
+    return std::make_shared<const Program>(ProgramWriter(graph, options_, storage_, fused_).run(is_loop_body));
   }
 
   /// They keep their own symbols, which is how the host program knows what to bind.
@@ -192,7 +195,7 @@ class ProgramWriter {
                    repeat->iteration,
                    repeat->proceeds,
                    initial,
-                   write_subgraph(*repeat->body),
+                   write_subgraph(*repeat->body, true),
                    results_of_subgraphs(node),
                    repeat->varying,
                    repeat->symbols,

@@ -20,6 +20,9 @@ using Kind = Grouping::Kind;
 // These bound the size of a kernel, which keeps compile time linear in the size of the graph.
 constexpr uint32_t kLargestInlined = 160;
 constexpr size_t kMostMembers = 48;
+constexpr size_t kMostLoads = 512;         ///< Of a group.
+constexpr int kMostInlinedFunctions = 16;  ///< Each of exp and its like becomes a deep polynomial.
+constexpr size_t kMostInlinedParts = 15;   ///< Of a concatenation. The runs of a long one have more, and stay apart.
 
 bool is_view(const Expr& value) { return value->op == Op::Load && loads_in(value).size() == 1 && !value->has_check; }
 
@@ -29,6 +32,13 @@ bool is_cheap(const Expr& value) {
   if (!value->has_load) return value->size <= 16;
   if (value->op == Op::If) return !value[0]->has_load && value[2]->op == Op::Const && is_view(value[1]);
   return value->op == Op::Cast && is_view(value[0]);
+}
+
+/// How deeply the functions such as exp are nested.
+int nested_functions(const Expr& e) {
+  int deepest = 0;
+  for (const Expr& arg : e->args) deepest = std::max(deepest, nested_functions(arg));
+  return deepest + (e->op >= Op::Exp && e->op <= Op::Cos ? 1 : 0);
 }
 
 Expr count_steps(const Compute& compute) { return count_of(compute.axes) * count_of(compute.reduction); }
@@ -80,8 +90,10 @@ bool conflict(const Attributes& a, const Attributes& b) {
 
 class Grouper {
  public:
-  Grouper(const Graph& graph, const Layouts& layouts, const FuseOptions& options)
-      : graph_(graph), layouts_(layouts), options_(options), uses_(graph) {}
+  Grouper(const Graph& graph, const Layouts& layouts, const Values& carried, const FuseOptions& options)
+      : graph_(graph), layouts_(layouts), options_(options), uses_(graph) {
+    for (const Value& value : carried) growing_.insert(value.buffer);
+  }
 
   std::vector<Grouping> run() {
     for (const Node& node : graph_.nodes) {
@@ -155,26 +167,39 @@ class Grouper {
   /// Whether a part that has been computed could as well have been written into the whole.
   bool can_place(const Value& part, const Value& whole) const {
     const auto home = homes_.find(part.buffer);
-    return home != homes_.end() && home->second.group >= first_open_ &&
-           groups_[home->second.group].kind != Kind::Single && !placed_.contains(part.buffer) &&
+    if (home == homes_.end() || home->second.group < first_open_) return false;
+    const Grouping& group = groups_[home->second.group];
+    return (group.kind != Kind::Single || group.node->as<Compute>()) && !placed_.contains(part.buffer) &&
            !uses_.is_output(part) && layouts_.at(part.buffer).storage == layouts_.at(whole.buffer).storage &&
            std::ranges::none_of(uses_.consumers(part), [](const Node* consumer) { return has_effects(*consumer); });
   }
 
-  /// A concatenation of mostly such parts does no work, beyond a copy of each of the others.
+  /// Whether enough of a concatenation's parts can be placed.
+  bool gains_in_place(const Node& node) const {
+    const Value& whole = node.outputs[0];
+    const int innermost = layouts_.at(whole.buffer).storage.back();
+    int64_t saved = 0;
+    for (const Value& part : node.inputs) {
+      // Parts that share cache lines would be written a few elements at a time.
+      if (innermost == joined_axis(node) && estimate(part.shape()[innermost]) < 16) return false;
+      saved += can_place(part, whole) ? estimate(product(part.shape())) : 0;
+    }
+    return saved > 0 && saved * 4 >= estimate(product(whole.shape()));
+  }
+
+  /// A concatenation of mostly such parts does no work, beyond a copy of each of the others. One that appends to what a
+  /// loop carries has the same form, so that `update_in_place` can drop the copy of the carried value.
   bool add_in_place(const Node& given) {
     if (given.op != "concatenate" || options_.for_schedules || joined_axis(given) < 0) return false;
     Node node = given;
     const Value& whole = node.outputs[0];
     const Layout& layout = layouts_.at(whole.buffer);
-    int64_t saved = 0;
-    for (const Value& part : node.inputs) {
-      // Parts that share cache lines would be written a few elements at a time.
-      if (layout.storage.back() == joined_axis(node) && estimate(part.shape()[layout.storage.back()]) < 16)
-        return false;
-      saved += can_place(part, whole) ? estimate(product(part.shape())) : 0;
+    if (growing_.contains(node.inputs[0].buffer) &&
+        is_int(product(ops::part(whole.shape(), 0, joined_axis(node))), 1)) {
+      growing_.insert(whole.buffer);
+    } else if (!gains_in_place(node)) {
+      return false;
     }
-    if (saved == 0 || saved * 4 < estimate(product(whole.shape()))) return false;
     for (Value& part : node.inputs) {
       if (!can_place(part, whole)) {
         const std::vector<Loop> axes = make_loops("i", graph_.facts.simplify(part.shape()));
@@ -249,9 +274,11 @@ class Grouper {
              (node.attributes.empty() || node.attributes == consumer->attributes);
     };
     const Value& result = node.outputs[0];
-    if (is_scheduled(node)) return false;
+    if (is_scheduled(node) || (node.op == "concatenate" && loads_in(*node.as<Compute>()).size() > kMostInlinedParts))
+      return false;
     return member.compute.reduction.empty() && member.compute.order.empty() &&
-           member.compute.value->size <= kLargestInlined && !uses_.is_output(result) &&
+           member.compute.value->size <= kLargestInlined &&
+           nested_functions(member.compute.value) <= kMostInlinedFunctions && !uses_.is_output(result) &&
            std::ranges::all_of(uses_.consumers(result), accepts);
   }
 
@@ -287,10 +314,13 @@ class Grouper {
     if (!latest || *latest < first_open_ || !member.compute.order.empty()) return nullptr;
     Grouping& group = groups_[*latest];
     size_t members = 0;
-    for (const Cluster& cluster : group.clusters) members += cluster.size();
-    return group.kind == Kind::Single || members >= kMostMembers || conflict(node.attributes, group.attributes)
-               ? nullptr
-               : &group;
+    size_t loads = 0;
+    for (const Cluster& cluster : group.clusters) {
+      members += cluster.size();
+      for (const Member& other : cluster) loads += loads_in(other.compute).size();
+    }
+    const bool is_full = members >= kMostMembers || loads >= kMostLoads;
+    return group.kind == Kind::Single || is_full || conflict(node.attributes, group.attributes) ? nullptr : &group;
   }
 
   /// Whether the member's reads of the group's clusters from `first_cluster` on agree with its first `count` axes.
@@ -407,6 +437,7 @@ class Grouper {
   std::unordered_map<Buffer, Member> inlined_;
   std::unordered_map<Buffer, Home> homes_;
   std::unordered_set<Buffer> placed_;
+  std::unordered_set<Buffer> growing_;  ///< What a loop carries, and what appends to that.
 };
 
 }  // namespace
@@ -420,8 +451,9 @@ int joined_axis(const Node& concatenation) {
   return axis == compute.axes.end() ? -1 : static_cast<int>(axis - compute.axes.begin());
 }
 
-std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const FuseOptions& options) {
-  return Grouper(graph, layouts, options).run();
+std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const Values& carried,
+                                  const FuseOptions& options) {
+  return Grouper(graph, layouts, carried, options).run();
 }
 
 }  // namespace treadle

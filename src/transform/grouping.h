@@ -38,7 +38,8 @@ struct Grouping {
 /// The axis along which a concatenation joins its inputs, which are its parts in order; or else -1.
 int joined_axis(const Node& concatenation);
 
-/// In the order in which they run.
-std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const FuseOptions& options);
+/// In the order in which they run. `carried` are the graph's inputs if it is the body of a loop.
+std::vector<Grouping> group_nodes(const Graph& graph, const Layouts& layouts, const Values& carried,
+                                  const FuseOptions& options);
 
 }  // namespace treadle

@@ -14,7 +14,7 @@ class SlotFiller {
 
   /// Takes the smallest free slot that is big enough, or else enlarges the biggest.
   void place(const Buffer& buffer, size_t step, size_t last_use) {
-    const Expr bytes = Facts().simplify(product(buffer->shape) * size_of(buffer->dtype));
+    const Expr bytes = Facts().simplify(bytes_of(buffer));
     const int64_t needed = estimate(bytes);
     const auto rank = [&](size_t slot) {
       const int64_t spare = states_[slot].typical_bytes - needed;
@@ -31,11 +31,11 @@ class SlotFiller {
       states_.emplace_back();
     }
     Segment::Slot& slot = slots_[*best];
-    const auto has_this_size = [&](const Buffer& other) {
-      return other->dtype == buffer->dtype && same(other->shape, buffer->shape);
+    const auto has_this_size = [&](const Segment::Tenant& other) {
+      return other.buffer->dtype == buffer->dtype && same(other.buffer->shape, buffer->shape);
     };
-    if (std::ranges::none_of(slot.buffers, has_this_size)) slot.bytes = Facts().simplify(max(slot.bytes, bytes));
-    slot.buffers.push_back(buffer);
+    if (std::ranges::none_of(slot.tenants, has_this_size)) slot.bytes = Facts().simplify(max(slot.bytes, bytes));
+    slot.tenants.push_back({buffer, last_use});
     states_[*best] = {last_use, std::max(states_[*best].typical_bytes, needed)};
   }
 
@@ -59,6 +59,9 @@ std::vector<Segment> plan_memory(const Program& program, bool with_outputs) {
 
   std::vector<Segment> segments;
   std::unordered_set<Buffer> placed;
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    if (program.carries_in_place(i)) placed.insert(program.outputs[i]);
+  }
   for (size_t i = 0; i < steps.size(); ++i) {
     if (!std::holds_alternative<Group>(steps[i])) continue;
     Segment segment{i, {}};

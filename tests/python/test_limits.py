@@ -12,7 +12,7 @@ import treadle as td
 
 import onnx
 from onnx import helper, numpy_helper
-from support import assert_equal, compiled, f32, graph_of, i64, model_of, node, normal
+from support import assert_close, assert_equal, compiled, f32, graph_of, i64, model_of, node, normal
 
 X = {"x": (2,)}
 
@@ -153,3 +153,17 @@ def test_memory_limit(keeps_it, tmp_path):
 def test_a_bad_memory_limit(limit):
     with pytest.raises(td.Error, match="memory_limit must be"):
         compiled(td.exp, ("float32", (1,)), memory_limit=limit)
+
+
+@pytest.mark.parametrize("op", ["Tanh", "Neg"])
+def test_a_long_chain_of_elementwise_nodes(op):
+    nodes = [node(op, f"v{i}", f"v{i + 1}") for i in range(4000)]
+    expected = x = f32([0.5, -2, 0])
+    for _ in nodes:
+        expected = np.tanh(expected) if op == "Tanh" else -expected
+    assert_close(td.compile(model_of(nodes, {"v0": ("n",)}, "v4000"))(x), expected, 1e-3)
+
+
+def test_a_sum_of_many_inputs():
+    inputs = {f"x{i}": ("n",) for i in range(2000)}
+    assert td.compile(model_of([node("Sum", list(inputs))], inputs))(*np.ones((2000, 1), "f4")) == 2000

@@ -1,0 +1,35 @@
+#pragma once
+
+// The checking mode, which TREADLE_POISON=1 turns on. Memory that holds no live tensor is filled with the byte 0xFF,
+// which is NaN as a float and -1 as an integer. So a read of such memory shows in the results, whatever ran before. A
+// guard of the same bytes follows each tensor, and a kernel that writes to it fails the call.
+
+#include "driver/library.h"
+#include "ir/builder.h"
+#include "transform/program.h"
+
+namespace treadle {
+
+/// Whether the environment asks for the checking mode.
+bool is_poison_on();
+
+/// Writes the checking mode's part of a host program.
+class Poisoner {
+ public:
+  using Places = std::unordered_map<Buffer, Expr>;
+  static constexpr int64_t kGuardBytes = 64;
+
+  Poisoner(Builder& host, KernelSet& kernels, const Places& places);
+
+  void fill(const Expr& pointer, const Expr& bytes);
+  /// Checks the guards of what a step has written, and poisons the tensors that it was the last to use.
+  void after_step(const Program& program, const std::vector<Segment>& segments, size_t step);
+
+ private:
+  Builder& host_;
+  const Places& places_;
+  std::string fill_;  ///< The names of kernels.
+  std::string check_;
+};
+
+}  // namespace treadle
