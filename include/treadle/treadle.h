@@ -63,16 +63,20 @@ typedef struct TreadleLoadOptions {
   size_t size;
   int64_t threads;            ///< For each call. 0 is one for each core that the process may use.
   int64_t memory_limit;       ///< The most bytes that one call may allocate. 0 is all that the process may.
-  int64_t skip_weight_check;  ///< If not 0, damaged weights go unnoticed, but none are read until a call needs them.
+  int64_t skip_weight_check;  ///< If not 0, damaged weights go unnoticed.
+  /// If not 0, treadle_load shares the file's pages with other processes, and does not copy them. The file may then be
+  /// replaced by renaming, but not written to. With skip_weight_check, no weights are read until a call needs them.
+  int64_t map_file;
 } TreadleLoadOptions;
 
 typedef struct TreadleRunOptions {
   size_t size;
-  double timeout;  ///< In seconds, checked between kernels and loop iterations. 0 is none.
+  double timeout;  ///< In seconds. 0 is none.
   /// NULL, or an entry for each output: NULL, or your own array of the result's dtype and shape, to be filled.
+  /// No two of their elements may share memory, but one of them may be an input too.
   const TreadleTensor* const* out;
   /// A CUstream or a cl_command_queue for the call's work, which on the GPU may not have ended when the call returns.
-  /// With NULL it has.
+  /// With NULL it has. A later call on another stream, or with none, waits for any of the results that it is given.
   void* stream;
 } TreadleRunOptions;
 
@@ -97,14 +101,15 @@ TREADLE_API const char* treadle_version(void);
 /// The cause of this thread's last failure. It is valid until the next one.
 TREADLE_API const char* treadle_last_error(void);
 
-/// Maps a file and checks it. It holds native code, so load only files that you trust.
+/// Reads a file and checks it. It holds native code, so load only files that you trust.
 TREADLE_API TreadleModel* treadle_load(const char* path, const TreadleLoadOptions* options);
 /// The same from the bytes of a file, which are copied.
 TREADLE_API TreadleModel* treadle_load_bytes(const void* bytes, size_t size, const TreadleLoadOptions* options);
 /// Compiles an ONNX file. A model for another kind of CPU can be saved, but not run.
 TREADLE_API TreadleModel* treadle_compile(const char* path, const TreadleCompileOptions* options,
                                           const TreadleLoadOptions* load_options);
-/// If it fails, what was at `path` is untouched.
+/// If it fails, what was at `path` is untouched. It refuses to replace the model's source, or any other file that is
+/// neither a compiled model nor named *.tdl.
 TREADLE_API int treadle_save(const TreadleModel* model, const char* path);
 /// No call of the model may be running. Its results stay valid. NULL is allowed.
 TREADLE_API void treadle_model_free(TreadleModel* model);

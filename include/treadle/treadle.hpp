@@ -70,6 +70,7 @@ struct LoadOptions {
   int64_t threads = 0;
   int64_t memory_limit = 0;
   bool check_weights = true;
+  bool map_file = false;
 };
 
 /// See `TreadleCompileOptions`.
@@ -160,7 +161,8 @@ class Model {
   }
 
   static TreadleLoadOptions to_c(const LoadOptions& options) {
-    return {sizeof(TreadleLoadOptions), options.threads, options.memory_limit, options.check_weights ? 0 : 1};
+    return {sizeof(TreadleLoadOptions), options.threads, options.memory_limit, options.check_weights ? 0 : 1,
+            options.map_file};
   }
 
   std::shared_ptr<TreadleModel> model_;

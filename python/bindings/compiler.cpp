@@ -3,7 +3,7 @@
 #include "compiler.h"
 
 #include "cli/cli.h"
-#include "driver/compile.h"
+#include "driver/sources.h"
 #include "support/target.h"
 #include "tune/peaks.h"
 
@@ -95,6 +95,9 @@ NB_MODULE(_compiler, m) {
                       const std::string& stage) { return to_python(show(graph, options, stage)); })
       .def("interpret", run_interpreter);
 
+  m.def(
+      "sources_of", [](const OnnxSource& source) { return source.path ? sources_of(source, read(source)) : Sources(); },
+      Unlocked());
   m.def("run_command", run_command);
   m.def("has_gpu", [](const std::string& target) { return find_target(target).has_gpu(); });
   m.def("measure_peak_flops", measure_peak_flops, Unlocked());

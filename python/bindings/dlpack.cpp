@@ -1,7 +1,7 @@
 #include "dlpack.h"
 
 #include "runtime/c_api.h"
-#include "runtime/gpu.h"
+#include "runtime/pending_results.h"
 
 namespace treadle::python {
 namespace {
@@ -55,7 +55,10 @@ void bind_device_tensor(nb::module_& m) {
       .def_prop_ro("device",
                    [](const Tensor& t) { return nb::make_tuple(static_cast<int>(t.device.kind), t.device.id); })
       .def("capsule", to_capsule)
-      .def("wait", [](const Tensor& tensor) { wait_for_cuda(tensor.device.id); }, Unlocked());
+      .def(
+          "wait",
+          [](const Tensor& tensor) { await_result({.data = tensor.bytes.data(), .device = tensor.device}, Site()); },
+          Unlocked());
 }
 
 }  // namespace treadle::python

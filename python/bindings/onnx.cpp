@@ -91,16 +91,39 @@ nb::list describe(const std::vector<ValueProto>& values) {
   return list;
 }
 
+/// Those of its subgraphs too.
+void list_initializers(const GraphProto& graph, nb::list& names) {
+  for (const TensorProto& tensor : graph.initializers) names.append(to_python(tensor.name));
+  for (const SparseTensorProto& tensor : graph.sparse_initializers) names.append(to_python(tensor.values.name));
+  for (const NodeProto& node : graph.nodes) {
+    for (const auto& [name, attribute] : node.attributes) {
+      if (attribute.graph) list_initializers(*attribute.graph, names);
+    }
+  }
+}
+
 nb::dict declarations(const OnnxSource& source) {
   const ModelProto model = read(source);
   nb::list initializers;
   for (const TensorProto& tensor : model.graph.initializers) initializers.append(to_python(tensor.name));
+  nb::list all_initializers;
+  list_initializers(model.graph, all_initializers);
+  nb::list denotations;
+  for (const ValueProto& input : model.graph.inputs) {
+    for (size_t axis = 0; const DimensionProto& d : input.shape.value_or(std::vector<DimensionProto>())) {
+      if (!d.denotation.empty())
+        denotations.append(nb::make_tuple(to_python(input.name), axis, to_python(d.denotation)));
+      ++axis;
+    }
+  }
   nb::dict metadata;
   for (const auto& [key, value] : model.metadata) metadata[to_python(key)] = to_python(value);
   nb::dict all;
   all["inputs"] = describe(model.graph.inputs);
   all["outputs"] = describe(model.graph.outputs);
   all["initializers"] = initializers;
+  all["all_initializers"] = all_initializers;
+  all["denotations"] = denotations;
   all["custom_metadata_map"] = metadata;
   all["producer_name"] = to_python(model.producer);
   all["graph_name"] = to_python(model.graph.name);
@@ -127,7 +150,9 @@ std::pair<Names, Names> find_needs(const OnnxSource& source, ImportOptions optio
 }  // namespace
 
 void bind_onnx(nb::module_& m) {
-  nb::class_<ImportOptions>(m, "Import").def("__init__", create_import, nb::keep_alive<1, 6>());
+  nb::class_<ImportOptions>(m, "Import")
+      .def("__init__", create_import, nb::keep_alive<1, 6>())
+      .def_rw("allows_degenerate_sizes", &ImportOptions::allows_degenerate_sizes);
   nb::class_<OnnxSource>(m, "OnnxSource")
       .def_static("from_path", [](const nb::bytes& path) { return OnnxSource{.path = as_string(path)}; })
       .def_static("from_bytes",

@@ -1,9 +1,12 @@
 // treadle._runtime: loads and runs compiled models.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <bit>
+#include <cmath>
 
 #include "dlpack.h"
 #include "runtime/model.h"
@@ -141,6 +144,15 @@ nb::list profile(const Model& model, const nb::list& inputs) {
   return rows;
 }
 
+/// Whether a function's `result`, which was read as `scalar`, keeps its value in this dtype, but for rounding.
+bool fits(nb::handle result, Scalar scalar, DType dtype) {
+  uint64_t bits = 0;
+  write_scalar(dtype, &bits, 0, scalar);
+  const Scalar stored = read_scalar(dtype, &bits, 0);
+  if (is_float(dtype)) return std::isfinite(stored.f) == std::isfinite(scalar.f);
+  return dtype == DType::Bool || is_tiny(dtype) || to_python(dtype, stored).equal(nb::int_(result));
+}
+
 /// Arrays are copies, so the function may keep them. What it changes in a writable one is copied back.
 Scalar call_back(nb::handle function, std::span<const CallbackArgument> arguments, DType result) {
   std::vector<Tensor> copies;
@@ -157,12 +169,15 @@ Scalar call_back(nb::handle function, std::span<const CallbackArgument> argument
   for (size_t i = 0; i < copies.size(); ++i) {
     if (arguments[i].is_writable) copy_to_view(copies[i], arguments[i].view);
   }
+  if (result == DType::Pointer || returned.is_none()) return {};
   try {
-    return result == DType::Pointer || returned.is_none() ? Scalar() : scalar_from_python(returned, result);
+    if (const Scalar scalar = scalar_from_python(returned, result); fits(returned, scalar, result)) return scalar;
   } catch (const nb::python_error&) {
     fail("a function that the model called returned {}, but the call is for a number of dtype {}",
          nb::repr(returned).c_str(), str(result));
   }
+  fail("a function that the model called returned {}, which does not fit the call's dtype {}",
+       nb::repr(returned).c_str(), str(result));
 }
 
 /// The Python object that owns the model keeps `functions` alive, where the garbage collector can see them.
@@ -174,6 +189,35 @@ void create_model(Model* model, const Image& image, std::optional<int64_t> threa
   new (model) Model(image, {threads, memory_limit}, std::move(callbacks));
 }
 
+/// One checksum of many ranges of memory, each an address and a length, which threads share in blocks. It keeps the
+/// GIL, so that no other thread frees the memory.
+uint64_t checksum_of_ranges(const std::vector<std::pair<uintptr_t, size_t>>& ranges, int threads) {
+  constexpr size_t kBlockBytes = 256 << 10;
+  struct Work {
+    std::vector<std::string_view> blocks;
+    std::vector<uint64_t> sums;
+  } work;
+  for (const auto& [address, length] : ranges) {
+    const std::string_view bytes(std::bit_cast<const char*>(address), length);
+    for (size_t at = 0; at < length; at += kBlockBytes) work.blocks.push_back(bytes.substr(at, kBlockBytes));
+  }
+  work.sums.resize(work.blocks.size());
+  const auto body = [](void* state, int64_t begin, int64_t end) {
+    auto& [blocks, sums] = *static_cast<Work*>(state);
+    for (int64_t i = begin; i < end; ++i) sums[i] = checksum(blocks[i]);
+    return true;
+  };
+  ThreadPool::shared(std::max(threads, 1))->run(body, &work, std::ssize(work.blocks), 4);
+  return checksum({reinterpret_cast<const char*>(work.sums.data()), work.sums.size() * sizeof(uint64_t)});
+}
+
+/// Files of this `kind` start with `opening`, and are usually named with `extension`. No other file is replaced.
+void save_text(const nb::bytes& path, const std::string& text, const std::string& kind, const std::string& opening,
+               const std::string& extension) {
+  if (!file_starts_with(as_string(path), opening)) require_replaceable(as_string(path), kind, extension);
+  write_file(as_string(path), {text});
+}
+
 }  // namespace
 
 NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the macro's own signature.
@@ -181,12 +225,17 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
   translate_errors();
   bind_device_tensor(m);
 
+  nb::class_<Sources>(m, "Sources").def("require_different_from", [](const Sources& sources, const nb::bytes& path) {
+    sources.require_different_from(as_string(path));
+  });
+
   nb::class_<Image>(m, "Image")
       .def_static("load",
-                  [](const nb::bytes& path, bool checks_weights) {
+                  [](const nb::bytes& path, bool checks_weights, bool maps) {
                     const std::string file = as_string(path);
                     const nb::gil_scoped_release unlocked;
-                    return load_image(file, checks_weights ? Checks::All : Checks::AllButWeights);
+                    return load_image(file, checks_weights ? Checks::All : Checks::AllButWeights,
+                                      maps ? Pages::Mapped : Pages::Copied);
                   })
       .def_static("from_bytes",
                   [](const nb::bytes& data) { return open_image(Bytes::copy({data.c_str(), data.size()})); })
@@ -195,8 +244,9 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
            [](const Image& image, const nb::bytes& path) {
              const std::string file = as_string(path);
              const nb::gil_scoped_release unlocked;
-             write_file(file, {image.bytes.view()});
+             save_image(image, file);
            })
+      .def("add_sources", [](Image& image, const Sources& sources) { image.sources.add(sources); })
       .def_prop_ro("target", [](const Image& image) { return target_of(image.signature); })
       .def_prop_ro("inputs", [](const Image& image) { return describe(image.signature.inputs); })
       .def_prop_ro("outputs", [](const Image& image) { return describe(image.signature.outputs); })
@@ -205,7 +255,8 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
                    [](const Image& image) {
                      nb::list externals;
                      for (const External& external : image.signature.externals)
-                       externals.append(nb::make_tuple(static_cast<int>(external.kind), to_python(external.name)));
+                       externals.append(nb::make_tuple(static_cast<int>(external.kind), to_python(external.name),
+                                                       to_python(external.library)));
                      return externals;
                    })
       .def_prop_ro("metadata", [](const Image& image) {
@@ -217,12 +268,13 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
   m.def("checksum", [](const nb::ndarray<const uint8_t, nb::c_contig>& bytes) {
     return checksum({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
   });
-  m.def("write_file",
-        [](const nb::bytes& path, const nb::bytes& data) { write_file(as_string(path), {as_string(data)}); });
+  m.def("checksum_of_ranges", checksum_of_ranges);
+  m.def("save_text", save_text);
 
   nb::class_<Cancellation>(m, "Cancellation")
       .def(nb::init<>())
-      .def_prop_rw("is_set", [](const Cancellation& self) { return self.is_set.load(); },
+      .def_prop_rw(
+          "is_set", [](const Cancellation& self) { return self.is_set.load(); },
           [](Cancellation& self, bool value) { self.is_set = value; });
 
   nb::class_<Model>(m, "Model")

@@ -105,9 +105,11 @@ from treadle._ops import (
     zeros_like,
 )
 from treadle._registry import register
+from treadle._run_options import RunOptions
 from treadle._scan import associative_scan, cumprod, cumsum, scan
 from treadle._schedule import Loop, Schedule
-from treadle._session import InferenceSession, SessionOptions
+from treadle._session import InferenceSession
+from treadle._session_options import SessionOptions
 from treadle._signature import TensorInfo
 from treadle._sorting import argsort, sort, topk, unique
 from treadle._tensor import Tensor, constant, input
@@ -127,6 +129,7 @@ __all__ = [
     "Loop",
     "Model",
     "Node",
+    "RunOptions",
     "Schedule",
     "SessionOptions",
     "Tensor",

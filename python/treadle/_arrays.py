@@ -1,9 +1,11 @@
 """Between the caller's arrays and those that the runtime takes and returns."""
 
+import contextlib
 import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle import _devices, _runtime
 from treadle._devices import is_torch as is_torch
@@ -28,19 +30,61 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return extra
 
 
-def _from_python(value: Any, dtype: np.dtype[Any], place: str) -> Any:
-    """Lists and Python numbers have no dtype of their own, so they take the model's if their values fit it."""
+def _is_integer(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "b" or "int" in dtype.name
+
+
+def _keeps_values(array: NDArray[Any], converted: NDArray[Any]) -> bool:
+    """Floats may round. They may not become infinite or NaN, or stop at the dtype's limit."""
+    if _is_integer(converted.dtype):
+        return bool(array.tolist() == converted.tolist())
+    given, kept = array.astype("f8"), converted.astype("f8")
+    is_finite = np.isfinite(given)
+    if (
+        not np.array_equal(given[~is_finite], kept[~is_finite], equal_nan=True)
+        or not np.isfinite(kept[is_finite]).all()
+    ):
+        return False
+    if converted.dtype.name not in EXTRA_DTYPES:
+        return True
+    limits = sys.modules["ml_dtypes"].finfo(converted.dtype)
+    return bool((np.abs(given[is_finite]) < float(limits.max) * (1 + float(limits.eps) / 2)).all())
+
+
+def fit(value: object, dtype: np.dtype[Any], place: str) -> NDArray[Any]:
+    """Numbers as an array of `dtype`, if their values fit it."""
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise Error(f"{place}: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if array.dtype == dtype:
+        return array
+    is_number = array.dtype.kind in "biuf" or array.dtype.name in EXTRA_DTYPES
+    if not is_number and not (array.dtype == object and all(isinstance(x, int | float) for x in array.flat)):
         raise Error(f"{place}: expected an array of {dtype}, but got {type(value).__name__}")
-    with np.errstate(all="ignore"):
+    # NumPy makes floats of a list whose integers share no dtype, or are beside floats, and so may round them.
+    if array.dtype.kind == "f" and _is_integer(dtype) and isinstance(value, list | tuple):
+        array = np.array(value, object)
+    with np.errstate(all="ignore"), contextlib.suppress(OverflowError, ValueError, TypeError):
         converted = array.astype(dtype)
-    if dtype.kind in "biu" and not np.array_equal(array, converted):
-        raise Error(f"{place}: the values do not fit the dtype {dtype}")
-    return converted
+        if _keeps_values(array, converted):
+            return converted
+    raise Error(f"{place}: the values do not fit the dtype {dtype}")
+
+
+def require_storage(tensor: Any, place: str) -> None:
+    """PyTorch lets a tensor's storage be freed or shrunk under it, as FSDP does, and has tensors with no data."""
+    if str(tensor.layout) != "torch.strided" or tensor.is_meta or (count := tensor.numel()) == 0:
+        return
+    if not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    try:
+        storage = tensor.untyped_storage()
+        held = storage.nbytes() if storage.device.type != "meta" and storage.data_ptr() else 0
+    except RuntimeError as error:
+        raise Error(f"{place}: the tensor has no memory of its own: {error}") from None
+    if held < (needed := (tensor.storage_offset() + count) * tensor.element_size()):
+        raise Error(f"{place}: the tensor needs {needed} bytes, but its storage has {held}; was it freed or resized?")
 
 
 def _share_numpy(array: Any, dtype: np.dtype[Any], place: str) -> Any:
@@ -63,8 +107,9 @@ def _share_torch(tensor: Any, place: str, stream: int) -> Any:
     return tensor.detach()
 
 
-def from_torch(tensor: Any) -> Any:
+def from_torch(tensor: Any, place: str = "a PyTorch tensor") -> Any:
     """A dense tensor as a NumPy array, which shares its memory if it is on the CPU."""
+    require_storage(tensor, place)
     tensor = tensor.detach().cpu().resolve_neg()
     torch = sys.modules["torch"]
     return (
@@ -77,10 +122,10 @@ def from_torch(tensor: Any) -> Any:
 def to_host(value: Any, place: str, dtype: Any = None) -> Any:
     """For an input whose values Python has to read."""
     if is_torch(value):
-        return from_torch(value)
+        return from_torch(value, place)
     if _devices.is_on_gpu(value):
         raise Error(f"{place}: its values are needed on the CPU, but it is on a GPU")
-    return np.asarray(value, None if hasattr(value, "dtype") else dtype)
+    return np.asarray(value) if dtype is None or hasattr(value, "dtype") else fit(value, np.dtype(dtype), place)
 
 
 def to_input(value: Any, dtype: np.dtype[Any], place: str, stream: int = 0) -> Any:
@@ -88,6 +133,7 @@ def to_input(value: Any, dtype: np.dtype[Any], place: str, stream: int = 0) -> A
     if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.flags.aligned:
         return value
     if is_torch(value):
+        require_storage(value, place)
         plain = value.resolve_neg()
         # The copy lives only as long as the call, which is long enough on the stream that made it.
         if value.is_cuda and str(value.layout) == "torch.strided" and stream == _devices.stream_for(None, [value]):
@@ -102,7 +148,7 @@ def to_input(value: Any, dtype: np.dtype[Any], place: str, stream: int = 0) -> A
     elif hasattr(value, "__dlpack__"):
         return value
     else:
-        array = _from_python(value, dtype, place)
+        array = fit(value, dtype, place)
     return _share_numpy(array, dtype, place)
 
 
@@ -111,6 +157,9 @@ def to_destination(value: Any, dtype: np.dtype[Any], place: str, stream: int) ->
     if is_torch(value):
         if value.is_neg():
             raise Error(f"{place}: the tensor is a negated view")
+        require_storage(value, place)
+        # Autograd refuses to use a tensor that it saved, once that has been written to.
+        sys.modules["torch"].autograd.graph.increment_version(value)
         return _share_torch(value, place, stream)
     if isinstance(value, np.ndarray):
         if any(stride % value.itemsize for stride in value.strides):

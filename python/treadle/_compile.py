@@ -97,7 +97,10 @@ def from_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Graph:
     """Imports an ONNX model from its path, its bytes or an `onnx.ModelProto`. The options are `compile`'s."""
-    return Graph._wrap(graph_of(source, pins_of(dims, shapes)))
+    graph = Graph._wrap(graph_of(source, pins_of(dims, shapes)))
+    if isinstance(source, str | os.PathLike):
+        graph._sources = native.sources_of(onnx_source(source))
+    return graph
 
 
 def compile(
@@ -128,7 +131,7 @@ def compile(
         memory_limit: The most bytes that one call may allocate. By default, all that the process may.
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.
         passes: Functions from `td.ir.Kernel` to `td.ir.Kernel`, run on each kernel after it is scheduled.
-        hooks: By a tensor's name, a function that gets it as a writable array once it is computed.
+        hooks: By a tensor's name, a function that gets it as an array. It may change that, or return another.
         tuning: A file of records that `tune` wrote.
     """
     pins, resources = pins_of(dims, shapes), Resources(threads, memory_limit)
@@ -137,6 +140,8 @@ def compile(
     if not isinstance(source, Graph):
         return Variants(onnx_source(source), source, pins, options, has_user_code, resources).first()
     image, functions = graph_of(source, pins).compile(options)
+    if source._sources:
+        image.add_sources(source._sources)
     model = Model(image, functions, resources)
     model._structure = source._structure
     return model

@@ -52,6 +52,8 @@ def stream_for(stream: Any, arrays: Iterable[Any]) -> int:
 
 def to_capsule(value: Any, stream: int, place: str) -> Any:
     """The array's owner makes `stream` wait for the work that writes it."""
+    if isinstance(value, DeviceArray):
+        return value._tensor.capsule()  # The runtime knows which stream its own results are on.
     try:
         if _device_type(value) == _OPENCL:
             return value.__dlpack__()
@@ -77,8 +79,8 @@ class DeviceArray:
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self._tensor.device):
             raise BufferError("a result on a GPU can be shared, but not copied")
-        # With -1, the consumer asks for no waiting.
-        if self._tensor.device[0] == _CUDA and self._stream and (stream or _LEGACY_STREAM) not in (self._stream, -1):
+        # With -1, the consumer asks for no waiting. DLPack has no way to name an OpenCL queue.
+        if self._stream and (stream or _LEGACY_STREAM) not in (self._stream, -1):
             self._tensor.wait()
         return self._tensor.capsule()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from treadle import _ops, _sparse
+from treadle import _ops, _runtime, _sparse
 from treadle._error import Error, quoted
 from treadle._model import bare
 from treadle._native import native
@@ -85,6 +85,7 @@ class Graph:
 
     __module__ = "treadle"
     _structure: Any = None  # Of the arguments and results of a PyTorch module.
+    _sources: _runtime.Sources | None = None  # The files that it was imported from.
 
     def __init__(
         self, inputs: Sequence[Tensor | _sparse.Tensor], outputs: Sequence[Tensor] | Mapping[str, Tensor] | Tensor
@@ -181,7 +182,7 @@ class Graph:
             finals = {output: replay.value(value) for output, value in self._graph.outputs}
         results = {output: Tensor(value, step, value.buffer.name) for output, value in finals.items()}
         graph = self._wrap(self._assemble(list(self.inputs), results, [previous], self._graph.metadata))
-        graph._structure = self._structure
+        graph._structure, graph._sources = self._structure, self._sources
         return graph
 
     def __repr__(self) -> str:

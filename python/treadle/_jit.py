@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from treadle import _dtypes, _sparse
+from treadle._captures import snapshot
 from treadle._compile import compile
 from treadle._error import Error
 from treadle._graph import Graph
@@ -27,30 +28,29 @@ def _input_like(name: str, array: Any) -> Any:
     return input(name, tuple(array.shape), array.dtype)
 
 
-def _value_key(value: Any) -> Any:
-    """Python's own equality would join 1 and 1.0, and the two zeros."""
-    if isinstance(value, tuple):
-        return type(value), *map(_value_key, value)
-    return type(value), repr(value) if isinstance(value, float | np.floating) else value
-
-
-def _key(argument: Any) -> Any:
+def _key(function: Callable[..., Any], argument: Any) -> Hashable:
     """Equal for arguments that trace alike."""
-    if not _is_array(argument):
-        return _value_key(argument)
-    return _dtypes.dtype_name(argument.dtype), tuple(argument.shape), is_sparse(argument) and block_of(argument)
+    if _is_array(argument):
+        return _dtypes.dtype_name(argument.dtype), tuple(argument.shape), is_sparse(argument) and block_of(argument)
+    try:
+        hash(argument)
+    except TypeError as error:
+        raise Error(f"jit: an argument must be an array, or hashable: {error}") from None
+    return snapshot(function, [argument])
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Traces a function of tensors on its first call, and compiles it with `options`. Also a decorator.
 
-    It is traced again for other dtypes or shapes, and for other values of the arguments that are not arrays. It may
-    return a tensor, or a tuple, list or dict of them.
+    It is traced again for other dtypes or shapes, for other values or attributes of the arguments that are not arrays,
+    and once a variable, global or array that it uses has changed. It may return a tensor, or a tuple, list or dict
+    of them.
     """
     if function is None:
         return functools.partial(jit, **options)
     signature = inspect.signature(function)
     compiled: dict[Any, tuple[Any, Any]] = {}
+    captured: Hashable = None  # What the function could reach when all of those were last right.
 
     def trace(args: list[Any], keywords: list[str], names: list[str]) -> tuple[Any, Any]:
         values = [_input_like(name, x) if _is_array(x) else x for name, x in zip(names, args, strict=True)]
@@ -64,22 +64,26 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     @functools.wraps(function)
     def run(*positional: Any, **named: Any) -> Any:
+        nonlocal captured
         args = [*positional, *named.values()]
         if any(isinstance(x, Tensor | _sparse.Tensor) for x in args):
             return function(*positional, **named)
-        key = (*named, *map(_key, args))
-        try:
-            known = compiled.get(key)
-        except TypeError as error:
-            raise Error(f"jit: an argument must be an array, or hashable: {error}") from None
+        if snapshot(function, [function]) != captured:
+            compiled.clear()
+        key = (*named, *(_key(function, argument) for argument in args))
+        known = compiled.get(key)
         if known is None:
             plain = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
             names = [plain[i] if i < len(plain) else f"args[{i}]" for i in range(len(positional))]
             known = compiled[key] = trace(args, list(named), [*names, *named])
+            # What the function itself changes, such as a log, does not make its trace out of date.
+            captured = snapshot(function, [function])
         model, shape = known
         results = list(
             model.run(dict(zip((i.name for i in model.inputs), filter(_is_array, args), strict=True))).values()
         )
+        if model._callbacks:
+            captured = snapshot(function, [function])
         if isinstance(shape, Mapping):
             return dict(zip(shape, results, strict=True))
         return results if isinstance(shape, list) else tuple(results) if isinstance(shape, tuple) else results[0]

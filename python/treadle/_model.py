@@ -96,12 +96,12 @@ class Model:
         """
         self._image = image
         self._resources = resources
-        self._anonymous = [name for kind, name in image.externals if kind == _ANONYMOUS]
+        self._anonymous = [name for kind, name, _ in image.externals if kind == _ANONYMOUS]
         if self._anonymous and not functions:
             raise Error(f"the model calls {quoted(self._anonymous)}, which only the process that compiled it had")
         self._callbacks = [
-            None if kind == _NATIVE else _registry.callback(name, function)
-            for (kind, name), function in zip_longest(image.externals, functions)
+            None if kind == _NATIVE else _registry.callback(name, function, hooked)
+            for (kind, name, hooked), function in zip_longest(image.externals, functions)
         ]
         self._native = _runtime.Model(image, resources.threads, resources.memory_limit, self._callbacks)
         arrays = describe(image.inputs)
@@ -201,7 +201,10 @@ class Model:
         return [KernelProfile(*sorted(rows, key=lambda row: row[2])[runs // 2]) for rows in zip(*calls, strict=True)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .tdl file for `load`. If that fails, what was at `path` is untouched."""
+        """Writes a .tdl file for `load`. If that fails, what was at `path` is untouched.
+
+        It refuses to replace the model's source, or any other file that is neither a compiled model nor named *.tdl.
+        """
         self._saveable_image().save(as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -331,10 +334,14 @@ def load(
     threads: int | None = None,
     memory_limit: int | None = None,
     check_weights: bool = True,
+    mmap: bool = False,
 ) -> Model:
     """Loads a model that `Model.save` or `treadle compile` wrote. It holds native code: load only files you trust.
 
-    `threads` and `memory_limit` are as for `compile`. Without `check_weights`, damaged weights go unnoticed, but none
-    are read until a call needs them.
+    `threads` and `memory_limit` are as for `compile`. Without `check_weights`, damaged weights go unnoticed. With
+    `mmap`, processes share the file's pages instead of copying them, so it may be replaced by renaming, but not
+    written to.
     """
-    return Model(_runtime.Image.load(as_path(path), bool(check_weights)), [], Resources(threads, memory_limit))
+    return Model(
+        _runtime.Image.load(as_path(path), bool(check_weights), bool(mmap)), [], Resources(threads, memory_limit)
+    )

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 
 from treadle import _arrays
 from treadle._error import Error, quoted
+from treadle._hooks import run_hook
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,8 +35,16 @@ def _to_argument(value: Any) -> Any:
     return array
 
 
-def callback(name: str, function: Callable[..., Any] | None) -> Callable[[list[Any]], Any]:
-    """What the runtime calls: `function`, or else whatever is registered as `name` at the time."""
+def callback(name: str, function: Callable[..., Any] | None, hooked: str) -> Callable[[list[Any]], Any]:
+    """What the runtime calls: `function`, or else whatever is registered as `name` at the time.
+
+    For a hook, `hooked` names its tensor.
+    """
     if function is None and name not in _functions:
         raise Error(f'the model calls "{name}", which td.register has not named; the names are {quoted(_functions)}')
-    return lambda values: (_functions[name] if function is None else function)(*map(_to_argument, values))
+
+    def call(values: list[Any]) -> Any:
+        current, arguments = _functions[name] if function is None else function, map(_to_argument, values)
+        return run_hook(current, hooked, *arguments) if hooked else current(*arguments)
+
+    return call

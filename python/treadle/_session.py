@@ -5,8 +5,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from treadle._compile import compile, onnx_source
+from treadle._compile import onnx_source, pins_of
 from treadle._error import Error, quoted
+from treadle._model import Resources, cancelled_by
+from treadle._options import make_options
+from treadle._ort_probe import is_onnx_runtimes, refuse_adapters
+from treadle._run_options import RunOptions, watching
+from treadle._session_options import SessionOptions, read_settings
+from treadle._variants import Variants
 
 _PROVIDER = "CPUExecutionProvider"
 _TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1", "float8_e8m0fnu": "float8e8m0"}
@@ -28,7 +34,7 @@ def _describe(name: str, dtype: str | None, shape: Any, is_sequence: bool, is_op
 class InferenceSession:
     """Takes the calls of `onnxruntime.InferenceSession`. It always runs on the CPU.
 
-    Of `sess_options`, which may be ONNX Runtime's own, only `intra_op_num_threads` counts.
+    The options may be ONNX Runtime's own. A setting that changes results is honoured, or else refused.
     """
 
     __module__ = "treadle"
@@ -44,21 +50,43 @@ class InferenceSession:
         if _PROVIDER not in names:
             raise Error(f'the only provider is "{_PROVIDER}", but the choices given are {quoted(names)}')
         self._options = sess_options
-        self._model = compile(path_or_bytes, threads=getattr(sess_options, "intra_op_num_threads", 0) or None)
-        self._declared = onnx_source(path_or_bytes).declarations()
+        source = onnx_source(path_or_bytes)
+        self._declared = source.declarations()
+        settings = read_settings(sess_options or SessionOptions(), self._declared)
+        self._dims = settings.dims
+        self._has_defaults = bool(self.get_overridable_initializers())
+        pins, options = pins_of(settings.dims, None), make_options("native", "float32", None, None, (), None)
+        self._model = Variants(
+            source, path_or_bytes, pins, *options, Resources(settings.threads), settings.initializers
+        ).first()
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or with no names, all of them."""
-        results = self._model.run(input_feed)
+        if run_options is None:
+            results = self._model.run(input_feed)
+        else:
+            # An adapter can only feed inputs that have a default: any other would be missing, or unknown.
+            if self._has_defaults and is_onnx_runtimes(run_options):
+                refuse_adapters(run_options)
+            with watching(run_options) as cancellation, cancelled_by(cancellation):
+                results = dict(zip(self._model._output_names, self._model._run(input_feed, None, None), strict=True))
         if unknown := [name for name in output_names or () if name not in results]:
             raise Error(f"the model has no output {quoted(unknown)}; its outputs are {quoted(results)}")
         return [results[name] for name in output_names or self._model._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
+        def pinned(name: str, shape: Any) -> list[Any]:
+            return [self._dims.get(f"{name}.{i}" if size is None else size, size) for i, size in enumerate(shape or ())]
+
         return [
-            _describe(*value) for value in self._declared["inputs"] if value[0] not in self._declared["initializers"]
+            _describe(name, dtype, pinned(name, shape), *kind)
+            for name, dtype, shape, *kind in self._declared["inputs"]
+            if name not in self._declared["initializers"]
         ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -80,10 +108,3 @@ class InferenceSession:
 
     def get_session_options(self) -> Any:
         return self._options or SessionOptions()
-
-
-class SessionOptions:
-    """Takes any of ONNX Runtime's settings. A count of 0 means a thread for each core."""
-
-    __module__ = "treadle"
-    intra_op_num_threads = 0

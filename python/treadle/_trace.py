@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _FORMAT = "treadle-schedule"
 _VERSION = 1
+_OPENING = f'{{"format": "{_FORMAT}"'
 
 
 class Trace:
@@ -28,7 +29,7 @@ class Trace:
 
     def to_json(self) -> str:
         steps = ",\n".join("  " + json.dumps(step, ensure_ascii=False) for step in self._steps)
-        return f'{{"format": "{_FORMAT}", "version": {_VERSION}, "steps": [\n{steps}\n]}}\n'
+        return f'{_OPENING}, "version": {_VERSION}, "steps": [\n{steps}\n]}}\n'
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Trace:
@@ -43,8 +44,8 @@ class Trace:
         return cls(data["steps"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """If that fails, what was at `path` is untouched."""
-        _runtime.write_file(as_path(path), self.to_json().encode())
+        """If that fails, what was at `path` is untouched. It replaces only a trace, or a file named *.json."""
+        _runtime.save_text(as_path(path), self.to_json(), "a schedule trace", _OPENING, ".json")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:

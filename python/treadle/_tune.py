@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from treadle._compile import graph_of, pins_of
+from treadle._compile import graph_of, onnx_source, pins_of
 from treadle._error import Error, as_path
 from treadle._model import Model, Resources
 from treadle._native import native
@@ -92,6 +93,8 @@ def tune(
     start, seconds, path = time.monotonic(), native.parse_duration("the budget", str(budget)), as_path(records)
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise Error(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if isinstance(source, str | os.PathLike):
+        native.sources_of(onnx_source(source)).require_different_from(path)
     options = target, precision, weights, schedule, list(passes) if isinstance(passes, Iterator) else passes, None
     job = Job(source, pins_of(dims, shapes), options, inputs, Resources(threads).threads, timeout and float(timeout))
     bench = job.bench()

@@ -19,6 +19,8 @@ from treadle._signature import TensorInfo
 
 _MOST_KEPT = 64
 _LONGEST_VALUE = 64  # Of an input that a model may be compiled for.
+# The errors of a model that was compiled without `allows_degenerate_sizes`, for sizes that need it.
+_DEGENERATE = re.compile("has a computed 0|cannot concatenate|the window .* does not fit the input")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -36,9 +38,17 @@ class Variants:
     """The models compiled from one source. Those not used for longest are dropped."""
 
     def __init__(
-        self, source: Any, path: object, pins: Any, options: Any, has_user_code: bool, resources: Resources
+        self,
+        source: Any,
+        path: object,
+        pins: Any,
+        options: Any,
+        has_user_code: bool,
+        resources: Resources,
+        initializers: Mapping[str, Any] | None = None,
     ) -> None:
-        """`pins` is the caller's `dims` and `shapes`."""
+        """`pins` is the caller's `dims` and `shapes`. `initializers` replace those of the source."""
+        self._initializers = dict(initializers or {})
         self._source, self._stamp = source, _stamp(path)
         self._path = os.path.join(os.getcwdb(), as_path(path)) if self._stamp else None
         self._pins, self._options, self._resources = pins, options, resources
@@ -88,6 +98,10 @@ class Variants:
         fed = defaulted.intersection(inputs)
         if re.match(r'input ".*": dimension ".*" is \d+ here, but', str(error)):
             yield self.get(fed=fed, ignores_names=True), inputs
+            if any(0 in getattr(value, "shape", ()) for value in inputs.values()):
+                yield self.get(fed=fed, ignores_names=True, allows_degenerate_sizes=True), inputs
+        elif _DEGENERATE.search(str(error)):
+            yield self.get(fed=fed, ignores_names=True, allows_degenerate_sizes=True), inputs
         elif "ranks are fixed at compile time" in str(error):
             arrays = {
                 name: _arrays.to_host(value, f'input "{name}"')
@@ -112,14 +126,19 @@ class Variants:
         values: Mapping[str, Any] | None = None,
         shapes: Shapes | None = None,
         ignores_names: bool = False,
+        allows_degenerate_sizes: bool = False,
     ) -> Any:
         pins = native.Pins(self._pins[0], dict(shapes or {}) | self._pins[1])
-        return native.Import(pins, sorted(fed), dict(values or {}), ignores_names, self._custom)
+        constants = {name: value for name, value in self._initializers.items() if name not in fed} | dict(values or {})
+        options = native.Import(pins, sorted(fed), constants, ignores_names, self._custom)
+        options.allows_degenerate_sizes = allows_degenerate_sizes
+        return options
 
     def _compile(self, choices: Any) -> tuple[Any, list[Any]]:
         if not self._has_user_code:
             return self._source.compile(choices, self._options), []
         image, functions = self._source.import_graph(choices).compile(self._options)
+        image.add_sources(native.sources_of(self._source))
         return image, functions
 
 
@@ -165,7 +184,7 @@ class Deferred(Model):
             raise Error(f'input "{name}": expected dtype {dtype}, but got {array.dtype}')
         return array
 
-    def _choose(self, inputs: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
+    def _choose(self, inputs: Mapping[str, Any], **more: bool) -> tuple[Model, dict[str, Any]]:
         """The model for these inputs, and those of them that it still takes."""
         require_mapping(inputs, "the inputs")
         while True:
@@ -173,7 +192,7 @@ class Deferred(Model):
                 raise Error(f"input {quoted(missing)} is missing; the model's inputs are {quoted(self._names)}")
             values = {name: self._value_of(name, inputs[name]) for name in self._values if name in inputs}
             shapes = {name: np.shape(inputs[name]) for name in self._values + self._shapes if name in inputs}
-            choices = {"fed": self._defaulted.intersection(inputs), "values": values, "shapes": shapes}
+            choices = {"fed": self._defaulted.intersection(inputs), "values": values, "shapes": shapes, **more}
             try:
                 model = self._source.get(ignores_names=True, **choices)
                 return model, {name: value for name, value in inputs.items() if name not in values}
@@ -194,4 +213,10 @@ class Deferred(Model):
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None, stream: Any = None
     ) -> list[Any]:
         model, rest = self._choose(inputs)
+        try:
+            return model._run(rest, out, timeout, stream)
+        except Error as error:
+            if not _DEGENERATE.search(str(error)):
+                raise
+        model, rest = self._choose(inputs, allows_degenerate_sizes=True)
         return model._run(rest, out, timeout, stream)

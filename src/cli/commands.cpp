@@ -6,7 +6,6 @@
 #include "cli/loading.h"
 #include "cli/npy.h"
 #include "support/error.h"
-#include "support/file.h"
 #include "support/text.h"
 
 namespace treadle::cli {
@@ -14,15 +13,31 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A file name for an output, which stays inside the folder and differs from those in `taken`.
-std::string file_name(std::string name, std::set<std::string>& taken) {
-  constexpr size_t kLongest = 200;
-  name.resize(std::min(name.size(), kLongest));
+/// The name as a file's, which is short enough and stays inside its folder.
+std::string stem_for(std::string name) {
+  size_t length = std::min<size_t>(name.size(), 200);
+  const auto continues_character = [](char byte) { return (byte & 0xC0) == 0x80; };
+  while (length > 0 && continues_character(name[length])) --length;
+  name.resize(length);
   for (char& c : name) {
     if (c == '/' || static_cast<unsigned char>(c) < ' ') c = '_';
   }
-  if (name.empty() || name[0] == '.') name.insert(0, "_");
-  return unique_name(name, [&](const std::string& each) { return taken.insert(each).second; }) + ".npy";
+  return name.empty() || name[0] == '.' ? "_" + name : name;
+}
+
+/// A path of its own for each output. A file that has the exact name of an output holds that output.
+std::vector<std::string> paths_for(const std::vector<TensorInfo>& outputs, const fs::path& folder) {
+  std::set<std::string> exact;
+  for (const TensorInfo& output : outputs) exact.insert(output.name);
+  std::set<std::string> taken;
+  std::vector<std::string> paths;
+  for (const TensorInfo& output : outputs) {
+    const auto claims = [&](const std::string& stem) {
+      return (stem == output.name || !exact.contains(stem)) && taken.insert(stem).second;
+    };
+    paths.push_back(folder / (unique_name(stem_for(output.name), claims) + ".npy"));
+  }
+  return paths;
 }
 
 std::string first_elements(const Tensor& tensor) {
@@ -47,9 +62,8 @@ std::string first_elements(const Tensor& tensor) {
 void compile_command(const Arguments& arguments) {
   const std::string path = output_path(arguments, ".tdl");
   const Image image = compile_model(arguments);
-  if (std::error_code ignored; fs::equivalent(path, arguments.model, ignored))
-    fail("{}: this is the model itself; choose another output", path);
-  write_file(path, {image.bytes.view()});
+  sources_of(arguments, image.sources).require_different_from(path);
+  save_image(image, path);
   fmt::print(stderr, "wrote {} ({:.1f} MB, for {})\n", path, static_cast<double>(image.bytes.size()) / 1e6,
              target_of(image.signature));
 }
@@ -66,18 +80,23 @@ void run_command(const Arguments& arguments) {
            str(info.shape));
     views.push_back(TensorView::of(*input));
   }
+  const std::vector<std::string> paths = paths_for(signature.outputs, arguments.output);
+  if (!arguments.output.empty()) {
+    const Sources sources = sources_of(arguments, model.image().sources, signature.inputs);
+    for (const std::string& path : paths) {
+      sources.require_different_from(path);
+      require_replaceable(path, "a NumPy array", ".npy");
+    }
+  }
   const std::vector<Tensor> results = model.run(views, {.timeout = arguments.timeout});
 
   if (std::error_code error; !arguments.output.empty() && !fs::create_directories(arguments.output, error) && error) {
     fail("{}: cannot create the folder: {}", arguments.output, error.message());
   }
-  std::set<std::string> taken;
   for (size_t i = 0; i < results.size(); ++i) {
-    const std::string& name = signature.outputs[i].name;
-    const std::string path = fs::path(arguments.output) / file_name(name, taken);
-    if (!arguments.output.empty()) write_npy(path, results[i]);
-    fmt::print("{}: {} {} {}\n", name, str(results[i].dtype), str(results[i].shape),
-               arguments.output.empty() ? first_elements(results[i]) : "-> " + path);
+    if (!arguments.output.empty()) write_npy(paths[i], results[i]);
+    fmt::print("{}: {} {} {}\n", signature.outputs[i].name, str(results[i].dtype), str(results[i].shape),
+               arguments.output.empty() ? first_elements(results[i]) : "-> " + paths[i]);
   }
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
-#include <fstream>
 
 #include "cli/npy.h"
 #include "cli/progress.h"
@@ -107,10 +106,7 @@ Image compile_model(const Arguments& arguments, std::vector<std::string> fed_def
 }
 
 Image open_model(const Arguments& arguments, bool makes_up_inputs) {
-  std::string start(8, '\0');
-  if (std::filesystem::is_regular_file(arguments.model))
-    std::ifstream(arguments.model).read(start.data(), std::ssize(start));
-  if (is_image(start) || arguments.model.ends_with(".tdl")) {
+  if (is_image_file(arguments.model) || arguments.model.ends_with(".tdl")) {
     Image image = load_image(arguments.model);
     if (arguments.precision != "float32" || !arguments.weights.empty())
       fail("{}: it is already compiled, so its precision cannot change", arguments.model);
@@ -130,12 +126,21 @@ Image open_model(const Arguments& arguments, bool makes_up_inputs) {
   return fed.empty() ? image : compile_model(arguments, fed);
 }
 
+Sources sources_of(const Arguments& arguments, Sources of_model, const std::vector<TensorInfo>& inputs) {
+  of_model.add(arguments.tuning, "the file of tuning records");
+  for (const std::string& flag : arguments.inputs) {
+    const auto [index, path] = parse_input(flag, inputs);
+    of_model.add(path, "the file of input " + quote(inputs[index].name));
+  }
+  return of_model;
+}
+
 std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature) {
   std::vector<std::optional<Tensor>> tensors(signature.inputs.size());
   for (const std::string& flag : arguments.inputs) {
     const auto [index, path] = parse_input(flag, signature.inputs);
     if (tensors[index]) fail("input {} is given twice", quote(signature.inputs[index].name));
-    const Bytes bytes = read_file(path);
+    const Bytes bytes = map_file(path);
     tensors[index] = at_place(path, [&] { return parse_npy(bytes); });
   }
   return tensors;

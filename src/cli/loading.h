@@ -24,6 +24,9 @@ Image compile_model(const Arguments& arguments, std::vector<std::string> fed_def
 /// Loads a compiled model, or compiles an ONNX one so that it takes every input that the flags give.
 Image open_model(const Arguments& arguments, bool makes_up_inputs);
 
+/// All the files that the command reads: the model's own, and those that the flags name.
+Sources sources_of(const Arguments& arguments, Sources of_model, const std::vector<TensorInfo>& inputs = {});
+
 /// An entry for each of the model's inputs: empty unless a flag gives it.
 std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature);
 

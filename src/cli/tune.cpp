@@ -1,5 +1,8 @@
+#include <filesystem>
+
 #include "cli/loading.h"
 #include "cli/progress.h"
+#include "driver/sources.h"
 #include "tune/search.h"
 
 namespace treadle::cli {
@@ -18,6 +21,10 @@ void tune_command(const Arguments& arguments) {
                        {arguments.threads, read_inputs(arguments, names), arguments.timeout});
   });
   tune::Search search(bench, path, budget - watch.seconds(), print_note);
+  // The search has refused any file that is plainly not records, but data may well look like a blank one.
+  const OnnxSource source{.path = arguments.model};
+  if (std::filesystem::is_regular_file(arguments.model))
+    sources_of(arguments, treadle::sources_of(source, read(source)), names.inputs).require_different_from(path);
   {
     ProgressLine line;
     tune::Stopwatch since_logged;

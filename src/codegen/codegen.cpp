@@ -9,15 +9,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <mutex>
 #include <set>
-#include <shared_mutex>
 
 #include "codegen/llvm_builder.h"
 #include "ir/visit.h"
+#include "runtime/abi.h"
 #include "support/error.h"
 #include "support/file.h"
+#include "support/fork_guard.h"
 #include "support/text.h"
 
 namespace treadle {
@@ -46,14 +48,24 @@ void initialize_llvm() {
   LLVMInitializeAArch64AsmPrinter();
 }
 
-Owned<LLVMTargetMachineRef> target_machine(const Target& target, const std::string& features) {
+/// The time of LLVM's usual register allocator grows with the square of the values that are alive at once. So the host
+/// program of a model with many hundreds of inputs gets the simple one, which adds a few cycles to each step.
+LLVMCodeGenOptLevel effort_for(const Kernel& kernel) {
+  constexpr int64_t kMostValues = 1000;
+  const auto values = std::ranges::count_if(
+      statements_of(kernel.body), [](const Stmt& s) { return s->kind == StmtKind::Let && s->args[0]->op == Op::Load; });
+  return kernel.name == abi::kEntryName && values > kMostValues ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
+}
+
+Owned<LLVMTargetMachineRef> target_machine(const Target& target, const std::string& features,
+                                           LLVMCodeGenOptLevel effort) {
   static std::once_flag once;
   std::call_once(once, initialize_llvm);
   LLVMTargetRef back_end = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(target.triple.c_str(), &back_end, &message)) fail("LLVM: {}", take_message(message));
-  return {LLVMCreateTargetMachine(back_end, target.triple.c_str(), target.cpu.c_str(), features.c_str(),
-                                  LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelDefault),
+  return {LLVMCreateTargetMachine(back_end, target.triple.c_str(), target.cpu.c_str(), features.c_str(), effort,
+                                  LLVMRelocPIC, LLVMCodeModelDefault),
           LLVMDisposeTargetMachine};
 }
 
@@ -68,7 +80,8 @@ void optimize(LLVMModuleRef module, LLVMTargetMachineRef machine) {
 }
 
 std::string generate(const Kernel& kernel, const Target& target, CodeFormat format, const std::string& features) {
-  const auto machine = target_machine(target, features);
+  const ForkGuard guard;
+  const auto machine = target_machine(target, features, effort_for(kernel));
   const LlvmBuilder builder(kernel.name, target);
   LLVMSetTarget(builder.module(), target.triple.c_str());
   LLVMSetModuleDataLayout(
@@ -127,13 +140,8 @@ std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat
   });
   const std::string enabled =
       join(features_needed(kernel, target), [](const std::string& feature) { return "+" + feature; }, ",");
-  // A child must not be born while another thread is inside LLVM.
-  static std::shared_mutex in_llvm;
-  if (!intrinsics.empty()) {
-    const std::scoped_lock alone(in_llvm);
+  if (!intrinsics.empty())
     try_in_child([&] { generate(kernel, target, CodeFormat::Object, enabled); }, join(intrinsics), target);
-  }
-  const std::shared_lock lock(in_llvm);
   return generate(kernel, target, format, enabled);
 }
 

@@ -403,8 +403,9 @@ class FunctionEmitter {
   void emit_chunks(const Expr& var, LlvmValue begin, LlvmValue end, const Stmt& body, int64_t work,
                    LLVMBasicBlockRef after) {
     LlvmValue first = b_.begin_loop(begin);
-    LlvmValue count = b_.intrinsic("llvm.smin", {b_.type(DType::I64)},
-                                   {LLVMBuildNSWSub(b_, end, first, ""), b_.integer(ceil_divide(kWorkBetweenPolls, work))});
+    LlvmValue count =
+        b_.intrinsic("llvm.smin", {b_.type(DType::I64)},
+                     {LLVMBuildNSWSub(b_, end, first, ""), b_.integer(ceil_divide(kWorkBetweenPolls, work))});
     LlvmValue last = LLVMBuildNSWAdd(b_, first, count, "");
     count_work(LLVMBuildNSWMul(b_, count, b_.integer(work), ""));
     LLVMBasicBlockRef finished = b_.new_block("chunk");
@@ -489,7 +490,7 @@ class FunctionEmitter {
   LlvmValue function_ = nullptr;
   LlvmValue context_ = nullptr;
   LlvmValue first_scratch_ = nullptr;  ///< The first scratch block of the innermost scope.
-  LlvmValue work_left_ = nullptr;  ///< Until the next poll.
+  LlvmValue work_left_ = nullptr;      ///< Until the next poll.
   int parallel_loops_ = 0;
   int seeded_draws_ = 0;
   int64_t frame_bytes_ = 0;

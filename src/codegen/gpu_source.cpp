@@ -24,6 +24,12 @@ bool has_scan(const Launch& launch) {
   return has_loop(launch.kernel.body, [](LoopKind kind) { return kind == LoopKind::Scanned; });
 }
 
+bool contains_barrier(const Stmt& s) {
+  bool found = false;
+  visit_exprs(s, [&](const Expr& e) { found |= e->op == Op::Call && e->text == Service::kBarrier; });
+  return found;
+}
+
 class FunctionWriter {
  public:
   FunctionWriter(const Launch& launch, DeviceKind dialect) : launch_(launch), dialect_(dialect) {}
@@ -31,11 +37,10 @@ class FunctionWriter {
   std::string run() {
     const Kernel& kernel = launch_.kernel;
     std::unordered_set<Buffer> written = {launch_.failure};
-    bool has_barrier = false;
+    const bool has_barrier = contains_barrier(kernel.body);
     for (const Access& write : writes_of(kernel.body)) written.insert(write.buffer);
     visit_exprs(kernel.body, [&](const Expr& e) {
       if (e->op == Op::Address) written.insert(e->buffer);
-      has_barrier |= e->op == Op::Call && e->text == Service::kBarrier;
     });
     std::vector<std::string> parameters;
     for (const Expr& scalar : kernel.scalars)
@@ -288,7 +293,12 @@ class FunctionWriter {
       return is_int(extent, step) ? body() : braces(fmt::format("if ({} < {})", var, end), body);
     }
     const CValue& var = values_[s->var->newest] = {fresh(s->var->text), most < INT32_MAX - step};
-    if (s->loop_kind == LoopKind::Unrolled) line("#pragma unroll");
+    if (s->loop_kind == LoopKind::Unrolled) {
+      line("#pragma unroll");
+    } else if (contains_barrier(s)) {
+      // Unrolled, the addresses of all its iterations are computed early, and fill the registers.
+      line("#pragma unroll 1");
+    }
     braces(fmt::format("for ({0} {1} = {2}; {1} < {3}; {1} += {4})", var.is_narrow ? "i32" : "i64", var.text, first,
                        end, step),
            body);

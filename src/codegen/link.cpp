@@ -9,6 +9,7 @@
 #include "codegen/codegen.h"
 #include "support/error.h"
 #include "support/file.h"
+#include "support/fork_guard.h"
 
 LLD_HAS_DRIVER(elf)
 
@@ -71,6 +72,7 @@ void run_lld(const std::vector<std::string>& arguments) {
   llvm::raw_string_ostream stream(log);
   // lld keeps its state in globals, and calls exit on a fatal error unless crash recovery is on.
   static std::mutex mutex;
+  const ForkGuard guard;
   const std::scoped_lock lock(mutex);
   const KeptSignalHandlers handlers;
   llvm::CrashRecoveryContext::Enable();

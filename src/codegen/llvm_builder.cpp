@@ -186,7 +186,8 @@ LlvmValue LlvmBuilder::begin_loop(LlvmValue first) const {
 void LlvmBuilder::end_loop(LlvmValue counter, LlvmValue next, LlvmValue end, LLVMBasicBlockRef after) const {
   LLVMBasicBlockRef latch = current_block();
   LLVMAddIncoming(counter, &next, &latch, 1);
-  LLVMBuildCondBr(builder_, LLVMBuildICmp(builder_, LLVMIntNE, next, end, ""), LLVMGetInstructionParent(counter), after);
+  LLVMBuildCondBr(builder_, LLVMBuildICmp(builder_, LLVMIntNE, next, end, ""), LLVMGetInstructionParent(counter),
+                  after);
 }
 
 void LlvmBuilder::branch_rarely(LlvmValue condition, LLVMBasicBlockRef rare, LLVMBasicBlockRef usual) const {

@@ -3,6 +3,7 @@
 #include "codegen/gpu.h"
 #include "support/dynamic_library.h"
 #include "support/file.h"
+#include "support/fork_guard.h"
 #include "support/text.h"
 
 namespace treadle {
@@ -102,6 +103,7 @@ Nvrtc::Output Nvrtc::compile(const std::string& source, int architecture) const 
                                  "--include-path=" + home_ + "/include"};
   std::vector<const char*> words;
   for (const std::string& option : options) words.push_back(option.c_str());
+  const ForkGuard guard;
   Api::Program program = nullptr;
   api_->check(api_->create(&program, source.c_str(), "treadle.cu", 0, nullptr, nullptr));
   const std::shared_ptr<void> owner(program, [this](Api::Program own) { api_->destroy(&own); });

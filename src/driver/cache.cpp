@@ -1,5 +1,9 @@
 #include "driver/cache.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 
@@ -21,6 +25,15 @@ bool is_entry(const fs::path& path) {
          stem.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
 
+bool is_draft(const fs::path& path) { return path.native().ends_with(kDraftSuffix); }
+
+/// An entry holds native code, so it counts only if no one else can have written it.
+bool is_trusted(int descriptor) {
+  struct stat status{};
+  return fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) &&
+         (status.st_uid == geteuid() || status.st_uid == 0) && !(status.st_mode & (S_IWGRP | S_IWOTH));
+}
+
 }  // namespace
 
 Cache Cache::from_environment() {
@@ -37,13 +50,16 @@ Cache Cache::from_environment() {
 }
 
 std::optional<Image> Cache::find(const std::string& key) const {
-  if (std::error_code ignored; !is_enabled() || !fs::is_regular_file(path_of(key), ignored)) return std::nullopt;
+  if (!is_enabled()) return std::nullopt;
   try {
-    Image image = open_image(read_file(path_of(key)));
+    make_private();
+    const Descriptor file(open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+    if (!is_trusted(file.get())) return std::nullopt;
+    Image image = open_image(read_file(path_of(key), file.get()));
     std::error_code ignored;
     fs::last_write_time(path_of(key), fs::file_time_type::clock::now(), ignored);
     return image;
-  } catch (const Error&) {
+  } catch (const std::runtime_error&) {
     return std::nullopt;
   }
 }
@@ -51,12 +67,30 @@ std::optional<Image> Cache::find(const std::string& key) const {
 void Cache::store(const std::string& key, const Image& image) const {
   if (!is_enabled() || image.bytes.size() > capacity_) return;
   try {
-    fs::create_directories(folder_);
+    if (fs::create_directories(folder_)) fs::permissions(folder_, fs::perms::owner_all);
+    // What is there is damaged or not trusted. A write would keep its permissions, or follow it if it is a link.
+    fs::remove(path_of(key));
     // An entry that a crash leaves damaged fails its checksum, so there is no need to wait for the disk.
-    write_file(path_of(key), {image.bytes.view()}, Durability::Cached);
+    write_file(path_of(key), {image.bytes.view()}, Durability::Cached, S_IRUSR | S_IWUSR);
     trim();
   } catch (const std::runtime_error&) {
     return;
+  }
+}
+
+void Cache::make_private() const {
+  constexpr fs::perms kShared = fs::perms::group_all | fs::perms::others_all;
+  std::error_code error;
+  if ((fs::status(folder_, error).permissions() & kShared) == fs::perms::none) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_, error)) {
+    if (!is_entry(entry.path()) && !is_draft(entry.path())) continue;
+    const Descriptor file(open(entry.path().c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+    struct stat status{};
+    if (fstat(file.get(), &status) != 0 || status.st_uid != geteuid() || !(status.st_mode & (S_IRWXG | S_IRWXO)))
+      continue;
+    // One that others could write may hold anything by now.
+    if (status.st_mode & (S_IWGRP | S_IWOTH)) fs::remove(entry.path(), error);
+    fchmod(file.get(), status.st_mode & S_IRWXU);
   }
 }
 
@@ -69,7 +103,7 @@ void Cache::trim() const {
     if (error) continue;
     if (is_entry(entry.path())) entries.emplace_back(time, entry.path());
     const bool is_old = fs::file_time_type::clock::now() - time > std::chrono::hours(1);
-    if (is_old && entry.path().native().ends_with(kDraftSuffix)) fs::remove(entry.path(), error);
+    if (is_old && is_draft(entry.path())) fs::remove(entry.path(), error);
   }
   std::ranges::sort(entries, std::greater());
   int64_t total = 0;

@@ -7,7 +7,8 @@
 
 namespace treadle {
 
-/// A folder of compiled models, which processes may share. Nothing that goes wrong with it costs more than time.
+/// A folder of compiled models, which one user's processes may share. Only that user can read its entries.
+/// Nothing that goes wrong with it costs more than time.
 class Cache {
  public:
   /// The least recently used entries go when the folder holds more than `capacity` bytes of them.
@@ -23,6 +24,8 @@ class Cache {
 
  private:
   std::filesystem::path path_of(const std::string& key) const { return folder_ / (key + ".tdl"); }
+  /// Takes this user's entries away from everyone else. The folder itself may have other uses, so it stays as it is.
+  void make_private() const;
   void trim() const;
 
   std::filesystem::path folder_;

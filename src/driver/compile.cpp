@@ -8,6 +8,8 @@
 #include "driver/evaluator.h"
 #include "driver/gpu_code.h"
 #include "driver/host.h"
+#include "driver/poison.h"
+#include "driver/sources.h"
 #include "driver/tuned.h"
 #include "ir/printer.h"
 #include "lower/lower.h"
@@ -44,19 +46,19 @@ FusedGraph optimize(Graph graph, const CompileOptions& options) {
   // A schedule sees the ops as they were written.
   const bool finds_patterns = !options.schedule;
   if (finds_patterns) graph = refine_log_sums(find_quantized_products(std::move(graph)));
-  graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  graph = fold_batch_norms(std::move(graph), options.scheduled_tensors);
   if (finds_patterns) graph = merge_projections(find_attention(std::move(graph)));
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   if (options.quantizes_weights)
     graph = fold_constants(find_quantized_products(quantize_weights(std::move(graph))), budget, evaluate_jobs);
   report(options, "fusing");
-  FusedGraph fused = fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors});
-  if (!options.schedule) {
-    // A user's pass is promised the results of each kernel.
-    if (options.passes.empty() && !target.has_gpu()) fused.program = block_layers(std::move(fused.program), target);
-    return fused;
-  }
+  // A user's schedule or pass is promised a kernel that writes all of its results.
+  const bool works_across_kernels = !options.schedule && options.passes.empty() && !target.has_gpu();
+  FusedGraph fused =
+      fuse(graph, {static_cast<bool>(options.schedule), options.scheduled_tensors, works_across_kernels});
+  if (works_across_kernels) fused.program = block_layers(std::move(fused.program), target);
+  if (!options.schedule) return fused;
   std::vector<std::string> stages;
   fused.program = apply_schedules(std::move(fused.program), [&](Schedule& schedule) {
     for (const Stage& stage : schedule.kernel().stages) stages.push_back(stage.name);
@@ -135,9 +137,12 @@ std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& 
   for (const auto& [name, size] : import.pins.dims) key += fmt::format(" dim {} {}", quote(name), size);
   for (const auto& [name, shape] : import.pins.shapes) key += fmt::format(" shape {} {}", quote(name), str(shape));
   for (const auto& [name, tensor] : import.values)
-    key += fmt::format(" value {} {} {}", quote(name), str(tensor.shape), digest(tensor.bytes.view()));
+    key += fmt::format(" value {} {} {} {}", quote(name), str(tensor.dtype), str(tensor.shape),
+                       digest(tensor.bytes.view()));
   for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))
     key += fmt::format(" tuned {} {}", kernel, record.code);
+  if (is_poison_on()) key += " poison";
+  if (import.allows_degenerate_sizes) key += " degenerate";
   if (import.ignores_names) key += " unnamed";
   return digest(key + " fed " + join(import.fed_defaults, quote));
 }
@@ -164,7 +169,7 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
 
 onnx::ModelProto read(const OnnxSource& source) {
   if (!source.path) return onnx::read_model(source.bytes, std::nullopt);
-  const Bytes bytes = read_file(*source.path);
+  const Bytes bytes = map_file(*source.path);
   return at_source(source, [&] { return onnx::read_model(bytes, source.path); });
 }
 
@@ -194,12 +199,18 @@ Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const
   find_target(options.target);
   report(options, "reading");
   const onnx::ModelProto model = read(source);
+  const Sources sources = sources_of(source, model);
   const Cache cache = Cache::from_environment();
   const std::string key = cache.is_enabled() ? cache_key(model, import, options) : "";
-  if (std::optional<Image> cached = cache.find(key)) return std::move(*cached);
-  Image image = at_source(source, [&] { return compile(onnx::import_model(model, import), options).image; });
-  cache.store(key, image);
-  return image;
+  std::optional<Image> image = cache.find(key);
+  if (!image) {
+    image = at_source(source, [&] { return compile(onnx::import_model(model, import), options).image; });
+    // The files are mapped, so after a write the model may be a mix of two, and the key that of neither.
+    sources.require_unchanged();
+    cache.store(key, *image);
+  }
+  image->sources = sources;
+  return std::move(*image);
 }
 
 Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import) {

@@ -9,6 +9,7 @@
 #include "ir/syntax.h"
 #include "lower/lower.h"
 #include "runtime/abi.h"
+#include "runtime/affinity.h"
 #include "runtime/machine.h"
 #include "support/error.h"
 
@@ -51,7 +52,12 @@ void for_each_in_parallel(size_t count, std::string_view phase, const Progress& 
   };
   // Leaving this scope, even by an exception, waits for the helpers.
   std::vector<std::future<void>> helpers(std::clamp<size_t>(count, 1, usable_cpus()) - 1);
-  for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, work, Progress());
+  for (std::future<void>& helper : helpers) {
+    helper = std::async(std::launch::async, [&, cpus = allowed_cpus()] {
+      run_on(cpus);
+      work(Progress());
+    });
+  }
   work(progress);
   for (std::future<void>& helper : helpers) helper.get();
 }

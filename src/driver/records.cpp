@@ -11,6 +11,7 @@
 
 #include "support/error.h"
 #include "support/file.h"
+#include "support/fork_guard.h"
 #include "support/target.h"
 #include "support/text.h"
 
@@ -136,6 +137,7 @@ void append_records(const std::string& path, const Records& records) {
 }
 
 const std::string& this_cpu() {
+  const ForkGuard guard;
   static const std::string described = describe_cpu();
   return described;
 }

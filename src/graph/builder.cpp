@@ -69,7 +69,9 @@ Value GraphBuilder::input(std::string name, DType dtype, Exprs shape, Exprs spar
 
 Value GraphBuilder::constant(Tensor tensor, std::string name) {
   const Buffer buffer = make_buffer(std::move(name), tensor.dtype, to_exprs(tensor.shape));
-  return remember({buffer, std::make_shared<const Tensor>(std::move(tensor))});
+  return remember({.buffer = buffer,
+                   .constant = std::make_shared<const Tensor>(std::move(tensor)),
+                   .is_inlined = std::make_shared<std::atomic<bool>>()});
 }
 
 Value GraphBuilder::scalar(DType dtype, double value) { return from_elements({number(dtype, value)}, dtype, {}); }

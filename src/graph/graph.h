@@ -4,6 +4,7 @@
 // pass needs to know an op by name in order to fuse, fold or run it.
 
 #include <array>
+#include <atomic>
 #include <variant>
 
 #include "arith/facts.h"
@@ -23,6 +24,8 @@ struct Value {
   /// If not empty, this input holds the stored elements of a sparse tensor of this shape. Its indices and its row
   /// pointers are the next two inputs.
   Exprs sparse_shape;
+  /// For a constant, and shared by its copies: whether an op has taken elements of it by value, out of a hook's reach.
+  std::shared_ptr<std::atomic<bool>> is_inlined;
 
   explicit operator bool() const { return buffer != nullptr; }
   const std::string& name() const { return buffer->name; }

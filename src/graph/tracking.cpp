@@ -8,6 +8,15 @@ namespace {
 constexpr int64_t kMostElements = 64;
 constexpr uint32_t kLargestExpression = 200;
 
+Expr element_of(const Value& value, int64_t position) {
+  if (value.constant) return {value.dtype(), value.constant->get(position)};
+  return value.elements ? (*value.elements)[position] : Expr();
+}
+
+void mark_inlined(const Value& value) {
+  if (value.is_inlined) *value.is_inlined = true;
+}
+
 Expr resolve_load(const Expr& e, const Values& inputs, const Facts& facts) {
   if (e->op != Op::Load) return e;
   const auto indices = as_ints(facts.simplify(e->args));
@@ -17,7 +26,7 @@ Expr resolve_load(const Expr& e, const Values& inputs, const Facts& facts) {
   if (!std::ranges::equal(*indices, *shape, [](int64_t index, int64_t size) { return index >= 0 && index < size; }))
     return e;
   const Value& source = *std::ranges::find(inputs, e->buffer, &Value::buffer);
-  const Expr known = known_element(source, linearize(to_exprs(*indices), e->buffer->shape)->value.i);
+  const Expr known = element_of(source, linearize(to_exprs(*indices), e->buffer->shape)->value.i);
   return known ? known : e;
 }
 
@@ -29,8 +38,8 @@ std::optional<int64_t> small_count(const std::vector<Loop>& loops) {
 }  // namespace
 
 Expr known_element(const Value& value, int64_t position) {
-  if (value.constant) return {value.dtype(), value.constant->get(position)};
-  return value.elements ? (*value.elements)[position] : Expr();
+  mark_inlined(value);
+  return element_of(value, position);
 }
 
 std::optional<Exprs> track(const Compute& compute, const Values& inputs, const Facts& facts) {
@@ -54,6 +63,7 @@ std::optional<Exprs> track(const Compute& compute, const Values& inputs, const F
     elements.push_back(element->has_load || element->has_check || element->size > kLargestExpression ? Expr()
                                                                                                      : element);
   }
+  if (std::ranges::any_of(elements, &Expr::get)) std::ranges::for_each(inputs, mark_inlined);
   return elements;
 }
 

@@ -7,7 +7,7 @@
 
 namespace treadle {
 
-/// The element at a row-major position, if it is a constant or tracked; else null.
+/// The element at a row-major position, if it is a constant or tracked; else null. It marks a constant as inlined.
 Expr known_element(const Value& value, int64_t position);
 
 /// Every element of a small Compute over `inputs`, null where one depends on data. Nothing if it is not small.

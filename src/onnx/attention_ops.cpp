@@ -2,6 +2,7 @@
 
 #include "ir/printer.h"
 #include "onnx/call.h"
+#include "ops/attention.h"
 #include "ops/creation.h"
 #include "ops/elementwise.h"
 #include "ops/gather.h"
@@ -23,7 +24,8 @@ std::optional<double> scale_of(const Call& c) {
   return c.real("scale", 0) == 0 && !c.node.domain.empty() ? std::nullopt : c.optional_real("scale");
 }
 
-Value sum_of(GraphBuilder& g, const Value& a, const Value& b) { return a && b ? add(g, a, b) : a ? a : b; }
+/// What `b` hides stays hidden, whatever `a` holds there.
+Value sum_of(GraphBuilder& g, const Value& a, const Value& b) { return a && b ? masked_scores(g, a, b) : a ? a : b; }
 
 Value with_past(GraphBuilder& g, const Value& past, const Value& x) { return past ? concatenate(g, {past, x}, 2) : x; }
 
@@ -32,9 +34,10 @@ Value with_bias(GraphBuilder& g, const Value& scores, const Value& bias) {
   return sum_of(g, scores, bias);
 }
 
-Value mixed(GraphBuilder& g, const Value& chances, const Value& values) {
-  return astype(g, matmul(g, chances, astype(g, repeat_heads(g, values, chances.shape()[1]), chances.dtype())),
-                values.dtype());
+/// If the logits are given, a key that they hide adds nothing, whatever its value holds.
+Value mixed(GraphBuilder& g, const Value& chances, const Value& values, const Value& logits = {}) {
+  const Value wide = astype(g, repeat_heads(g, values, chances.shape()[1]), chances.dtype());
+  return astype(g, logits ? masked_product(g, chances, wide, logits) : matmul(g, chances, wide), values.dtype());
 }
 
 Results import_attention(const Call& c) {
@@ -69,7 +72,7 @@ Results import_attention(const Call& c) {
   bias = sum_of(g, bias, visibility_bias(g, scores, visibility));
   const Value logits = with_bias(g, capped, bias);
   const Value chances = softmax(g, logits, {-1});
-  const Value result = zero_hidden_rows(g, mixed(g, chances, values), bias);
+  const Value result = zero_hidden_rows(g, mixed(g, chances, values, bias ? logits : Value()), bias);
 
   const int64_t mode = c.integer("qk_matmul_output_mode", 0);
   if (mode < 0 || mode > 3) fail("qk_matmul_output_mode cannot be {}", mode);
@@ -107,19 +110,9 @@ Value rotary(const Call& c, const Value& x, const Value& positions, const Value&
   return x.rank() == 3 ? join_heads(c.g, turned) : turned;
 }
 
-void require_default(const Call& c, const char* name, int64_t usual = 0) {
-  if (c.integer(name, usual) != usual) fail("{}={} is not supported", name, c.integer(name));
-}
-
-void require_absent(const Call& c, size_t first) {
-  for (size_t input = first; input < c.inputs.size(); ++input) {
-    if (c.optional(input)) fail("input {} is not supported", input);
-  }
-}
-
 Results import_runtime_rotary(const Call& c) {
-  require_default(c, "is_packed_batching");
-  if (c.real("scale", 1) != 1) fail("a scale is not supported");
+  c.require_default("is_packed_batching");
+  if (c.real("scale", 1) != 1) fail("scale={} is not supported", c.real("scale", 1));
   require_rank_at_least(c[0], 3);
   // One number is the position of the first token.
   const Value positions =
@@ -140,28 +133,42 @@ Value padding_bias(const Call& c, const Value& mask, const Value& scores) {
     return elementwise(c.g, "mask", {flags}, [&](const Exprs& e) { return bias(e[0] > 0); });
   }
   const Expr has_starts = eq(mask.shape()[0], shape[0] * 2);
-  c.g.require(has_starts | eq(mask.shape()[0], shape[0]), "a mask of shape {} does not fit a batch of {}",
-              {mask.shape(), shape[0]});
+  // The longest form goes on with offsets, which only a packed batch needs.
+  c.g.require(has_starts | eq(mask.shape()[0], shape[0]) | eq(mask.shape()[0], shape[0] * 3 + 2),
+              "a mask of shape {} does not fit a batch of {}", {mask.shape(), shape[0]});
   return c.g.compute("mask", {shape[0], 1, 1, shape[3]}, [&](Indices i) {
     const auto entry = [&](const Expr& at) { return cast(DType::I64, mask({at})); };
     return bias((i[3] < entry(i[0])) & (i[3] >= if_else(has_starts, entry(i[0] + shape[0]), 0)));
   });
 }
 
-Value runtime_attention(const Call& c, const Value& queries, const Value& keys, const Value& values, const Value& mask,
-                        const Value& extra) {
+/// Query i sees the past and the first i + 1 new keys. The last query sees every key, however many are new.
+Value unidirectional_bias(GraphBuilder& g, const Value& scores, const Expr& past) {
+  const Exprs& shape = scores.shape();
+  if (g.facts().proves_equal(past + shape[2], shape[3]))
+    return visibility_bias(g, scores, {-1, 0, [&](const Expr&) { return past; }});
+  return as_bias(g,
+                 g.compute("visibility", part(shape, 2),
+                           [&](Indices i) { return (i[1] <= past + i[0]) | eq(i[0], shape[2] - 1); }),
+                 scores.dtype());
+}
+
+/// The keys and the values start with `past` old ones.
+Value runtime_attention(const Call& c, const Value& queries, const Value& keys, const Value& values, const Expr& past,
+                        const Value& mask, const Value& extra) {
   const Value scores = attention_scores(c.g, queries, keys, scale_of(c));
-  const Visibility visibility{-1, c.flag("unidirectional") ? 0 : -1,
-                              [&](const Expr&) { return keys.shape()[2] - queries.shape()[2]; }};
-  Value bias = sum_of(c.g, padding_bias(c, mask, scores), visibility_bias(c.g, scores, visibility));
-  if (extra) bias = sum_of(c.g, bias, widened(c.g, extra));
-  return join_heads(c.g, mixed(c.g, softmax(c.g, with_bias(c.g, scores, bias), {-1}), values));
+  Value bias = padding_bias(c, mask, scores);
+  if (c.flag("unidirectional")) bias = sum_of(c.g, bias, unidirectional_bias(c.g, scores, past));
+  if (extra) bias = sum_of(c.g, widened(c.g, extra), bias);
+  const Value logits = with_bias(c.g, scores, bias);
+  return join_heads(c.g, mixed(c.g, softmax(c.g, logits, {-1}), values, bias ? logits : Value()));
 }
 
 Results import_projected_attention(const Call& c) {
-  require_default(c, "do_rotary");
-  require_default(c, "past_present_share_buffer");
-  require_absent(c, 6);
+  c.require_default("do_rotary");
+  c.has("rotary_embedding_dim");  // It counts only with do_rotary.
+  c.require_default("past_present_share_buffer");
+  c.require_absent(6, {"past_sequence_length"});
   const Value all = gemm(c.g, c[0], c[1], c.optional(2), 1, 1);
   const Exprs sizes = c.has("qkv_hidden_sizes") ? *c.sizes("qkv_hidden_sizes", 0) : Exprs(3, all.shape().back() / 3);
   if (sizes.size() != 3) fail("qkv_hidden_sizes must have 3 entries");
@@ -174,30 +181,90 @@ Results import_projected_attention(const Call& c) {
   }
   const Value present =
       c.wants(1) ? concatenate(c.g, {expand_dims(c.g, parts[1], {0}), expand_dims(c.g, parts[2], {0})}, 0) : Value();
-  return Values{runtime_attention(c, parts[0], parts[1], parts[2], c.optional(3), c.optional(5)), present};
+  const Expr past = c.optional(4) ? c[4].shape()[3] : 0;
+  return Values{runtime_attention(c, parts[0], parts[1], parts[2], past, c.optional(3), c.optional(5)), present};
 }
 
 Results import_multi_head_attention(const Call& c) {
-  require_absent(c, 8);
+  c.require_absent(8, {"past_sequence_length", "cache_indirection"});
+  if (c[0].rank() == 5 || c[1].rank() == 5) fail("packed queries, keys and values are not supported");
   require_rank(c[0], 3);
   Values parts = {c[0], c[1], c[2]};
   const Expr& width = c[0].shape()[2];
   for (int i = 0; i < 3; ++i) {
     // Keys and values whose heads are apart have their bias already.
-    if (parts[i].rank() == 4) continue;
+    if (parts[i].rank() == 4) {
+      c.require_absent(6, {"past_key, beside keys of 4 dimensions", "past_value, beside values of 4 dimensions"});
+      continue;
+    }
     if (c.optional(3))
       parts[i] = add(c.g, parts[i], slice(c.g, c[3], {{0, width * i, i == 2 ? kMaxSize : width * (i + 1)}}));
     parts[i] = split_heads(c.g, parts[i], count(c, "num_heads"));
     if (i > 0) parts[i] = with_past(c.g, c.optional(5 + i), parts[i]);
   }
-  return Values{runtime_attention(c, parts[0], parts[1], parts[2], c.optional(4), c.optional(5)), parts[1], parts[2]};
+  const Expr past = c.optional(6) ? c[6].shape()[2] : 0;
+  return Values{runtime_attention(c, parts[0], parts[1], parts[2], past, c.optional(4), c.optional(5)), parts[1],
+                parts[2]};
+}
+
+void refuse_rare_grouped_options(const Call& c) {
+  c.require_absent(12, {"k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"});
+  for (const char* name : {"qk_output", "sliding_window_cache", "kv_cache_bit_width"}) c.require_default(name);
+  for (const char* name : {"k_quant_type", "v_quant_type"}) c.choice(name, {"NONE"});
+  // These count only with the weights of the norms.
+  for (const char* name : {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}) c.has(name);
+}
+
+/// The position of each of (batch, tokens). Of a prompt's given positions, only the very first counts.
+Value grouped_positions(const Call& c, const Exprs& tokens, const Value& starts, const Expr& is_prompt) {
+  if (!c.optional(9)) return c.g.compute("positions", tokens, [&](Indices i) { return starts({i[0]}) + i[1]; });
+  require_integer(c[9]);
+  require_broadcastable(c.g, c[9], tokens);
+  const Value given = astype(c.g, expand(c.g, c[9], tokens), DType::I64);
+  return c.g.compute("positions", tokens, [&](Indices i) { return select(is_prompt, given({0, 0}) + i[1], given(i)); });
+}
+
+/// `result` as it is if each head's softmax has one more logit, the sink, whose value is 0.
+Value with_sinks(const Call& c, const Value& result, const Value& logits) {
+  GraphBuilder& g = c.g;
+  Value excess = log_sum_exp(g, logits, {-1}, true);
+  if (c.optional(11)) {
+    require_shape(g, c[11], {logits.shape()[1]});
+    excess = subtract(g, excess, expand_dims(g, astype(g, c[11], excess.dtype()), {1, 2}));
+  }
+  return astype(g, multiply(g, astype(g, result, excess.dtype()), sigmoid(g, excess)), result.dtype());
+}
+
+/// Each batch's first query is at `starts`, and its last key at `last`. The cache may go on past `total`.
+Value grouped_attention(const Call& c, const Values& parts, const Value& starts, const Value& last, const Expr& total) {
+  GraphBuilder& g = c.g;
+  const Value scores = soft_cap(g, attention_scores(g, parts[0], parts[1], scale_of(c)), c.real("softcap", 0));
+  const int64_t window = std::min(c.integer("local_window_size", -1), kMaxSize);
+  const bool is_causal = c.flag("causal", true);
+  if (!is_causal) c.require_default("local_window_size", -1);
+  const auto first = [&](const Expr& batch) { return starts({batch}); };
+  const auto keys = [&](const Expr& batch) { return cast(DType::I64, last({batch})) + 1; };
+  Value bias = visibility_bias(g, scores, {window > 0 ? window - 1 : -1, is_causal ? 0 : -1, first, keys});
+  if (const Value extra = c.optional(10)) {
+    require_rank(extra, 4);
+    g.require(extra.shape()[3] >= total, "the bias {} does not cover {} keys", {extra.shape(), total});
+    const Exprs none(4, 0);
+    const Exprs rest = replaced(none, 3, scores.shape()[3] - extra.shape()[3]);
+    bias = sum_of(g, widened(g, pad(g, extra, none, rest, number(extra.dtype(), 0))), bias);
+  }
+  const Value logits = with_bias(g, scores, bias);
+  Value result = mixed(g, softmax(g, logits, {-1}), parts[2], logits);
+  if (c.integer("smooth_softmax", -1) == 1 || c.optional(11)) result = with_sinks(c, result, logits);
+  if (window < 0) return result;
+  // A prompt's padding may be too far from the last key to see any.
+  return g.compute("unless_hidden", result.shape(), [&](Indices i) {
+    return select((first(i[0]) + i[2] - window + 1 < keys(i[0])) & (window > 0), result(i), number(result.dtype(), 0));
+  });
 }
 
 Results import_group_query_attention(const Call& c) {
   GraphBuilder& g = c.g;
-  require_absent(c, 11);
-  require_default(c, "qk_output");
-  if (c.integer("smooth_softmax", 0) > 0) fail("smooth_softmax is not supported");
+  refuse_rare_grouped_options(c);
   const Expr heads = count(c, "num_heads");
   const Expr shared = count(c, "kv_num_heads");
   Values parts = c.optional(1)
@@ -214,8 +281,7 @@ Results import_group_query_attention(const Call& c) {
     return g.checked((start >= 0) & (start <= room) & (start + tokens[1] <= max(total, room)), start,
                      "{} new tokens cannot follow {} of a cache of {}", {tokens[1], start, room});
   });
-  const Value positions =
-      c.optional(9) ? c[9] : g.compute("positions", tokens, [&](Indices i) { return starts({i[0]}) + i[1]; });
+  const Value positions = grouped_positions(c, tokens, starts, eq(tokens[1], total));
   const bool turns = c.flag("do_rotary");
   c.has("rotary_interleaved");
   for (size_t i = 0; turns && i < 2; ++i) parts[i] = rotary(c, parts[i], positions, c[7], c[8], "rotary_interleaved");
@@ -231,12 +297,7 @@ Results import_group_query_attention(const Call& c) {
       return past ? if_else(step < 0, past(i), newer) : newer;
     });
   }
-  const Value scores = soft_cap(g, attention_scores(g, parts[0], parts[1], scale_of(c)), c.real("softcap", 0));
-  const int64_t window = c.integer("local_window_size", -1);
-  Value bias =
-      visibility_bias(g, scores, {window > 0 ? window - 1 : -1, 0, [&](const Expr& batch) { return starts({batch}); }});
-  if (c.optional(10)) bias = add(g, bias, widened(g, c[10]));
-  return Values{join_heads(g, mixed(g, softmax(g, with_bias(g, scores, bias), {-1}), parts[2])), parts[1], parts[2]};
+  return Values{join_heads(g, grouped_attention(c, parts, starts, last, total)), parts[1], parts[2]};
 }
 
 constexpr Importer kImporters[] = {

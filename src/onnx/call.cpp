@@ -32,6 +32,11 @@ const Value& Call::operator[](size_t input) const {
   return inputs[input];
 }
 
+Value Call::optional(size_t input) const {
+  inputs_read = std::max(inputs_read, input + 1);
+  return input < inputs.size() ? inputs[input] : Value();
+}
+
 const Values& Call::all() const {
   for (size_t input = 0; input < std::max<size_t>(inputs.size(), 1); ++input) (*this)[input];
   return inputs;
@@ -122,6 +127,22 @@ Values Call::as(const std::string& op, Values operands, std::optional<int64_t> v
   Values results = find_importer(op)->run(call).values;
   attributes_read.merge(call.attributes_read);
   return results;
+}
+
+void Call::require_default(const std::string& name, int64_t usual) const {
+  if (integer(name, usual) != usual) fail("{}={} is not supported", name, integer(name));
+}
+
+void Call::require_absent(size_t first, const std::vector<std::string_view>& names) const {
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (optional(first + i)) fail("input {} ({}) is not supported", first + i, names[i]);
+  }
+}
+
+Ints distinct_axes(const Ints& axes, int rank) {
+  std::set<int64_t> distinct;
+  for (int64_t axis : axes) distinct.insert(ops::normalize_axis(axis, rank));
+  return {distinct.begin(), distinct.end()};
 }
 
 size_t Call::choice(const std::string& name, const std::vector<std::string>& choices) const {

@@ -14,7 +14,9 @@ using ops::Ints;
 /// What all the nodes of one import share.
 struct Shared {
   Containers containers;
-  Values undecided;  ///< Each would have had to be known while compiling.
+  Values undecided;                        ///< Each would have had to be known while compiling.
+  std::unordered_map<Buffer, Expr> fills;  ///< The element of each result of ConstantOfShape.
+  bool allows_degenerate_sizes = false;    ///< As in `ImportOptions`.
 };
 
 /// One node as an importer sees it. Each accessor raises an `Error` if what it asks for is missing or of the wrong
@@ -27,9 +29,10 @@ struct Call {
   Values inputs;  ///< Null where an optional input is left out.
   std::function<Values(GraphBuilder&, const GraphProto&, const Values& inputs)> import_subgraph;
   mutable std::set<std::string> attributes_read;
+  mutable size_t inputs_read = 0;  ///< One past the last input that the importer has asked for.
 
   const Value& operator[](size_t input) const;
-  Value optional(size_t input) const { return input < inputs.size() ? inputs[input] : Value(); }
+  Value optional(size_t input) const;
   /// Every input, of which there is at least one.
   const Values& all() const;
 
@@ -66,12 +69,20 @@ struct Call {
   /// The one element of an integer input, as an index.
   Expr size(size_t input) const { return g.to_index(cast(DType::I64, scalar(input))); }
 
+  /// Refuses an integer attribute unless it has its usual value.
+  void require_default(const std::string& name, int64_t usual = 0) const;
+  /// Refuses the inputs from `first` on. `names` has what errors call them.
+  void require_absent(size_t first, const std::vector<std::string_view>& names) const;
+
   /// The position of a string attribute among `choices`. The first is the default.
   size_t choice(const std::string& name, const std::vector<std::string>& choices) const;
 
   /// The results of another op of the default domain, with this node's attributes.
   Values as(const std::string& op, Values operands, std::optional<int64_t> version = {}) const;
 };
+
+/// Each axis once, counted from the start.
+Ints distinct_axes(const Ints& axes, int rank);
 
 /// What an importer returns: one value, or one for each output.
 struct Results {

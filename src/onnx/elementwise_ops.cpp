@@ -2,6 +2,7 @@
 #include "onnx/call.h"
 #include "ops/creation.h"
 #include "ops/elementwise.h"
+#include "ops/movement.h"
 #include "ops/random.h"
 #include "support/error.h"
 
@@ -35,7 +36,10 @@ Results variadic(const Call& c) {
 
 Results import_clip(const Call& c) {
   const auto bound = [&](const char* attribute, size_t input) {
-    return c.has(attribute) ? c.g.scalar(c[0].dtype(), c.real(attribute, 0)) : c.optional(input);
+    if (c.has(attribute)) return c.g.scalar(c[0].dtype(), c.real(attribute, 0));
+    // A vector of one number does not give a scalar an axis.
+    const Value given = c.optional(input);
+    return given && given.rank() > c[0].rank() && is_int(product(given.shape()), 1) ? reshape(c.g, given, {}) : given;
   };
   return clip(c.g, c[0], bound("min", 1), bound("max", 2));
 }
@@ -84,6 +88,9 @@ Results import_bit_shift(const Call& c) {
     return select((e[1] >= 0) & (e[1] < bits), goes_left ? e[0] << e[1] : e[0] >> e[1], emptied);
   });
 }
+
+/// ONNX Runtime also lets the slope enlarge the input.
+Results import_prelu(const Call& c) { return prelu(c.g, expand(c.g, c[0], c[1].shape()), c[1]); }
 
 Results import_shrink(const Call& c) {
   require_numeric(c[0]);
@@ -176,7 +183,7 @@ constexpr Importer kImporters[] = {
     {"Neg", unary<Op::Neg>},
     {"Not", unary<Op::Not>},
     {"Or", binary<Op::Or>},
-    {"PRelu", [](const Call& c) -> Results { return prelu(c.g, c[0], c[1]); }},
+    {"PRelu", import_prelu},
     {"Pow", [](const Call& c) -> Results { return power(c.g, c[0], c[1]); }},
     {"Reciprocal", [](const Call& c) -> Results { return reciprocal(c.g, c[0]); }},
     {"Relu", [](const Call& c) -> Results { return relu(c.g, c[0]); }},

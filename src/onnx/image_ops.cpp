@@ -19,13 +19,40 @@ namespace {
 using namespace ops;
 
 Window window_of(const Call& c) {
-  const size_t mode = c.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"});
+  const bool is_blank = c.has("auto_pad") && c.text("auto_pad").empty();
+  const size_t mode = is_blank ? 0 : c.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"});
   return {.size = c.integers("kernel_shape"),
           .strides = c.integers("strides"),
           .dilations = c.integers("dilations"),
           .pads = c.has("pads") && mode == 0 ? c.integers("pads") : Ints(),
           .padding = mode == 3 ? Window::Padding::Explicit : static_cast<Window::Padding>(mode),
           .ceil_mode = c.flag("ceil_mode")};
+}
+
+/// Unlike a convolution's, it may be larger than the input.
+Window pool_window(const Call& c) {
+  require_rank_at_least(c[0], 3);
+  const size_t rank = c[0].rank() - 2;
+  Window window = completed(window_of(c), rank);
+  window.may_exceed_input = c.shared.allows_degenerate_sizes;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const Expr padded = c[0].shape()[axis + 2] + window.pads[axis] + window.pads[axis + rank];
+    window.may_exceed_input |= c.g.facts().proves(padded < window.reach(axis));
+  }
+  return window;
+}
+
+Results import_average_pool(const Call& c) {
+  const Window window = pool_window(c);
+  const bool counts_padding = c.flag("count_include_pad");
+  // In two cases, ONNX Runtime also counts the taps that hang past the padding.
+  const bool is_quantized = !c.node.domain.empty();
+  const bool is_old_and_too_large = c.opset < 19 && window.may_exceed_input && !window.ceil_mode;
+  if (!counts_padding || !(is_quantized || is_old_and_too_large))
+    return average_pool(c.g, c[0], window, counts_padding);
+  return elementwise(c.g, "average_pool", {sum_pool(c.g, widened(c.g, c[0]), window)}, [&](const Exprs& e) {
+    return cast(c[0].dtype(), e[0] / cast(e[0]->dtype, product(to_exprs(window.size))));
+  });
 }
 
 Results import_max_roi_pool(const Call& c) {
@@ -36,9 +63,10 @@ Results import_max_roi_pool(const Call& c) {
 
 Resampling resampling_of(const Call& c) {
   Resampling how{static_cast<Resampling::Filter>(c.choice("mode", {"nearest", "linear", "cubic"})),
-                 static_cast<Resampling::Grid>(c.choice("coordinate_transformation_mode",
-                                                        {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
-                                                         "align_corners", "asymmetric", "tf_crop_and_resize"})),
+                 static_cast<Resampling::Grid>(
+                     c.choice("coordinate_transformation_mode",
+                              {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+                               "asymmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn"})),
                  static_cast<Resampling::Rounding>(
                      c.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"})),
                  c.real("cubic_coeff_a", -0.75),
@@ -117,10 +145,10 @@ Results import_upsample(const Call& c) {
 }
 
 Results import_max_pool(const Call& c) {
-  const Value maxima = max_pool(c.g, c[0], window_of(c));
+  const Value maxima = max_pool(c.g, c[0], pool_window(c));
   const bool is_column_major = c.flag("storage_order");
   if (!c.wants(1)) return maxima;
-  const Value within = max_pool_positions(c.g, c[0], maxima, window_of(c), is_column_major);
+  const Value within = max_pool_positions(c.g, c[0], maxima, pool_window(c), is_column_major);
   return Values{maxima, c.g.compute("position", within.shape(), [&](Indices i) {
                   return (i[0] * c[0].shape()[1] + i[1]) * product(part(c[0].shape(), 2)) + within(i);
                 })};
@@ -199,8 +227,7 @@ Results import_causal_conv(const Call& c) {
 
 constexpr Importer kImporters[] = {
     {"AffineGrid", import_affine_grid},
-    {"AveragePool",
-     [](const Call& c) -> Results { return average_pool(c.g, c[0], window_of(c), c.flag("count_include_pad")); }},
+    {"AveragePool", import_average_pool},
     {"CausalConvWithState", import_causal_conv},
     {"Col2Im", import_col2im},
     {"Conv",
@@ -223,7 +250,7 @@ constexpr Importer kImporters[] = {
     {"GridSample", import_grid_sample},
     {"LpPool",
      [](const Call& c) -> Results {
-       return lp_pool(c, [&](const Value& x) { return sum_pool(c.g, x, window_of(c)); });
+       return lp_pool(c, [&](const Value& x) { return sum_pool(c.g, x, pool_window(c)); });
      }},
     {"MaxPool", import_max_pool},
     {"MaxRoiPool", import_max_roi_pool},

@@ -82,6 +82,9 @@ Values run_importer(const Call& call) {
         std::ranges::count(kHarmlessAttributes, name) == 0)
       fail("the attribute {} is not supported", quote(name));
   }
+  for (size_t i = call.inputs_read; i < call.inputs.size(); ++i) {
+    if (call.inputs[i]) fail("input {} ({}) is not supported", i, quote(call.inputs[i].name()));
+  }
   return results;
 }
 
@@ -114,13 +117,8 @@ class Scope {
 
   Values import(const GraphProto& graph) {
     // The kernels find the zeros again, as they do in pruned weights.
-    for (const SparseTensorProto& tensor : graph.sparse_initializers) {
-      if (!values_.contains(tensor.values.name))
-        define(tensor.values.name, g_.constant(to_tensor(tensor), tensor.values.name));
-    }
-    for (const TensorProto& tensor : graph.initializers) {
-      if (!values_.contains(tensor.name)) define(tensor.name, g_.constant(to_tensor(tensor), tensor.name));
-    }
+    for (const SparseTensorProto& tensor : graph.sparse_initializers) initialize(tensor, tensor.values);
+    for (const TensorProto& tensor : graph.initializers) initialize(tensor, tensor);
     import(graph.nodes);
     Values outputs;
     for (const ValueProto& output : graph.outputs) outputs.push_back(find(output.name));
@@ -128,6 +126,26 @@ class Scope {
   }
 
  private:
+  /// Defines an initializer, by the caller's value for it if there is one. `header` has its name and its dtype.
+  template <class Proto>
+  void initialize(const Proto& tensor, const TensorProto& header) {
+    const std::string& name = header.name;
+    if (values_.contains(name)) return;
+    const auto given = session_.options.values.find(name);
+    // A subgraph's initializer may have the name of an input that the model is compiled for.
+    if (given == session_.options.values.end() ||
+        (outer_ && std::ranges::count(session_.model.graph.inputs, name, &ValueProto::name) > 0)) {
+      define(name, g_.constant(to_tensor(tensor), name));
+      return;
+    }
+    const Tensor& value = given->second;
+    if (value.dtype != dtype_of(header.type) || value.shape != tensor.shape) {
+      fail("the initializer {} is {} {}, so it cannot be replaced by {} {}", quote(name), str(dtype_of(header.type)),
+           str(tensor.shape), str(value.dtype), str(value.shape));
+    }
+    define(name, g_.constant(value, name));
+  }
+
   const Value& find(const std::string& name) const {
     const auto found = values_.find(name);
     if (found == values_.end() && outer_) return outer_->find(name);
@@ -172,6 +190,16 @@ class Scope {
     return results;
   }
 
+  /// Packs the sequences that a node's subgraphs may read, so that a loop does not in each iteration.
+  void pack_sequences_for(const NodeProto& node) {
+    if (std::ranges::none_of(node.attributes, [](const auto& entry) { return entry.second.graph != nullptr; })) return;
+    for (const std::string& name : names_read_by(node)) {
+      for (const Scope* scope = this; scope; scope = scope->outer_) {
+        if (scope->values_.contains(name)) session_.shared.containers.pack(g_, scope->values_.at(name));
+      }
+    }
+  }
+
   void import(const NodeProto& node) {
     if (--session_.imports_left < 0) fail("the model's loops are nested too deeply to work out their shapes");
     Call call{
@@ -185,6 +213,7 @@ class Scope {
       const Value& input = call.inputs.emplace_back(is_left_out(name) ? Value() : find(name));
       sources.insert(session_.sources[input.buffer].begin(), session_.sources[input.buffer].end());
     }
+    pack_sequences_for(node);
     const uint64_t serial_before = variable("")->newest;
     const auto custom = session_.options.custom.find(full_name(node));
     const FunctionProto* function = find_function(session_.model, node);
@@ -202,6 +231,8 @@ class Scope {
         if (value.constant || (is_new && !function)) value = g_.named(value, name);
         // Every name is a value of its own, for hooks and schedules to find. Fusion removes the copy.
         if (value.name() != name) value = g_.named(g_.compute("identity", value.shape(), value), name);
+        auto& fills = session_.shared.fills;
+        if (fills.contains(results[i].buffer)) fills.emplace(value.buffer, fills.at(results[i].buffer));
       }
       if (value) session_.sources[value.buffer] = sources;
       define(node.outputs[i], value);
@@ -306,7 +337,7 @@ Graph import_model(const ModelProto& model, const ImportOptions& options) {
   }
 
   GraphBuilder g;
-  Session session{model, options};
+  Session session{model, options, {.allows_degenerate_sizes = options.allows_degenerate_sizes}};
   const Substitution pinned = resolve(options.pins, inputs);
   for (Value& input : inputs) {
     const auto known = options.values.find(input.name());

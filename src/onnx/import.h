@@ -19,8 +19,12 @@ struct ImportOptions {
   Pins pins;
   /// Inputs with a default value that the caller feeds. The others become constants.
   std::vector<std::string> fed_defaults;
-  std::map<std::string, Tensor> values;  ///< Inputs that become constants.
+  std::map<std::string, Tensor> values;  ///< Inputs that become constants, and new values for initializers.
   bool ignores_names = false;            ///< Makes each dimension of each input a symbol of its own.
+  /// Three rare cases make every later shape harder to reason about: a computed 0 in a Reshape, an empty operand of a
+  /// Concat that differs from the others, and a pool's window that is larger than its input. Where one depends on
+  /// symbols, it fails a check at run time unless this is set.
+  bool allows_degenerate_sizes = false;
   /// By the op's name, after its domain and a dot. They come before the built-in importers.
   std::map<std::string, CustomImporter> custom;
   Needs* needs = nullptr;

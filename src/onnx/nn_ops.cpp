@@ -19,7 +19,8 @@ using namespace ops;
 
 Ints reduced_axes(const Call& c) {
   const Ints axes = c.constants("axes", 1).value_or(Ints());
-  return !c.flag("noop_with_empty_axes") && axes.empty() ? axis_range(0, c[0].rank()) : axes;
+  return !c.flag("noop_with_empty_axes") && axes.empty() ? axis_range(0, c[0].rank())
+                                                         : distinct_axes(axes, c[0].rank());
 }
 
 bool keeps_dims(const Call& c) { return c.flag("keepdims", true); }
@@ -66,7 +67,10 @@ Results import_hardmax(const Call& c) {
   const Value x = axes.size() == 1
                       ? c[0]
                       : reshape(c.g, c[0], joined(part(c[0].shape(), 0, axis), {product(part(c[0].shape(), axis))}));
-  const Value best = arg_extremum(c.g, Op::Max, x, axis, true, false);
+  // An empty axis has no greatest element, so it gets a stand-in that nothing reads.
+  const Exprs none(x.rank(), 0);
+  const Exprs missing = replaced(none, axis, max(1 - x.shape()[axis], 0));
+  const Value best = arg_extremum(c.g, Op::Max, pad(c.g, x, none, missing, number(x.dtype(), 0)), axis, true, false);
   return reshape(c.g,
                  c.g.compute("hardmax", x.shape(),
                              [&](Indices i) { return cast(x.dtype(), eq(best(replaced(i, axis, 0)), i[axis])); }),

@@ -1,7 +1,7 @@
 #include "onnx/nodes.h"
 
 #include <algorithm>
-#include <set>
+#include <ranges>
 #include <unordered_map>
 
 #include "support/error.h"
@@ -9,25 +9,6 @@
 
 namespace treadle::onnx {
 namespace {
-
-/// Its inputs, and what its subgraphs read from around them.
-std::set<std::string> names_read_by(const NodeProto& node) {
-  std::set<std::string> names(node.inputs.begin(), node.inputs.end());
-  for (const auto& [key, attribute] : node.attributes) {
-    if (!attribute.graph) continue;
-    std::set<std::string> inner;
-    for (const NodeProto& own : attribute.graph->nodes) inner.merge(names_read_by(own));
-    for (const ValueProto& output : attribute.graph->outputs) inner.insert(output.name);
-    for (const ValueProto& input : attribute.graph->inputs) inner.erase(input.name);
-    for (const TensorProto& tensor : attribute.graph->initializers) inner.erase(tensor.name);
-    for (const NodeProto& own : attribute.graph->nodes) {
-      for (const std::string& output : own.outputs) inner.erase(output);
-    }
-    names.merge(inner);
-  }
-  names.erase("");
-  return names;
-}
 
 std::vector<NodeProto> with_attributes(std::vector<NodeProto> nodes,
                                        const std::map<std::string, AttributeProto>& given) {
@@ -76,6 +57,43 @@ std::string label_of(const NodeProto& node) {
 }
 
 std::string full_name(const NodeProto& node) { return node.domain.empty() ? node.op : node.domain + "." + node.op; }
+
+std::set<std::string> names_read_by(const NodeProto& node) {
+  std::set<std::string> names(node.inputs.begin(), node.inputs.end());
+  for (const auto& [key, attribute] : node.attributes) {
+    if (!attribute.graph) continue;
+    std::set<std::string> inner;
+    for (const NodeProto& own : attribute.graph->nodes) inner.merge(names_read_by(own));
+    for (const ValueProto& output : attribute.graph->outputs) inner.insert(output.name);
+    for (const ValueProto& input : attribute.graph->inputs) inner.erase(input.name);
+    for (const TensorProto& tensor : attribute.graph->initializers) inner.erase(tensor.name);
+    for (const NodeProto& own : attribute.graph->nodes) {
+      for (const std::string& output : own.outputs) inner.erase(output);
+    }
+    names.merge(inner);
+  }
+  names.erase("");
+  return names;
+}
+
+std::optional<Appended> find_appended(const GraphProto& graph, size_t output) {
+  Appended found{graph.outputs[output].name};
+  const std::vector<const NodeProto*> nodes = in_order(graph.nodes);
+  for (const NodeProto* node : nodes | std::views::reverse) {
+    if (std::ranges::count(node->outputs, found.sequence) == 0) continue;
+    const size_t count = node->inputs.size() - std::ranges::count(node->inputs, "");
+    const bool appends = full_name(*node) == "SequenceInsert" && count == 2;
+    if (!appends && (full_name(*node) != "Identity" || count != 1)) return std::nullopt;
+    if (appends) found.items.push_back(node->inputs[1]);
+    found.sequence = node->inputs[0];
+  }
+  std::ranges::reverse(found.items);
+  const bool is_own = std::ranges::count(graph.initializers, found.sequence, &TensorProto::name) > 0 ||
+                      std::ranges::any_of(graph.sparse_initializers, [&](const SparseTensorProto& tensor) {
+                        return tensor.values.name == found.sequence;
+                      });
+  return is_own ? std::nullopt : std::optional(found);
+}
 
 std::vector<const NodeProto*> in_order(const std::vector<NodeProto>& nodes) {
   std::unordered_map<std::string, size_t> producers;

@@ -21,6 +21,11 @@ Results import_layer_norm(const Call& c) {
 
 Results import_batch_norm(const Call& c) {
   const Value& x = c[0];
+  if (x.rank() == 1) {
+    Values results = c.as(c.node.op, {expand_dims(c.g, x, {1}), c[1], c[2], c[3], c[4]});
+    results[0] = ravel(c.g, results[0]);
+    return results;
+  }
   const double epsilon = c.real("epsilon", 1e-5F);
   require_rank_at_least(x, 2);
   if (!c.flag("spatial", true)) {
@@ -30,15 +35,19 @@ Results import_batch_norm(const Call& c) {
   if (!c.flag("training_mode", c.opset < 14 && c.wants(1))) return batch_norm(c.g, x, c[1], c[2], c[3], c[4], epsilon);
   Ints axes = axis_range(1, x.rank());
   axes[0] = 0;
-  Values own = moments(c.g, x, axes);
-  for (Value& moment : own) moment = reshape(c.g, moment, {x.shape()[1]});
+  const Values own = standardize(c.g, x, axes, epsilon);
+  const auto per_channel = [&](size_t input) {
+    require_shape(c.g, c[input], {x.shape()[1]});
+    return reshape(c.g, astype(c.g, c[input], own[0].dtype()), own[1].shape());
+  };
+  const Value result = add(c.g, multiply(c.g, own[0], per_channel(1)), per_channel(2));
   const double momentum = c.real("momentum", 0.9F);
-  const auto running = [&](size_t i) {
-    return elementwise(c.g, "running", {c[i + 3], own[i]}, [&](const Exprs& e) {
+  const auto running = [&](const Value& before, const Value& moment) {
+    return elementwise(c.g, "running", {before, reshape(c.g, moment, {x.shape()[1]})}, [&](const Exprs& e) {
       return cast(e[0]->dtype, cast(e[1]->dtype, e[0]) * momentum + e[1] * (1 - momentum));
     });
   };
-  return Values{batch_norm(c.g, x, c[1], c[2], own[0], own[1], epsilon), running(0), running(1)};
+  return Values{astype(c.g, result, x.dtype()), running(c[3], own[1]), running(c[4], own[3])};
 }
 
 Results import_instance_norm(const Call& c) {
@@ -49,18 +58,13 @@ Results import_instance_norm(const Call& c) {
 Results import_lp_norm(const Call& c) {
   const int64_t order = c.integer("p", 2);
   if (order != 1 && order != 2) fail("p must be 1 or 2, not {}", order);
-  const Value wide = widened(c.g, c[0]);
-  return elementwise(c.g, "normalize",
-                     {wide, norm(c.g, wide, static_cast<int>(order), order == 2, {c.integer("axis", -1)}, true)},
-                     [&](const Exprs& e) { return cast(c[0].dtype(), select(eq(e[1], 0.0), 0.0, e[0] / e[1])); });
+  return lp_norm(c.g, c[0], static_cast<int>(order), {c.integer("axis", -1)});
 }
 
 Results import_mean_variance_norm(const Call& c) {
   const Ints axes = c.has("axes") ? c.integers("axes") : Ints{0, 2, 3};
-  const Values own = moments(c.g, c[0], axes.empty() ? axis_range(0, c[0].rank()) : axes);
-  return elementwise(c.g, "normalize", {c[0], own[0], own[1]}, [&](const Exprs& e) {
-    return cast(e[0]->dtype, (cast(e[1]->dtype, e[0]) - e[1]) / (apply(Op::Sqrt, {e[2]}) + c.real("epsilon", 1e-9F)));
-  });
+  const Ints own = axes.empty() ? axis_range(0, c[0].rank()) : distinct_axes(axes, c[0].rank());
+  return mean_variance_norm(c.g, c[0], own, c.real("epsilon", 1e-9F));
 }
 
 Results import_lrn(const Call& c) {
@@ -87,8 +91,9 @@ Results import_skip_norm(const Call& c) {
   Value sum = add(c.g, c[0], c[1]);
   if (const Value bias = c.optional(IsCentred ? 4 : 3)) sum = add(c.g, sum, bias);
   const double epsilon = c.real("epsilon", 1e-12F);
-  if (!IsCentred) return Values{rms_norm(c.g, sum, c[2], -1, epsilon)[0], {}, {}, sum};
-  Values results = layer_norm(c.g, sum, c[2], c.optional(3), -1, epsilon);
+  Values results =
+      IsCentred ? layer_norm(c.g, sum, c[2], c.optional(3), -1, epsilon) : rms_norm(c.g, sum, c[2], -1, epsilon);
+  if (!IsCentred) results.insert(results.begin() + 1, full(c.g, results[1].shape(), number(results[1].dtype(), 0)));
   results.push_back(sum);
   return results;
 }
@@ -100,9 +105,10 @@ Results import_embed_norm(const Call& c) {
   Value sum =
       add(c.g, take(c.g, c[2], c[0], 0), take(c.g, c[3], c.optional(8) ? c[8] : arange(c.g, 0, shape[1], 1), 0));
   if (c.optional(1)) sum = add(c.g, sum, take(c.g, c[4], c[1], 0));
-  const Value lengths = c.optional(7)
-                            ? reduce(c.g, Op::Add, astype(c.g, astype(c.g, c[7], DType::Bool), DType::I32), {1}, false)
-                            : full(c.g, {shape[0]}, number(DType::I32, 0));
+  if (c.optional(7)) require_shape(c.g, c[7], shape);
+  const Value lengths = c.g.reduce("lengths", {shape[0]}, Op::Add, {shape[1]}, [&](Indices i, Indices k) {
+    return cast(DType::I32, c.optional(7) ? eq(c[7]({i[0], k[0]}), 1) : false);
+  });
   return Values{layer_norm(c.g, sum, c[5], c[6], -1, c.real("epsilon", 1e-12F))[0], lengths, sum};
 }
 

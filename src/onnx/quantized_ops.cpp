@@ -4,6 +4,7 @@
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
+#include "ops/normalization.h"
 #include "ops/packing.h"
 #include "ops/quantization.h"
 #include "support/error.h"
@@ -42,6 +43,11 @@ Value integer_product(const Call& c, const Value& a, const Value& a_zero, const 
   return matmul(c.g, left, centred(c.g, b, along(c, b_zero, 0)));
 }
 
+/// The scales of a product's columns. A vector times a matrix has no rows, and nor may they.
+Value column_scales(const Call& c, const Value& a, const Value& scales) {
+  return a.rank() == 1 && scales.rank() > 1 ? squeeze(c.g, scales, Ints{-2}) : along(c, scales, 0);
+}
+
 Value joint_scale(const Call& c, const Value& a, const Value& b) {
   return multiply(c.g, astype(c.g, a, DType::F32), astype(c.g, b, DType::F32));
 }
@@ -68,7 +74,7 @@ Results import_qlinear_conv(const Call& c) {
 
 Results import_qlinear_matmul(const Call& c) {
   const Value sums = integer_product(c, c[0], c[2], c[3], c[5]);
-  return requantized(c, sums, joint_scale(c, along(c, c[1], 1), along(c, c[4], 0)), 6);
+  return requantized(c, sums, joint_scale(c, along(c, c[1], 1), column_scales(c, c[0], c[4])), 6);
 }
 
 Results import_qgemm(const Call& c) {
@@ -79,25 +85,27 @@ Results import_qgemm(const Call& c) {
   Value sums = integer_product(c, a, c[2], operand(3, "transB"), c[5]);
   if (c.optional(6)) sums = add(c.g, sums, c[6]);
   const Value scale = multiply(c.g, joint_scale(c, c[1], c[4]), c.g.scalar(DType::F32, c.real("alpha", 1)));
-  return c.optional(7) ? requantized(c, sums, scale, 7) : scaled_product(c, sums, scale, {});
+  return c.optional(7) || c.optional(8) ? requantized(c, sums, scale, 7) : scaled_product(c, sums, scale, {});
 }
 
 Results import_product_to_float(const Call& c) {
   const Value sums = integer_product(c, c[0], c.optional(4), c[1], c.optional(5));
-  return astype(c.g, scaled_product(c, sums, joint_scale(c, along(c, c[2], 1), c[3]), c.optional(6)), c[2].dtype());
+  // Unlike in ONNX's own products, a vector of the first operand's scales lies along the result's columns.
+  const Value scale = joint_scale(c, column_scales(c, c[0], c[2]), column_scales(c, c[0], c[3]));
+  return astype(c.g, scaled_product(c, sums, scale, c.optional(6)), c[2].dtype());
 }
 
 Results import_dynamic_product(const Call& c) {
   const Values a = quantize_dynamically(c.g, c[0]);
   const Value sums = integer_product(c, a[0], a[2], c[1], c.optional(3));
-  return scaled_product(c, sums, joint_scale(c, a[1], c[2]), c.optional(4));
+  return scaled_product(c, sums, joint_scale(c, a[1], column_scales(c, c[0], c[2])), c.optional(4));
 }
 
 /// The input at `first` as floats; its scale and zero point follow it.
 Value real(const Call& c, size_t first) { return dequantize(c.g, c[first], {c[first + 1], c.optional(first + 2)}); }
 
 /// The float op whose name follows "QLinear", between conversions. The result's scale and zero point are at `last`.
-Value by_way_of_floats(const Call& c, const Values& operands, size_t last, DType dtype, int64_t opset = 13) {
+Value by_way_of_floats(const Call& c, const Values& operands, size_t last, DType dtype) {
   Values inputs = operands;
   const bool is_transposed = c.flag("channels_last");
   if (is_transposed) {
@@ -105,13 +113,22 @@ Value by_way_of_floats(const Call& c, const Values& operands, size_t last, DType
     inputs[0] = move_axis(c.g, inputs[0], -1, 1);
   }
   constexpr std::string_view kPrefix = "QLinear";
-  Value result = c.as(c.node.op.substr(c.node.op.rfind(kPrefix) + kPrefix.size()), inputs, opset)[0];
+  Value result = c.as(c.node.op.substr(c.node.op.rfind(kPrefix) + kPrefix.size()), inputs, 13)[0];
   if (is_transposed) result = move_axis(c.g, result, 1, -1);
   return quantize(c.g, result, {c[last], c.optional(last + 1)}, dtype);
 }
 
-Results unary(const Call& c) { return by_way_of_floats(c, {real(c, 0)}, 3, c[0].dtype(), c.integer("opset", 13)); }
+Results unary(const Call& c) { return by_way_of_floats(c, {real(c, 0)}, 3, c[0].dtype()); }
 Results binary(const Call& c) { return by_way_of_floats(c, {real(c, 0), real(c, 3)}, 6, c[0].dtype()); }
+
+/// The axis is the last by default, whatever the opset, and the reciprocal of the result's scale is rounded down.
+Results import_qlinear_softmax(const Call& c) {
+  const int axis = normalize_axis(c.integer("axis", -1), c[0].rank());
+  const Value shares =
+      softmax(c.g, real(c, 0), axis_range(axis, c.integer("opset", 13) >= 13 ? axis + 1 : c[0].rank()));
+  const Value steps = primitive(c.g, "floor", Op::Floor, {reciprocal(c.g, reshape(c.g, c[3], {}))});
+  return requantize(c.g, shares, steps, c.optional(4) ? c[4] : c.g.scalar(c[0].dtype(), 0));
+}
 
 Results import_qlinear_concat(const Call& c) {
   Values parts = {real(c, 2)};
@@ -134,7 +151,10 @@ Results import_matmul_n_bits(const Call& c) {
   const int64_t columns = c.integer("N");
   if ((bits != 2 && bits != 4 && bits != 8) || block < 8 || block > kMaxSize || depth < 0 || depth > kMaxSize)
     fail("cannot have {} weights of {} bits in blocks of {}", depth, bits, block);
-  if (c.optional(4)) fail("a block index for each row (g_idx) is not supported");
+  c.require_default("weight_prepacked");
+  const Value groups = c.optional(4) ? ravel(c.g, c[4]) : Value();
+  if (groups) require_integer(groups);
+  if (groups) c.g.require(groups.shape()[0] >= depth, "g_idx must have an entry for each of {} rows", {Expr(depth)});
   const int64_t blocks = ceil_divide(depth, block);
   const auto rows_of = [&](const Value& x, int64_t length) { return reshape(c.g, x, {columns, length}); };
   const auto code = [&](const Value& bytes, const Expr& column, const Expr& i) {
@@ -148,7 +168,8 @@ Results import_matmul_n_bits(const Call& c) {
   const Value zeros =
       c.optional(3) ? rows_of(c[3], has_packed_zeros ? ceil_divide(blocks * bits, 8) : blocks) : Value();
   const Value weights = c.g.compute("unpack_weights", {depth, columns}, [&](Indices i) {
-    const Expr own = i[0] / block;
+    Expr own = groups ? cast(DType::I64, groups({i[0]})) : i[0] / block;
+    if (groups) own = c.g.checked((own >= 0) & (own < blocks), own, "g_idx names block {} of {}", {own, Expr(blocks)});
     const Expr zero = has_packed_zeros ? code(zeros, i[1], own)
                                        : cast(DType::F32, zeros ? zeros({i[1], own}) : Expr(1 << (bits - 1)));
     return cast(c[0].dtype(), (code(codes, i[1], i[0]) - zero) * cast(DType::F32, scales({i[1], own})));
@@ -188,7 +209,7 @@ constexpr Importer kImporters[] = {
     {"com.microsoft.QLinearLeakyRelu", unary},
     {"com.microsoft.QLinearMul", binary},
     {"com.microsoft.QLinearSigmoid", unary},
-    {"com.microsoft.QLinearSoftmax", unary},
+    {"com.microsoft.QLinearSoftmax", import_qlinear_softmax},
     {"com.microsoft.QLinearWhere",
      [](const Call& c) -> Results { return by_way_of_floats(c, {c[0], real(c, 1), real(c, 4)}, 7, c[1].dtype()); }},
     {"com.microsoft.QuantizeLinear", import_quantize},

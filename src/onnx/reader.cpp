@@ -49,6 +49,7 @@ void read_shape(pbf_reader in, std::vector<DimensionProto>& shape) {
       switch (field.tag_and_type()) {
         case number(1): dimension.size = field.get_int64(); break;
         case nested(2): dimension.name = field.get_string(); break;
+        case nested(3): dimension.denotation = field.get_string(); break;
         default: field.skip();
       }
     }
@@ -215,7 +216,11 @@ class Reader {
         default: in.skip();
       }
     }
-    if (is_external) tensor.raw = at_place("tensor " + quote(tensor.name), [&] { return read_external(external); });
+    try {
+      if (is_external) tensor.raw = read_external(external);
+    } catch (const Error& error) {
+      tensor.read_error = error.what();
+    }
     return tensor;
   }
 

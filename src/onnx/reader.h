@@ -18,6 +18,7 @@ struct TensorProto {
   std::optional<Bytes> raw;
   std::vector<int64_t> integers;  ///< The fields that older files use in place of `raw`.
   std::vector<double> reals;
+  std::string read_error;  ///< Why its external data is missing. That is no error if the caller replaces the tensor.
 };
 
 struct SparseTensorProto {
@@ -29,6 +30,7 @@ struct SparseTensorProto {
 struct DimensionProto {
   int64_t size = -1;
   std::string name;
+  std::string denotation;
 };
 
 struct ValueProto {

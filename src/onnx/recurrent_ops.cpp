@@ -116,6 +116,12 @@ Values lstm_step(GraphBuilder& g, const Cell& cell, const Value& input, const Va
   return {multiply(g, gate(1, memory), cell.functions[2](g, memory)), memory};
 }
 
+/// A batch with no steps ends in a state of zeros, as in ONNX Runtime, and not in its initial one.
+Value zero_if_no_steps(GraphBuilder& g, const Value& state, const Value& lengths) {
+  return g.compute("unless_empty", state.shape(),
+                   [&](Indices i) { return select(lengths({i[0]}) > 0, state(i), number(state.dtype(), 0)); });
+}
+
 Results recurrent(const Call& c, int gates, const std::vector<std::string>& usual, decltype(&rnn_step) step) {
   GraphBuilder& g = c.g;
   const size_t direction = c.choice("direction", {"forward", "reverse", "bidirectional"});
@@ -139,6 +145,7 @@ Results recurrent(const Call& c, int gates, const std::vector<std::string>& usua
   const Value recurrences = operand(2, {directions, size * gates, size});
   const Value biases = operand(3, {directions, size * (2 * gates)});
   const Value lengths = c.optional(4);
+  if (lengths) require_integer(lengths);
   if (lengths) require_shape(g, lengths, {x.shape()[1]});
   std::vector<std::string> names = usual;
   if (directions == 2) names.insert(names.end(), usual.begin(), usual.end());
@@ -175,7 +182,8 @@ Results recurrent(const Call& c, int gates, const std::vector<std::string>& usua
       return GraphBuilder::Iteration{next, {output}};
     });
     results[0].push_back(expand_dims(g, ordered(last.back()), {1}));
-    for (size_t i = 0; i < states; ++i) results[i + 1].push_back(expand_dims(g, last[i], {0}));
+    for (size_t i = 0; i < states; ++i)
+      results[i + 1].push_back(expand_dims(g, lengths ? zero_if_no_steps(g, last[i], lengths) : last[i], {0}));
   }
   Values outputs;
   for (const Values& parts : results) {
@@ -189,6 +197,7 @@ Results recurrent(const Call& c, int gates, const std::vector<std::string>& usua
 Results import_linear_attention(const Call& c) {
   GraphBuilder& g = c.g;
   c.has("chunk_size");
+  c.optional(5);  // The rule decides which of the last inputs count.
   const size_t rule = c.choice("update_rule", {"gated_delta", "delta", "gated", "linear"});
   const auto count = [&](const char* name) { return g.to_index(c.integer(name)); };
   const bool has_value_heads = c.integer("v_num_heads", 0) != 0;

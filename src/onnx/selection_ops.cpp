@@ -64,6 +64,14 @@ Results import_nms(const Call& c) {
   return nms_by_class(c.g, c[0], c[1], options);
 }
 
+/// Flags past the end of the axis are ignored.
+Results import_compress(const Call& c) {
+  const Value x = along_axis_or_flat(c);
+  const int axis = normalize_axis(c.integer("axis", 0), x.rank());
+  require_rank(c[1], 1);
+  return compress(c.g, x, slice(c.g, c[1], {{0, 0, x.shape()[axis]}}), axis);
+}
+
 Results import_topk(const Call& c) {
   c.flag("sorted");  // Any order will do if it is off.
   const Expr k = c.g.to_index(c.has("k") ? c.integer("k") : cast(DType::I64, c.scalar(1)));
@@ -71,8 +79,7 @@ Results import_topk(const Call& c) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Compress",
-     [](const Call& c) -> Results { return compress(c.g, along_axis_or_flat(c), c[1], c.integer("axis", 0)); }},
+    {"Compress", import_compress},
     {"NonMaxSuppression", import_nms},
     {"NonZero", [](const Call& c) -> Results { return nonzero(c.g, c[0]); }},
     {"Scatter", import_scatter_elements},

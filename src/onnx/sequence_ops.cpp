@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "onnx/call.h"
+#include "onnx/pieces.h"
 #include "ops/movement.h"
 #include "support/error.h"
 
@@ -10,6 +11,13 @@ namespace treadle::onnx {
 namespace {
 
 using namespace ops;
+
+/// A sequence of up to this many items, if their number is fixed, is held as a value for each.
+constexpr int64_t kMostUnrolled = 256;
+
+bool is_unrolled(const Call& c, const Expr& count) {
+  return as_int(c.g.facts().simplify(count)).value_or(kMaxSize) <= kMostUnrolled;
+}
 
 const Container& sequence(const Call& c, size_t input) {
   const Container* container = c.shared.containers.find(c[input]);
@@ -40,9 +48,8 @@ Values collect(const Call& c, const Expr& count, const std::vector<DType>& dtype
       own[i] = all.add(all.find(own[i])->inserted(g, all.find(own[i])->length(), items[i]));
     return own;
   };
-  constexpr int64_t kMostUnrolled = 256;
-  if (const auto known = as_int(c.g.facts().simplify(count)); known && *known <= kMostUnrolled) {
-    for (int64_t i = 0; i < *known; ++i) sequences = extend(c.g, sequences, i);
+  if (is_unrolled(c, count)) {
+    for (int64_t i = 0; i < as_int(c.g.facts().simplify(count)); ++i) sequences = extend(c.g, sequences, i);
     return sequences;
   }
   Values last;
@@ -53,15 +60,32 @@ Values collect(const Call& c, const Expr& count, const std::vector<DType>& dtype
   return all.gather(last, parts);
 }
 
+/// Into parts of the sizes in a vector.
+Container split_by_sizes(const Call& c, int axis) {
+  const Value& x = c[0];
+  require_rank(c[1], 1);
+  require_integer(c[1]);
+  const Expr& count = c[1].shape()[0];
+  if (is_unrolled(c, count)) return Container::of(split(c.g, x, axis, c.sizes(1)), x.dtype());
+  const auto fill = c.shared.fills.find(c[1].buffer);
+  // This is how TorchScript cuts a tensor into slices. What it does with them needs their size to be known.
+  const bool are_ones = fill != c.shared.fills.end() && is_int(fill->second, 1);
+  if (!are_ones) return split_by(c.g, x, axis, c[1]);
+  c.g.require(eq(count, x.shape()[axis]), "cannot split axis {} of {} into {} slices", {axis, x.shape(), count});
+  return split_evenly(c.g, x, axis, 1, x.shape()[axis], false);
+}
+
 Results import_split_to_sequence(const Call& c) {
   const Value& x = c[0];
   const int axis = normalize_axis(c.integer("axis", 0), x.rank());
   const bool drops_axis = !c.flag("keepdims", true) && !c.optional(1);
   const Expr& length = x.shape()[axis];
-  if (c.optional(1) && c[1].rank() > 0) return handle(c, Container::of(split(c.g, x, axis, c.sizes(1)), x.dtype()));
+  if (c.optional(1) && c[1].rank() > 0) return handle(c, split_by_sizes(c, axis));
   const Expr size = c.optional(1) ? c.size(1) : 1;
   c.g.require(size > 0, "the size of a part cannot be {}", {size});
-  return collect(c, ceil_div(length, size), {x.dtype()}, [&](GraphBuilder& g, const Expr& at) {
+  const Expr count = c.g.facts().simplify(ceil_div(length, size));
+  if (!is_unrolled(c, count)) return handle(c, split_evenly(c.g, x, axis, size, count, drops_axis));
+  return collect(c, count, {x.dtype()}, [&](GraphBuilder& g, const Expr& at) {
     const Value piece =
         g.compute("slice", replaced(x.shape(), axis, is_int(size, 1) ? size : min(size, length - at * size)),
                   [&](Indices i) { return x(replaced(i, axis, i[axis] + at * size)); });
@@ -73,21 +97,10 @@ Results import_concat_from_sequence(const Call& c) {
   const Container& s = sequence(c, 0);
   const int64_t axis = c.integer("axis");
   const bool stacks = c.flag("new_axis");
-  if (s.items) {
-    Values parts = *s.items;
-    for (Value& part : parts) part = stacks ? expand_dims(c.g, part, {axis}) : part;
-    return concatenate(c.g, parts, axis);
-  }
-  const Value first = s.at(c.g, 0);
-  if (!stacks) {
-    return c.g.repeat(s.length() - 1, {first}, [&](GraphBuilder& g, const Expr& i, const Values& so_far) {
-      return GraphBuilder::Iteration{{concatenate(g, {so_far[0], s.at(g, i + 1)}, axis)}};
-    });
-  }
-  const Value stack = c.g.repeat(s.length(), {}, [&](GraphBuilder& g, const Expr& i, const Values&) {
-    return GraphBuilder::Iteration{{}, {s.at(g, i)}};
-  })[0];
-  return move_axis(c.g, stack, 0, axis);
+  if (!s.items) return stacks ? move_axis(c.g, stack_items(c.g, s), 0, axis) : concatenate_items(c.g, s, axis);
+  Values parts = *s.items;
+  for (Value& part : parts) part = stacks ? expand_dims(c.g, part, {axis}) : part;
+  return concatenate(c.g, parts, axis);
 }
 
 Results import_sequence_map(const Call& c) {

@@ -1,7 +1,9 @@
 // Ops that make, rearrange or index tensors.
 
 #include <algorithm>
+#include <ranges>
 
+#include "ir/printer.h"
 #include "onnx/call.h"
 #include "ops/creation.h"
 #include "ops/gather.h"
@@ -35,7 +37,77 @@ Results import_constant_of_shape(const Call& c) {
   if (!c.has("value")) return full(c.g, c.sizes(0), number(DType::F32, 0));
   const Tensor value = to_tensor(required(c.attribute("value").tensor, "the tensor"));
   if (value.count() != 1) fail("the value must have one element, but it has {}", value.count());
-  return full(c.g, c.sizes(0), {value.dtype, value.get(0)});
+  const Expr element(value.dtype, value.get(0));
+  const Value result = full(c.g, c.sizes(0), element);
+  c.shared.fills.emplace(result.buffer, element);
+  return result;
+}
+
+/// A 0 stands for the input's dimension at that position, unless `allowzero` is set.
+Results import_reshape(const Call& c) {
+  const Value& x = c[0];
+  const Exprs given = c.sizes(1);
+  if (c.flag("allowzero")) return reshape(c.g, x, given);
+  Exprs shape = given;
+  Exprs exact = given;
+  Exprs assumptions;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    const Expr& size = given[axis];
+    if (axis >= x.rank() && is_int(size, 0))
+      fail("a 0 at position {} of the new shape copies a dimension that {} lacks", axis, str(x.shape()));
+    if (axis >= x.rank()) continue;
+    exact[axis] = c.g.facts().simplify(select(eq(size, 0), x.shape()[axis], size));
+    // A size that is computed from dimensions is hardly ever 0. Keeping it plain keeps every later shape plain.
+    if (exact[axis]->op == Op::Select && c.g.facts().proves(size >= 0) && !c.shared.allows_degenerate_sizes) {
+      assumptions.push_back(ne(size, 0) | eq(x.shape()[axis], 0));
+    } else {
+      shape[axis] = exact[axis];
+    }
+  }
+  // If copying would give an empty tensor elements, the 0 can only have been meant as a size.
+  Expr cannot_copy = eq(product(x.shape()), 0);
+  for (const Expr& size : exact) cannot_copy = cannot_copy & (size > 0);
+  for (const Expr& assumption : assumptions) {
+    c.g.require(assumption | cannot_copy,
+                "the new shape {} has a computed 0, which copies a dimension of {}; pin the sizes to compile for that",
+                {given, x.shape()});
+  }
+  return reshape(c.g, x, shape);
+}
+
+/// The operands, with each that has no length on the axis given the others' shape.
+Values fit_empty_parts(GraphBuilder& g, Values parts, int axis) {
+  Exprs shape = parts[0].shape();
+  for (const Value& x : parts | std::views::reverse) {
+    require_rank(x, parts[0].rank());
+    for (int other = 0; other < x.rank(); ++other) {
+      if (other == axis || g.facts().proves_equal(x.shape()[other], shape[other])) continue;
+      shape[other] = g.bind("size", select(x.shape()[axis] > 0, x.shape()[other], shape[other]), Sort::Size);
+    }
+  }
+  for (Value& x : parts) {
+    const Exprs own = replaced(shape, axis, x.shape()[axis]);
+    for (int other = 0; other < x.rank(); ++other) {
+      g.require(eq(own[axis], 0) | eq(own[other], x.shape()[other]), "cannot concatenate {} and {} on axis {}",
+                {own, x.shape(), axis});
+    }
+    x = g.compute("identity", own, x);
+  }
+  return parts;
+}
+
+/// An operand that adds nothing may have any shape, as an empty cache often has.
+Results import_concat(const Call& c) {
+  require_same_dtype(c.all());
+  const int rank = std::ranges::max(c.all(), {}, &Value::rank).rank();
+  const int axis = normalize_axis(c.integer("axis"), rank);
+  Values parts = c.all();
+  std::erase_if(parts, [&](const Value& x) {
+    return c.g.facts().proves_equal(x.rank() == rank ? x.shape()[axis] : product(x.shape()), 0);
+  });
+  if (parts.empty()) return c[0];
+  const bool fits_empty = c.shared.allows_degenerate_sizes && parts[0].rank() == rank;
+  return concatenate(c.g, fits_empty ? fit_empty_parts(c.g, parts, axis) : parts, axis);
 }
 
 Results import_pad(const Call& c) {
@@ -93,7 +165,8 @@ Results import_split(const Call& c) {
   const Expr& length = c[0].shape()[axis];
   Exprs even(count, ceil_div(length, count));
   if (c.opset >= 18) even.back() = length - even[0] * (count - 1);
-  const Exprs sizes = c.sizes("split", 1).value_or(even);
+  Exprs sizes = c.sizes("split", 1).value_or(Exprs());
+  if (sizes.empty()) sizes = even;
   if (std::ssize(sizes) != count) fail("{} sizes are given for {} outputs", sizes.size(), count);
   return split(c.g, c[0], axis, sizes);
 }
@@ -106,7 +179,7 @@ Results import_transpose(const Call& c) {
 
 Results import_squeeze(const Call& c) {
   const auto axes = c.constants("axes", 1);
-  return squeeze(c.g, c[0], axes && !axes->empty() ? axes : std::nullopt);
+  return squeeze(c.g, c[0], axes && !axes->empty() ? std::optional(distinct_axes(*axes, c[0].rank())) : std::nullopt);
 }
 
 template <bool ToSpace>
@@ -189,7 +262,7 @@ Results import_tensor_scatter(const Call& c) {
 
 constexpr Importer kImporters[] = {
     {"CenterCropPad", import_center_crop_pad},
-    {"Concat", [](const Call& c) -> Results { return concatenate(c.g, c.all(), c.integer("axis")); }},
+    {"Concat", import_concat},
     {"Constant", import_constant},
     {"ConstantOfShape", import_constant_of_shape},
     {"DepthToSpace", import_shuffle_pixels<true>},
@@ -202,10 +275,7 @@ constexpr Importer kImporters[] = {
     {"OneHot", import_one_hot},
     {"Pad", import_pad},
     {"Range", import_range},
-    {"Reshape",
-     [](const Call& c) -> Results {
-       return reshape(c.g, c[0], c.flag("allowzero") ? c.sizes(1) : copy_zero_dimensions(c.g, c[0], c.sizes(1)));
-     }},
+    {"Reshape", import_reshape},
     {"ReverseSequence",
      [](const Call& c) -> Results {
        return reverse_sequences(c.g, c[0], c[1], c.integer("batch_axis", 1), c.integer("time_axis", 0));

@@ -42,6 +42,7 @@ DType dtype_of(int64_t type) {
 
 Tensor to_tensor(const TensorProto& proto) {
   return at_place("tensor " + quote(proto.name), [&] {
+    if (!proto.read_error.empty()) throw Error(proto.read_error);
     const DType dtype = dtype_of(proto.type);
     const int64_t count = element_count(proto.shape);
     if (bits_of(dtype) < 8) return unpack_codes(proto, dtype, count);

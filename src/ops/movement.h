@@ -9,8 +9,6 @@ namespace treadle::ops {
 /// One dimension may be -1, which stands for what is left.
 Value reshape(GraphBuilder& g, const Value& x, Exprs shape);
 inline Value ravel(GraphBuilder& g, const Value& x) { return reshape(g, x, {product(x.shape())}); }
-/// A shape in which a 0 stands for the dimension of `x` at that position, as in ONNX, with those filled in.
-Exprs copy_zero_dimensions(GraphBuilder& g, const Value& x, Exprs shape);
 /// A matrix whose rows are the dimensions before `axis`.
 Value flatten(GraphBuilder& g, const Value& x, int64_t axis);
 /// With no axes, drops the dimensions that are known to be 1, and checks that no other is.

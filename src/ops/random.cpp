@@ -23,7 +23,8 @@ Expr mix(Expr z) {
 
 Value uniform(GraphBuilder& g, const Exprs& shape, DType dtype, std::optional<double> seed) {
   const Exprs start = seed ? Exprs{mix(word(std::bit_cast<uint64_t>(*seed)))} : Exprs();
-  const Expr key = g.bind("key", mix(g.bind("draw", call(Service::kRandom, DType::U64, start), Sort::Data)), Sort::Data);
+  const Expr key =
+      g.bind("key", mix(g.bind("draw", call(Service::kRandom, DType::U64, start), Sort::Data)), Sort::Data);
   const int digits = dtype == DType::F64 ? 53 : 24;
   return table(g, "random", shape, [&](Indices i) {
     const Expr bits = mix(key + cast(DType::U64, linearize(i, shape) + 1) * word(0x9e3779b97f4a7c15));

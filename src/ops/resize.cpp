@@ -33,6 +33,8 @@ Expr source_of(const Expr& index, const ResizedAxis& to, const Expr& length, con
     case Grid::PytorchHalfPixel: return select(to.size > 1, centred, 0.0);
     case Grid::AlignCorners: return select(to.size > 1, spread, 0.0);
     case Grid::Asymmetric: return unscaled(x);
+    // An axis that keeps its scale is left alone.
+    case Grid::Shifted: return select(eq(scale_of(to, length), 1.0), x, unscaled(x + 0.5));
     default: return real(to.start) * last + (real(to.end) - real(to.start)) * select(to.size > 1, spread, last * 0.5);
   }
 }

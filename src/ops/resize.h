@@ -7,7 +7,15 @@ namespace treadle::ops {
 /// The options of ONNX's Resize, with each enum in the order of its importer's names.
 struct Resampling {
   enum class Filter : uint8_t { Nearest, Linear, Cubic };
-  enum class Grid : uint8_t { HalfPixel, HalfPixelSymmetric, PytorchHalfPixel, AlignCorners, Asymmetric, Crop };
+  enum class Grid : uint8_t {
+    HalfPixel,
+    HalfPixelSymmetric,
+    PytorchHalfPixel,
+    AlignCorners,
+    Asymmetric,
+    Crop,
+    Shifted
+  };
   enum class Rounding : uint8_t { HalfDown, HalfUp, Floor, Ceil, UpIfShrinking };
 
   Filter filter = Filter::Nearest;

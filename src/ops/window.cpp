@@ -27,7 +27,7 @@ struct Geometry {
   Ints dilations;
   Exprs before;  ///< These have an entry per spatial axis.
   Exprs after;
-  Exprs overhang;  ///< Further padding after, for a last window that `ceil_mode` keeps.
+  Exprs overhang;  ///< Further padding after, for a last window that hangs over the end.
   Exprs positions;
 
   Geometry(GraphBuilder& g, const Value& x, const Window& window) {
@@ -47,17 +47,20 @@ struct Geometry {
         before.emplace_back(pads[axis]);
         after.emplace_back(pads[axis + rank]);
         const Expr slack = length + before[axis] + after[axis] - reach;
-        count = (window.ceil_mode ? ceil_div(slack, stride) : slack / stride) + 1;
+        const Expr steps = window.may_exceed_input ? apply(Op::TruncDiv, {slack, stride}) : slack / stride;
+        count = (window.ceil_mode ? ceil_div(slack, stride) : steps) + 1;
         if (window.ceil_mode) count = count - cast(DType::I64, (count - 1) * stride >= length + before[axis]);
       } else {
         const Expr total = max((count - 1) * stride + reach - length, 0);
         before.push_back((window.padding == Window::Padding::SameLower ? total + 1 : total) / 2);
         after.push_back(total - before[axis]);
       }
-      g.require(count > 0, "the window {} does not fit the input {}", {to_exprs(size), x.shape()});
+      const Expr may_be_empty = (length > 0) & window.may_exceed_input;
+      g.require((count > 0) | (eq(count, 0) & may_be_empty), "the window {} does not fit the input {}",
+                {to_exprs(size), x.shape()});
       positions.push_back(g.facts().simplify(count));
-      overhang.push_back(window.ceil_mode ? max((count - 1) * stride + reach - length - before[axis] - after[axis], 0)
-                                          : 0);
+      const bool may_overhang = window.ceil_mode || window.may_exceed_input;
+      overhang.push_back(may_overhang ? max((count - 1) * stride + reach - length - before[axis] - after[axis], 0) : 0);
     }
   }
 

@@ -18,6 +18,8 @@ struct Window {
   Ints pads;  ///< Before each axis, then after each.
   Padding padding = Padding::Explicit;
   bool ceil_mode = false;  ///< Keeps a last window that hangs over the end, if it starts before the end's padding.
+  /// Lets it be larger than the padded input. By less than a stride, that gives one window, and by less than two, none.
+  bool may_exceed_input = false;
 
   /// From the first tap to past the last, of a completed window.
   int64_t reach(size_t axis) const { return ((size[axis] - 1) * dilations[axis]) + 1; }

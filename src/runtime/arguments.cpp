@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/overlap.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -19,18 +20,6 @@ std::pair<size_t, size_t> first_use(const Signature& signature, const std::strin
     const auto found = std::ranges::find(shape, name, &Dimension::name);
     if (found != shape.end()) return {input, found - shape.begin()};
   }
-}
-
-std::pair<int64_t, int64_t> address_range(const TensorView& view) {
-  int64_t low = view.device.kind == DeviceKind::OpenCl ? view.byte_offset : reinterpret_cast<intptr_t>(view.data);
-  const int64_t count = element_count(view.shape);
-  if (view.strides.empty() || count == 0) return {low, low + (count * size_of(view.dtype))};
-  int64_t high = low + size_of(view.dtype);
-  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-    const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * size_of(view.dtype);
-    (reach < 0 ? low : high) += reach;
-  }
-  return {low, high};
 }
 
 }  // namespace
@@ -81,9 +70,13 @@ void check_outputs(const Signature& signature, std::span<const std::optional<Ten
       fail("output {}: the result has dtype {}, but the array given for it has {}", quote(expected.name),
            str(expected.dtype), str(given->dtype));
     }
+    if (overlaps_itself(*given)) {
+      fail("output {}: elements of the array given for it overlap in memory, as its shape is {} and its strides {}",
+           quote(expected.name), str(given->shape), str(given->strides));
+    }
     for (size_t j = 0; j < i; ++j) {
       const std::optional<TensorView>& other = outputs[j];
-      if (!other || !other->is_plain() || !given->is_plain() || !overlap(*other, *given)) continue;
+      if (!other || !overlap(*other, *given)) continue;
       fail("the arrays given for outputs {} and {} overlap", quote(signature.outputs[j].name), quote(expected.name));
     }
   }
@@ -110,13 +103,6 @@ const TensorView* check_devices(const Signature& signature, std::span<const Tens
     if (outputs[i]) check(*outputs[i], "output", signature.outputs[i]);
   }
   return found;
-}
-
-bool overlap(const TensorView& a, const TensorView& b) {
-  if (a.device != b.device || (a.device.kind == DeviceKind::OpenCl && a.data != b.data)) return false;
-  const auto [a_low, a_high] = address_range(a);
-  const auto [b_low, b_high] = address_range(b);
-  return std::max(a_low, b_low) < std::min(a_high, b_high);
 }
 
 }  // namespace treadle

@@ -16,15 +16,12 @@ void check_input_count(const Signature& signature, size_t count);
 /// Checks the count, dtypes and shapes of a call's inputs, and that each named dimension has one size.
 void check_inputs(const Signature& signature, std::span<const TensorView> inputs);
 
-/// Checks the dtypes of the caller's own output arrays, and that no two of them overlap.
+/// Checks the dtypes of the caller's own output arrays, and that no two of their elements share memory.
 void check_outputs(const Signature& signature, std::span<const std::optional<TensorView>> outputs);
 
 /// Checks that each array is on the CPU, or plain and on one GPU of the model's kind. Returns one of the latter, if
 /// any.
 const TensorView* check_devices(const Signature& signature, std::span<const TensorView> inputs,
                                 std::span<const std::optional<TensorView>> outputs);
-
-/// Whether the address ranges of two arrays meet.
-bool overlap(const TensorView& a, const TensorView& b);
 
 }  // namespace treadle

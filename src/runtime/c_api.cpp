@@ -5,7 +5,6 @@
 #include "runtime/arguments.h"
 #include "runtime/model.h"
 #include "support/dlpack.h"
-#include "support/file.h"
 #include "support/text.h"
 
 namespace treadle::c_api {
@@ -128,7 +127,8 @@ const char* treadle_last_error() { return last_error.c_str(); }
 TreadleModel* treadle_load(const char* path, const TreadleLoadOptions* options) {
   return guarded([&] {
     const TreadleLoadOptions chosen = read_options(options);
-    return make_model(load_image(given(path, "path"), checks_of(chosen)), chosen);
+    return make_model(
+        load_image(given(path, "path"), checks_of(chosen), chosen.map_file ? Pages::Mapped : Pages::Copied), chosen);
   });
 }
 
@@ -143,7 +143,7 @@ TreadleModel* treadle_load_bytes(const void* bytes, size_t size, const TreadleLo
 
 int treadle_save(const TreadleModel* model, const char* path) {
   const bool is_saved = guarded([&] {
-    write_file(given(path, "path"), {given(model, "model")->model.image().bytes.view()});
+    save_image(given(model, "model")->model.image(), given(path, "path"));
     return true;
   });
   return is_saved ? 0 : -1;

@@ -227,9 +227,9 @@ struct Services {
     return status_of(context, [&] { self(context).call_->externals->call_back(number, words, result); });
   }
 
-  static constexpr abi::Table kTable = {parallel, threads,    scratch,  release,        segment,       output,
-                                        fail,     checkpoint, function, callback,       grow,          random,
-                                        launch,   copy,       clear,    device_scratch, device_weights, poll, count_draw};
+  static constexpr abi::Table kTable = {parallel,   threads,        scratch,        release, segment,   output, fail,
+                                        checkpoint, function,       callback,       grow,    random,    launch, copy,
+                                        clear,      device_scratch, device_weights, poll,    count_draw};
 };
 
 uint64_t DrawCounts::next(int64_t op) {
@@ -244,7 +244,10 @@ GpuContext::GpuContext(const Site& where, std::shared_ptr<GpuProgram> loaded, si
       recycler(std::make_shared<Recycler>(2 * arrays, std::bind_front(&Queue::allocate, queue.get()))) {}
 
 Context::Context(std::shared_ptr<ThreadPool> pool, std::unique_ptr<GpuContext> gpu)
-    : abi::Context{&Services::kTable}, pool_(std::move(pool)), gpu_(std::move(gpu)), large_scratch_(std::make_shared<Recycler>(kLargeScratchPerThread * pool_->threads())) {}
+    : abi::Context{&Services::kTable},
+      pool_(std::move(pool)),
+      gpu_(std::move(gpu)),
+      large_scratch_(std::make_shared<Recycler>(kLargeScratchPerThread * pool_->threads())) {}
 
 void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
                   const Call& call) {
@@ -257,8 +260,8 @@ void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* di
   call_ = nullptr;
   if (status != 0 || has_failed_) {
     has_failed_ = false;
- std::rethrow_exception(std::exchange(error_, nullptr));
-}
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  }
   // Calls of other shapes may each have left another segment large.
   int64_t held = 0;
   for (std::vector<Segment>* segments : {&segments_, &device_scratch_}) {

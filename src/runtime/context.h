@@ -51,7 +51,8 @@ struct Call {
   void (*poll)() = nullptr;          ///< Called now and then on the calling thread. It ends the call by throwing.
   const std::atomic<bool>* is_cancelled = nullptr;  ///< Any thread may set it, to end the call.
   DrawCounts* draws = nullptr;                      ///< Needed by code with seeded random ops.
-  bool poisons = false;  ///< Whether fresh host memory is filled with 0xFF, which shows reads of what was never written.
+  bool poisons =
+      false;  ///< Whether fresh host memory is filled with 0xFF, which shows reads of what was never written.
 };
 
 /// The part of a context that is on a GPU. Its memory is only ever used in the order of one queue.

@@ -212,6 +212,9 @@ class Stream : public Queue {
     if (waits) call("finish the model's work", [&] { return driver().wait_for_stream(stream_); });
   }
 
+  /// The caller may destroy its stream, so this waits for the whole GPU.
+  std::function<void()> waiter() const override { return std::bind_front(wait_for_cuda, site_.device.id); }
+
  private:
   template <class Call>
   void call(const char* action, Call work) const {

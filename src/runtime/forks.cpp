@@ -28,18 +28,12 @@ void begin_child() {
   unlock_all();
 }
 
-void watch_forks() { [[maybe_unused]] static const int status = pthread_atfork(lock_all, unlock_all, begin_child); }
+[[maybe_unused]] const int kRegistered = pthread_atfork(lock_all, unlock_all, begin_child);
 
 }  // namespace
 
-std::mutex& fork_safe_mutex(const void* owner) {
-  watch_forks();
-  return stripes[reinterpret_cast<uintptr_t>(owner) % kStripes].mutex;
-}
+std::mutex& fork_safe_mutex(const void* owner) { return stripes[reinterpret_cast<uintptr_t>(owner) % kStripes].mutex; }
 
-uint32_t fork_count() {
-  watch_forks();
-  return forks.load(std::memory_order_relaxed);
-}
+uint32_t fork_count() { return forks.load(std::memory_order_relaxed); }
 
 }  // namespace treadle

@@ -2,6 +2,7 @@
 
 // What the runtime needs of CUDA and of OpenCL. Both are loaded on first use.
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -42,6 +43,8 @@ class Queue {
   virtual void launch(size_t kernel, int64_t blocks, const int64_t* arguments) = 0;
   /// Makes sure that the work starts, and if `waits`, that it has ended.
   virtual void submit(bool waits) = 0;
+  /// A function that waits for all the work so far. Any thread may call it, even after the queue is gone.
+  virtual std::function<void()> waiter() const = 0;
 };
 
 /// A model's kernels and weights in one context.

@@ -121,6 +121,16 @@ void seal(const Image& image) {
 
 bool is_image(std::string_view bytes) { return bytes.starts_with(kMagic); }
 
+bool is_image_file(const std::string& path) { return file_starts_with(path, kMagic); }
+
+void save_image(const Image& image, const std::string& path) {
+  if (!is_image_file(path)) {
+    image.sources.require_different_from(path);
+    require_replaceable(path, "a compiled model", ".tdl");
+  }
+  write_file(path, {image.bytes.view()}, Durability::OnDisk, image.sources.permissions());
+}
+
 Image open_image(const Bytes& bytes, Checks checks) {
   const Header header = checked_header(bytes);
   std::optional<Image> chosen;

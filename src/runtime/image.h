@@ -4,6 +4,7 @@
 
 #include "runtime/signature.h"
 #include "support/bytes.h"
+#include "support/sources.h"
 
 namespace treadle {
 
@@ -13,6 +14,7 @@ struct Image {
   Signature signature;
   Bytes code;  ///< A shared object.
   Bytes weights;
+  Sources sources;  ///< Not among the bytes: the files that this process compiled or loaded it from.
 };
 
 /// Lays out an image with one build, whose weights are zero. Fill them in, then call `seal`.
@@ -21,6 +23,12 @@ void seal(const Image& image);
 
 /// Whether the bytes start like an image.
 bool is_image(std::string_view bytes);
+
+/// Whether `path` leads to a plain file that does.
+bool is_image_file(const std::string& path);
+
+/// Writes a .tdl file. It replaces no source, nor any other file that is plainly not a compiled model.
+void save_image(const Image& image, const std::string& path);
 
 enum class Checks : uint8_t { All, AllButWeights };
 

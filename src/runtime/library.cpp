@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "support/file.h"
+#include "support/fork_guard.h"
 
 namespace treadle {
 namespace {
@@ -26,6 +27,7 @@ Library::Library(std::string_view shared_object) {
   if (file.get() < 0 || !write_all(file.get(), shared_object) || fstat(file.get(), &status) != 0) {
     fail("cannot load the compiled code: {}", errno_text());
   }
+  const ForkGuard guard;
   handle_ = dlopen(unique_path(file.get(), status.st_ino).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle_) fail("cannot load the compiled code: {}", dlerror());
   entry_ = reinterpret_cast<abi::Entry>(dlsym(handle_, abi::kEntryName));
@@ -35,6 +37,9 @@ Library::Library(std::string_view shared_object) {
   }
 }
 
-Library::~Library() { dlclose(handle_); }
+Library::~Library() {
+  const ForkGuard guard;
+  dlclose(handle_);
+}
 
 }  // namespace treadle

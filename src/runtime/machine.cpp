@@ -1,12 +1,14 @@
 #include "runtime/machine.h"
 
 #include <fmt/core.h>
-#include <sched.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <fstream>
 #include <set>
+
+#include "runtime/affinity.h"
+#include "support/fork_guard.h"
 
 namespace treadle {
 namespace {
@@ -51,11 +53,8 @@ std::optional<int64_t> tightest(const std::string& membership, const std::string
 
 /// Two hardware threads of a core share its vector units, so they count once.
 int cores_in_affinity_mask() {
-  cpu_set_t mask[8] = {};
-  if (sched_getaffinity(0, sizeof mask, mask) != 0) return 1;
   std::set<std::string> cores;
-  for (size_t cpu = 0; cpu < 8 * sizeof mask; ++cpu) {
-    if (!CPU_ISSET_S(cpu, sizeof mask, mask)) continue;
+  for (const int cpu : allowed_cpus()) {
     std::string siblings = std::to_string(cpu);
     std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >> siblings;
     cores.insert(siblings);
@@ -74,6 +73,7 @@ std::optional<int64_t> cgroup_memory_limit(const std::string& membership, const 
 }
 
 int64_t usable_memory() {
+  const ForkGuard guard;
   static const int64_t bytes = [] {
     struct sysinfo system{};
     const auto all = sysinfo(&system) == 0

@@ -95,20 +95,21 @@ std::vector<Tensor> Model::run(std::span<const TensorView> inputs, const RunOpti
   std::unique_ptr<Context> context = borrow_context(gpu_ ? gpu_->locate(on_gpu, options.stream) : Site());
   Transfers arrays(signature(), *context, *recycler_, inputs, options.out, options.stream != nullptr, memory_limit_);
   if (options.profile) options.profile->resize(signature().kernels.size());
-  context->run(
-      library_->entry(), arrays.inputs(), dims.data(), image_.weights.data(),
-      {[&arrays](int64_t number, const int64_t* shape) { return arrays.output(number, shape); }, options.profile,
-       options.timeout, externals_.get(), memory_limit_, arrays.copied_bytes(), options.poll, options.is_cancelled, &draws_, poisons_});
+  context->run(library_->entry(), arrays.inputs(), dims.data(), image_.weights.data(),
+               {[&arrays](int64_t number, const int64_t* shape) { return arrays.output(number, shape); },
+                options.profile, options.timeout, externals_.get(), memory_limit_, arrays.copied_bytes(), options.poll,
+                options.is_cancelled, &draws_, poisons_});
   std::vector<Tensor> results = arrays.finish();
   return_context(std::move(context));
   return results;
 }
 
-Image load_image(const std::string& path, Checks checks) {
-  const Bytes bytes = read_file(path);
+Image load_image(const std::string& path, Checks checks, Pages pages) {
+  const Bytes bytes = pages == Pages::Mapped ? map_file(path) : read_file(path);
   return at_place(path, [&] {
     Image image = open_image(bytes, checks);
     require_runnable(image.signature);
+    image.sources.add(path, "the model itself");
     return image;
   });
 }

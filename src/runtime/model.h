@@ -70,7 +70,10 @@ class Model {
   mutable int64_t calls_ = 0;
 };
 
+/// Whether a loaded model has its own copy of the file, or shares the file's pages and so changes with it.
+enum class Pages : uint8_t { Copied, Mapped };
+
 /// Opens and checks a .tdl file, which this CPU must be able to run. Errors name the path.
-Image load_image(const std::string& path, Checks checks = Checks::All);
+Image load_image(const std::string& path, Checks checks = Checks::All, Pages pages = Pages::Copied);
 
 }  // namespace treadle

@@ -289,6 +289,13 @@ class CommandQueue : public Queue {
     check((waits ? api().clFinish : api().clFlush)(queue_.get()), "finish the model's work");
   }
 
+  std::function<void()> waiter() const override {
+    return [queue = queue_] {
+      enter_gpu();
+      check(api().clFinish(queue.get()), "finish the model's work");
+    };
+  }
+
  private:
   const Program& program_;
   cl_context context_;

@@ -13,7 +13,8 @@ Bytes Recycler::allocate(int64_t size) {
   {
     const std::scoped_lock lock(fork_safe_mutex(this));
     const auto find_between = [&](int64_t least, int64_t most) {
-      return std::ranges::find_if(idle_, [&](const Idle& i) { return i.block.size() >= least && i.block.size() <= most; });
+      return std::ranges::find_if(idle_,
+                                  [&](const Idle& i) { return i.block.size() >= least && i.block.size() <= most; });
     };
     auto found = find_between(size, (2 * size) + 1);
     // The new buffer replaces one that is a little too small, so sizes that keep growing leave no trail of them.

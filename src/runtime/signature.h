@@ -53,7 +53,7 @@ struct External {
   enum class Kind : uint8_t { Anonymous, Registered, Native };
   Kind kind = Kind::Anonymous;  ///< The first two are callbacks. An anonymous one lasts only as long as the process.
   std::string name;
-  std::string library;
+  std::string library;  ///< Of a C function. A callback that is a hook has the name of its tensor here.
 };
 
 struct Signature {

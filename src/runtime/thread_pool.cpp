@@ -11,6 +11,7 @@
 #include <mutex>
 #include <system_error>
 
+#include "runtime/affinity.h"
 #include "runtime/forks.h"
 #include "support/error.h"
 
@@ -40,12 +41,21 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
   syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
 }
 
+/// By their count of threads.
+std::map<int, std::weak_ptr<ThreadPool>> pools;
+
 }  // namespace
 
 ThreadPool::ThreadPool(int threads)
     : shares_(threads), workers_(std::make_unique<std::vector<std::thread>>()), forks_(fork_count()) {
+  const std::vector<int> cpus = allowed_cpus();
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_->emplace_back([this, thread, cpus] {
+        run_on(cpus);
+        serve(thread);
+      });
+    }
   } catch (const std::system_error& error) {
     stop();
     fail("cannot start {} threads: {}", threads, error.what());
@@ -71,11 +81,15 @@ void ThreadPool::stop() {
 }
 
 std::shared_ptr<ThreadPool> ThreadPool::shared(int threads) {
-  static std::map<int, std::weak_ptr<ThreadPool>> pools;
-  const std::scoped_lock lock(fork_safe_mutex(&pools));
-  std::shared_ptr<ThreadPool> pool = pools[threads].lock();
-  if (!pool || !pool->has_workers()) pools[threads] = pool = std::make_shared<ThreadPool>(threads);
-  return pool;
+  const auto share = [&](const std::shared_ptr<ThreadPool>& fresh) {
+    const std::scoped_lock lock(fork_safe_mutex(&pools));
+    std::shared_ptr<ThreadPool> pool = pools[threads].lock();
+    if (!pool || !pool->has_workers()) pools[threads] = pool = fresh;
+    return pool;
+  };
+  // A pool is made outside the lock, since that may have to wait for a fork.
+  const std::shared_ptr<ThreadPool> known = share(nullptr);
+  return known ? known : share(std::make_shared<ThreadPool>(threads));
 }
 
 bool ThreadPool::run(Body body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void*)) {

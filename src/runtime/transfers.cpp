@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/arguments.h"
+#include "runtime/overlap.h"
+#include "runtime/pending_results.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -37,7 +38,9 @@ const TensorView* Transfers::given_for(size_t output) const {
 void* Transfers::in_place(const TensorView& array) {
   if (!gpu_) return array.data;
   // An empty array may have no memory at all.
-  return array.bytes() == 0 ? gpu_->program->weights.data() : held_.emplace_back(gpu_->queue->borrow(array)).data();
+  if (array.bytes() == 0) return gpu_->program->weights.data();
+  crosses_streams_ |= await_result(array, gpu_->site);
+  return held_.emplace_back(gpu_->queue->borrow(array)).data();
 }
 
 const void* Transfers::stage(const TensorView& input, int64_t memory_limit) {
@@ -64,7 +67,7 @@ std::span<char> Transfers::output(int64_t number, const int64_t* shape) {
       fail("output {}: the result has shape {}, but the array given for it has {}", quote(info.name), str(result.shape),
            str(given->shape));
     }
-    const bool is_input = std::ranges::any_of(inputs_, [&](const TensorView& in) { return overlap(in, *given); });
+    const bool is_input = std::ranges::any_of(inputs_, [&](const TensorView& in) { return ranges_meet(in, *given); });
     if (given->data && given->is_plain() && !is_input && given->device.is_gpu() == (gpu_ != nullptr))
       return at(gpu_ ? at_place("output " + quote(info.name), [&] { return in_place(*given); }) : given->data);
   }
@@ -83,9 +86,10 @@ void Transfers::deliver(Tensor& result, const TensorView* given) {
   if (given ? given->device.is_gpu() : stays_on_gpu_) {
     if (given && size > 0) gpu_->queue->copy(in_place(*given), computed.data(), size, abi::kOnDevice);
     result.device = gpu_->site.device;
-    if (!given)
-      result.bytes = {{std::make_shared<Bytes>(computed), static_cast<char*>(gpu_->queue->handle_of(computed.data()))},
-                      size};
+    if (given) return;
+    result.bytes = {{std::make_shared<Bytes>(computed), static_cast<char*>(gpu_->queue->handle_of(computed.data()))},
+                    size};
+    if (has_stream_) result.bytes = track_result(result.bytes, gpu_->site, *gpu_->queue);
     return;
   }
   if (gpu_) {
@@ -101,7 +105,7 @@ std::vector<Tensor> Transfers::finish() {
     if (gpu_ || given) deliver(results_[i], given);
     if (given) results_[i].bytes = {};
   }
-  if (gpu_) gpu_->queue->submit(!has_stream_);
+  if (gpu_) gpu_->queue->submit(!has_stream_ || crosses_streams_);
   held_.clear();
   return std::move(results_);
 }

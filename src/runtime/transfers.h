@@ -34,6 +34,8 @@ class Transfers {
   std::span<const std::optional<TensorView>> out_;
   bool has_stream_;
   bool stays_on_gpu_ = false;
+  /// Whether the call uses a result of another stream, which may reuse that memory once the caller drops it.
+  bool crosses_streams_ = false;
   int64_t copied_bytes_ = 0;
   std::vector<Bytes> held_;
   std::vector<const void*> pointers_;

@@ -41,8 +41,10 @@ class Matcher {
     if (std::ranges::any_of(regions_, [](const auto& region) { return !region; }))
       fail("only the initial value of its description reads one of its inputs");
     for (size_t i = 0; has_final_layout && i < regions_.size(); ++i) require_strides_known(i);
-    return {instantiate(intrinsic_.update, regions_.size()),
-            intrinsic_.reset ? instantiate(intrinsic_.reset, 1) : Stmt()};
+    // The code may skip elements. Unless it updates what is there already, those would keep what the memory last held.
+    const bool overwrites = !reads_buffer(stage_.body->args[0], stage_.body->buffer);
+    return {instantiate(block({overwrites ? zero_result() : Stmt(), intrinsic_.update}), regions_.size()),
+            intrinsic_.reset ? instantiate(block({zero_result(), intrinsic_.reset}), 1) : Stmt()};
   }
 
  private:
@@ -172,6 +174,13 @@ class Matcher {
       }
       dense = stride * size;
     }
+  }
+
+  Stmt zero_result() const {
+    const Buffer& result = intrinsic_.views[0];
+    std::vector<Loop> loops = make_loops("zero", result->shape);
+    if (!loops.empty()) loops.back().kind = LoopKind::Vectorized;
+    return nest(loops, store(result, vars_of(loops), number(result->dtype, 0)));
   }
 
   /// The code, on the first `count` regions.

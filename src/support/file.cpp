@@ -25,17 +25,24 @@ struct Unmap {
   void operator()(char* data) const { munmap(data, size); }
 };
 
-Bytes read_stream(const std::string& path, int descriptor) {
-  std::string contents;
-  char block[1 << 16];
-  while (const ssize_t count = read(descriptor, block, sizeof block)) {
-    if (count > 0) {
-      contents.append(block, count);
-    } else if (errno != EINTR) {
-      fail("{}: cannot read the file: {}", path, errno_text());
-    }
+/// Returns how many bytes it read: as many as there is room for, unless the file ends first.
+int64_t read_into(const std::string& path, int descriptor, char* data, int64_t room) {
+  int64_t size = 0;
+  while (size < room) {
+    const ssize_t count = read(descriptor, data + size, room - size);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) fail("{}: cannot read the file: {}", path, errno_text());
+    size += std::max<ssize_t>(count, 0);
   }
-  return Bytes::copy(contents);
+  return size;
+}
+
+/// Zero where it is not known, as for a pipe. `descriptor` is what `open` has just returned.
+int64_t size_of_file(const std::string& path, int descriptor) {
+  struct stat status{};
+  if (descriptor < 0 || fstat(descriptor, &status) != 0) fail("{}: cannot open the file: {}", path, errno_text());
+  if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path);
+  return S_ISREG(status.st_mode) ? status.st_size : 0;
 }
 
 /// Where a chain of links ends, though no file may be there yet.
@@ -69,15 +76,27 @@ std::string real_path(const std::string& path) {
 }
 
 Bytes read_file(const std::string& path) {
+  return read_file(path, Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)).get());
+}
+
+Bytes read_file(const std::string& path, int descriptor) {
+  if (const int64_t size = size_of_file(path, descriptor)) {
+    const Bytes bytes = at_place(path, [&] { return Bytes::allocate(size); });
+    return bytes.share(bytes.view().substr(0, read_into(path, descriptor, bytes.data(), size)));
+  }
+  std::string contents;
+  char block[1 << 16];
+  while (const int64_t count = read_into(path, descriptor, block, sizeof block)) contents.append(block, count);
+  return Bytes::copy(contents);
+}
+
+Bytes map_file(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat status{};
-  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail("{}: cannot open the file: {}", path, errno_text());
-  if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path);
-  if (!S_ISREG(status.st_mode) || status.st_size == 0) return read_stream(path, file.get());
-  const auto size = static_cast<size_t>(status.st_size);
+  const int64_t size = size_of_file(path, file.get());
+  if (size == 0) return read_file(path, file.get());
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (data == MAP_FAILED) fail("{}: cannot map the file: {}", path, errno_text());
-  return {std::shared_ptr<char>(static_cast<char*>(data), Unmap{size}), status.st_size};
+  return {std::shared_ptr<char>(static_cast<char*>(data), Unmap{static_cast<size_t>(size)}), size};
 }
 
 void release_file_pages(const Bytes& bytes) {
@@ -95,7 +114,8 @@ bool write_all(int descriptor, std::string_view bytes) {
   return true;
 }
 
-void write_file(const std::string& path, std::initializer_list<std::string_view> parts, Durability durability) {
+void write_file(const std::string& path, std::initializer_list<std::string_view> parts, Durability durability,
+                unsigned permissions) {
   struct stat old{};
   const bool exists = stat(path.c_str(), &old) == 0;
   const auto write_parts = [&](const Descriptor& file) {
@@ -110,16 +130,18 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
   const std::string target = after_links(path);
   const std::string folder = target.substr(0, target.rfind('/') + 1);
   const std::string draft = fmt::format("{}.{:016x}{}", folder, random_bits(), kDraftSuffix);
+  // The draft is never open to more users than the file will be. Only the umask has to be undone.
+  const mode_t mode = exists ? old.st_mode & 0777 : permissions;
   const auto fill = [&](const Descriptor& file) {
-    if (exists && file.get() >= 0) fchmod(file.get(), old.st_mode & 0777);
+    if (exists && file.get() >= 0) fchmod(file.get(), mode);
     return write_parts(file) && (durability == Durability::Cached || fsync(file.get()) == 0);
   };
   // A file with no name vanishes if the process is killed. Where the system has none, the draft has a name throughout.
-  const Descriptor nameless(open((folder + ".").c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  const Descriptor nameless(open((folder + ".").c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode));
   const std::string handle = fmt::format("/proc/self/fd/{}", nameless.get());
   const bool is_drafted = (nameless.get() < 0 || fill(nameless)) &&
                           (linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, draft.c_str(), AT_SYMLINK_FOLLOW) == 0 ||
-                           fill(Descriptor(open(draft.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666))));
+                           fill(Descriptor(open(draft.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, mode))));
   if (!is_drafted || rename(draft.c_str(), target.c_str()) != 0) {
     const std::string cause = errno_text();
     unlink(draft.c_str());

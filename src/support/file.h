@@ -7,8 +7,13 @@
 
 namespace treadle {
 
-/// The contents of a file: mapped read-only, or read if it is a pipe. Errors name the path.
+/// A copy of a file's contents, which later writes to the file do not reach. Errors name the path.
 Bytes read_file(const std::string& path);
+/// The same for a file that is open already.
+Bytes read_file(const std::string& path, int descriptor);
+
+/// The file's own pages, read-only: they change if it does, and vanish if it shrinks. A pipe is read instead.
+Bytes map_file(const std::string& path);
 
 /// The absolute path with every link followed. A missing file is an `Error`.
 std::string real_path(const std::string& path);
@@ -23,9 +28,9 @@ enum class Durability : uint8_t { OnDisk, Cached };
 constexpr std::string_view kDraftSuffix = ".treadle-partial";
 
 /// Writes a whole file or, on any failure, leaves what was at `path` untouched. A link to a file stays, and so do the
-/// old file's permissions.
+/// old file's permissions. A new file gets `permissions`, less the process's umask.
 void write_file(const std::string& path, std::initializer_list<std::string_view> parts,
-                Durability durability = Durability::OnDisk);
+                Durability durability = Durability::OnDisk, unsigned permissions = 0666);
 
 /// Writes all of `bytes` to a descriptor. On failure returns false, with `errno` set.
 bool write_all(int descriptor, std::string_view bytes);

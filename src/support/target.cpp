@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/fork_guard.h"
 #include "support/text.h"
 
 namespace treadle {
@@ -111,6 +112,7 @@ bool host_has_feature(std::string feature) {
   for (const auto& [llvm_name, linux_name] : kLinuxNames) {
     if (feature == llvm_name) feature = linux_name;
   }
+  const ForkGuard guard;
   static const std::string listed = [&] {
     std::ifstream info("/proc/cpuinfo");
     for (std::string line; std::getline(info, line);) {
@@ -134,6 +136,7 @@ Target find_target(std::string_view name) {
   }
   if (names_gpu(name)) return find_target("native+" + std::string(name));
   if (name == "native") {
+    const ForkGuard guard;
     static const Target native = detect_target();
     return native;
   }

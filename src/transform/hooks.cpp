@@ -10,13 +10,46 @@
 namespace treadle {
 namespace {
 
-Value hook(GraphBuilder& g, const Value& x, const std::shared_ptr<const Callee>& callee) {
+/// Ops that index by a sparse tensor's indices and row pointers without checking them.
+bool trusts_sparse_indices(const Node& node) {
+  const auto* compute = node.as<Compute>();
+  return node.op == "transpose_sparse" || node.op == "to_dense" ||
+         (compute && compute->routine && compute->routine->kind == Routine::Kind::SparseProduct);
+}
+
+/// The integers that such an op uses as indices, and that the graph does not check as it does those of a sparse input.
+void find_unchecked_indices(const Graph& graph, std::set<std::string>& names) {
+  std::set<Buffer> checked;
+  for (const Node& node : graph.nodes) {
+    for (const auto& inner : subgraphs(node)) find_unchecked_indices(*inner, names);
+    if (node.op == "check_indptr" || node.op == "check_indices") checked.insert(node.inputs[0].buffer);
+    if (!trusts_sparse_indices(node)) continue;
+    const auto note_loads = [&](const Expr& e) {
+      for (const Expr& read : loads_in(e)) {
+        if (!checked.contains(read->buffer)) names.insert(read->buffer->name);
+      }
+    };
+    for (const Stage& stage : loops_of(node).stages) {
+      visit(nest(stage), [&](const Stmt& s) {
+        if (s->kind == StmtKind::For || s->kind == StmtKind::Let) note_loads(s->args[0]);
+      });
+      for (const auto& accesses : {reads_of(nest(stage)), writes_of(nest(stage))}) {
+        for (const Access& access : accesses) std::ranges::for_each(access.indices, note_loads);
+      }
+    }
+  }
+}
+
+/// If `may_change` is false the hook only looks, and everything goes on reading `x` itself.
+Value hook(GraphBuilder& g, const Value& x, Callee callee, bool may_change) {
+  callee.library = x.name();
   const Value copy = g.declare(x.name() + ".hooked", x.dtype(), x.shape());
   const std::vector<Loop> axes = make_loops("i", copy.shape());
-  const Expr whole = view_argument(copy.buffer, Exprs(x.rank(), 0), copy.shape(), true);
+  const Expr whole = view_argument(copy.buffer, Exprs(x.rank(), 0), copy.shape(), may_change);
   const Stage copying{copy.name(), axes, {}, store(copy.buffer, vars_of(axes), x(vars_of(axes)))};
-  g.add_loops("hook", {copy}, {{copying, {"hook", {}, {}, evaluation(call(callee, DType::I32, {whole}))}}, {}});
-  return copy;
+  const Stmt calling = evaluation(call(std::make_shared<const Callee>(std::move(callee)), DType::I32, {whole}));
+  g.add_loops("hook", {copy}, {{copying, {"hook", {}, {}, calling}}, {}});
+  return may_change ? copy : x;
 }
 
 /// The names that are closest to `wanted` by their common beginning and end.
@@ -38,28 +71,52 @@ void find_constants(const Graph& graph, Values& found) {
   for (const Output& output : graph.outputs) note(output.value);
 }
 
+/// The tensors that some op has by value, where a change would not reach it.
+void find_inlined(const Graph& graph, const Values& constants, std::set<std::string>& names) {
+  for (const Node& node : graph.nodes) {
+    for (const Value& output : node.outputs) {
+      if (output.elements) names.insert(output.name());
+    }
+  }
+  // A constant that was only renamed, as by ONNX's Identity, shares its flag with the original.
+  std::map<const void*, uint64_t> newest;
+  for (const Value& constant : constants)
+    newest[constant.is_inlined.get()] = std::max(newest[constant.is_inlined.get()], constant.buffer->serial);
+  for (const Value& constant : constants) {
+    const auto& flag = constant.is_inlined;
+    if (flag && (*flag || newest.at(flag.get()) > constant.buffer->serial)) names.insert(constant.name());
+  }
+}
+
 }  // namespace
 
 Graph with_hooks(const Graph& graph, const std::map<std::string, std::shared_ptr<const Callee>>& hooks) {
   if (hooks.empty()) return graph;
+  Values sources = graph.inputs;
+  find_constants(graph, sources);
+  std::set<std::string> fixed;
+  find_inlined(graph, sources, fixed);
+  find_unchecked_indices(graph, fixed);
+
   GraphBuilder g;
   Replay replay(g);
   std::set<std::string> seen;
   replay.after = [&](GraphBuilder& builder, const Value& value) {
     seen.insert(value.name());
-    return hooks.contains(value.name()) ? hook(builder, value, hooks.at(value.name())) : value;
+    const auto found = hooks.find(value.name());
+    return found == hooks.end() ? value : hook(builder, value, *found->second, !fixed.contains(value.name()));
   };
-  Values sources = graph.inputs;
   for (const Value& input : graph.inputs)
     replay.bind_input(
         input, g.input(input.name(), input.dtype(), graph.pinned(input.shape()), graph.pinned(input.sparse_shape)));
-  find_constants(graph, sources);
   for (const Value& source : sources) replay.replace(source, replay.after(g, replay.value(source)));
   replay.run(graph.nodes);
   for (const auto& [name, callee] : hooks) {
     if (!seen.contains(name))
-      fail("hooks: the model computes no tensor {}; the closest names are {}", quote(name),
-           join(closest(name, seen), quote));
+      fail(
+          "hooks: the model computes no tensor {}; the closest names are {}. Scalar constants, and small tensors that "
+          "follow from shapes, are a part of the ops that use them; to hook one, make it an input",
+          quote(name), join(closest(name, seen), quote));
   }
 
   std::vector<Output> outputs;

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -50,6 +51,22 @@ def test_format_1_loads_and_runs(load):
     assert [(info.name, info.dtype, info.shape) for info in model.inputs] == [("x", "f4", ("n",)), ("steps", "i8", ())]
     assert model.metadata == {"purpose": "format test"}
     check_results(model)
+
+
+def test_table_2_loads_and_runs():
+    """The model's long loop polls, and its random op has a seed."""
+    model = td.load(FORMATS / f"1-table-2-{OWN}.tdl")
+    (total, first), (_, second) = (model(np.ones(5_000_000, "f4")) for _ in range(2))
+    assert total == 5_000_000
+    assert len({*first, *second}) == 8
+
+
+@pytest.mark.skipif(not deployed.IS_X86, reason="the pickle holds code for x86-64")
+def test_a_pickle_of_the_first_release_keeps_its_structure():
+    """It is of `{"y": a - b, "n": 3}`, traced from PyTorch."""
+    model = pickle.loads((FORMATS / "pickle-1-x86-64-v3.pkl").read_bytes())
+    for result in (model(f32([5, 7]), f32([1, 2])), model(b=f32([1, 2]), a=f32([5, 7]))):
+        assert (result["y"].tolist(), result["n"]) == ([4, 5], 3)
 
 
 def test_one_file_serves_several_targets(load):

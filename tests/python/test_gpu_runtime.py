@@ -90,6 +90,24 @@ def test_work_takes_its_turn_on_the_callers_stream(model, device):
         check(x, *(device.get(result, None if GPU == "cuda" else stream) for result in results.values()))
 
 
+@pytest.mark.parametrize("second_has_stream", [False, True])
+def test_a_call_waits_for_a_result_of_another_stream(gpu, second_has_stream):
+    """The first model has so much work that a call which did not wait would read its result too early."""
+
+    def powers(x):
+        for _ in range(8):
+            x = x @ x
+        return x
+
+    device, x = devices.device_for(gpu), np.eye(128, dtype="f4")
+    first, second = (compiled(f, ("float32", x.shape), target=gpu) for f in (powers, lambda x: x + 1))
+    given, streams = device.put(x), [device.new_stream(), device.new_stream() if second_has_stream else None]
+    second(given)
+    (result,) = first.run({"x0": given}, stream=streams[0]).values()
+    (result,) = second.run({"x0": result}, stream=streams[1]).values()
+    assert_equal(device.get(result), x + 1)
+
+
 def test_threads_share_a_model(model):
     batches = [normal(count, 24) for count in range(1, 40)]
     with ThreadPoolExecutor(4) as pool:

@@ -259,7 +259,7 @@ def test_random_numbers():
     np.testing.assert_allclose(measured, [3, 1 / 3, 1 / 3, 1, 1, 0.3, 0], atol=0.02)
     np.testing.assert_allclose(np.bincount(classes[0]) / count, [0.1, 0.3, 0, 0.6], atol=0.01)
     assert not np.array_equal(flat, again[0])
-    assert_equal(seeded, again[3])
+    assert not np.array_equal(seeded, again[3])
 
 
 def test_each_call_of_a_graph_draws_its_own_numbers():

@@ -258,3 +258,23 @@ def test_a_trace_of_format_1_replays():
     trace = td.Trace.load(Path(__file__).parents[1] / "formats" / "trace-1.json")
     loops = check(lambda s: s.replay(trace, intrinsics=[outer_product(by_loops)]))
     assert all(name in loops for name in ("b.staged", "parallel", "unrolled"))
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_what_an_intrinsic_leaves_unwritten_is_zero(reduces, monkeypatch):
+    monkeypatch.setenv("TREADLE_POISON", "1")
+
+    def doubled(x):
+        k = td.reduce_axis(1, name="k")
+        return td.compute((8,), lambda i: td.sum(x[i + k] * 2, axis=k) if reduces else x[i] * 2, name="y")
+
+    def first_half(out, *inputs):
+        with td.ir.loop(4) as i:
+            out[i] = inputs[0][i] * 2 if inputs else 0
+
+    part, x = td.input("part", (8,)), td.input("x", (8,))
+    half = td.Intrinsic("half", doubled(part), update=first_half, reset=first_half if reduces else None)
+    model = td.compile(td.Graph([x], [doubled(x)]), schedule={"y": lambda s: s.tensorize("i", half)})
+    # The second call reuses the memory of the first one's result.
+    model(np.ones(8, "f4"))[:] = 5
+    assert model(np.ones(8, "f4")).tolist() == [2] * 4 + [0] * 4

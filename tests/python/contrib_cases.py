@@ -1,0 +1,316 @@
+"""A random node of each com.microsoft op, with any of its attributes and optional inputs."""
+
+import numpy as np
+from differential import Case
+
+CASES = {}
+
+
+def cases_of(*ops):
+    def register(function):
+        CASES.update({f"com.microsoft.{op}": function for op in ops})
+        return function
+
+    return register
+
+
+def float_type(d):
+    return d.pick("f4", "f4", "f2")
+
+
+def byte_type(d):
+    return d.pick("u1", "i1")
+
+
+def padding_mask(d, batch, queries, keys):
+    ends = d.integers(1, keys, batch, dtype="i4")
+    flags = [d.integers(0, 2, *shape, dtype="i4") for shape in [(batch, keys), (batch, queries, keys)]]
+    for mask in flags:
+        mask[..., 0] = 1  # A row with no key left is decided by rounding.
+    starts = ends * 0 if queries > 1 else ends // 2
+    offsets = np.int32([np.arange(batch + 1) * queries, np.arange(batch + 1) * keys]).ravel()
+    return d.pick(None, None, ends, np.append(ends, offsets if "Multi" in d.op else starts), *flags)
+
+
+def attention_options(d, heads):
+    return {
+        "num_heads": heads,
+        "unidirectional": d.flag(),
+        "scale": d.pick(None, 0.0, 0.3),
+        "mask_filter_value": d.pick(None, -2.0, -1e9),
+    }
+
+
+@cases_of("Attention")
+def attention(d):
+    batch, tokens, heads, depth, past = d.int(1, 2), d.int(1, 4), d.int(1, 3), d.int(1, 4), d.pick(0, 0, 2)
+    sizes = [heads * depth, heads * depth, heads * (depth if past else d.int(1, 4))]
+    is_even = sizes[0] == sizes[2]
+    inputs = [
+        d.floats(batch, tokens, 5),
+        d.floats(5, sum(sizes)),
+        d.floats(sum(sizes)),
+        padding_mask(d, batch, tokens, past + tokens),
+        d.floats(2, batch, heads, past, depth) if past else None,
+        None if past else d.maybe(d.floats(d.pick(1, batch), d.pick(1, heads), tokens, tokens)),
+    ]
+    options = {
+        "qkv_hidden_sizes": d.maybe(sizes) if is_even else sizes,
+        "do_rotary": d.maybe(0),
+        "rotary_embedding_dim": d.maybe(0),
+        "past_present_share_buffer": d.maybe(0),
+    }
+    outputs = ("y", "present") if past or (is_even and d.maybe(True)) else ("y",)
+    return Case(inputs, attention_options(d, heads) | options, outputs)
+
+
+@cases_of("MultiHeadAttention")
+def multi_head_attention(d):
+    batch, queries, heads, depth, width = d.int(1, 2), d.int(1, 4), d.int(1, 3), d.int(1, 4), d.int(1, 4)
+    keys, is_split = d.pick(queries, d.int(1, 5)), d.pick(False, False, True)
+    past = 0 if is_split else d.pick(0, 0, 3)
+    width = depth if past or is_split else width
+    inputs = [
+        d.floats(batch, queries, heads * depth),
+        *(d.floats(batch, heads, keys, n) if is_split else d.floats(batch, keys, heads * n) for n in (depth, width)),
+        d.maybe(d.floats(heads * (2 * depth + width))),
+        padding_mask(d, batch, queries, past + keys),
+        d.maybe(d.floats(d.pick(1, batch), d.pick(1, heads), queries, past + keys)),
+        *(d.floats(batch, heads, past, depth) if past else None for _ in "kv"),
+    ]
+    outputs = ("y", "keys", "values") if past or d.maybe(True) else ("y",)
+    return Case(inputs, attention_options(d, heads), outputs)
+
+
+@cases_of("GroupQueryAttention")
+def group_query_attention(d):
+    shared, depth, dtype = d.int(1, 2), d.pick(16, 32), float_type(d)
+    heads = shared * d.int(1, 2)
+    step = d.pick("prompt", "prompt", "token", "chunk")
+    batch, tokens = 1 if step == "chunk" else d.int(1, 2), 1 if step == "token" else d.int(2, 4)
+    past = 0 if step == "prompt" else d.int(1, 3)
+    total, room = past + tokens, d.pick(past, past + tokens + 2)
+    lengths = np.int32([total, d.int(1, total)][:batch])
+    parts = [d.floats(batch, tokens, count * depth, dtype=dtype) for count in (heads, shared, shared)]
+    has_cache, rotates, pairs = room > 0 or d.maybe(True), d.flag(), d.pick(8, depth // 2)
+    inputs = [
+        *d.pick(parts, [np.concatenate(parts, -1), None, None]),
+        *(d.floats(batch, shared, room, depth, dtype=dtype) if has_cache else None for _ in "kv"),
+        lengths - 1,
+        np.int32(total),
+        *(d.floats(16, pairs, dtype=dtype) if rotates else None for _ in "cs"),
+        d.maybe(d.integers(0, 8, batch, tokens)),
+        d.maybe(d.floats(d.pick(1, batch), d.pick(1, heads), tokens, total, dtype=dtype)),
+        d.maybe(d.floats(heads, dtype=dtype), 0.3),
+    ]
+    causal = d.pick(None, 1, 0)
+    # ONNX Runtime's kernels differ among themselves on the window of a prompt's padding.
+    has_window = causal != 0 and (step != "prompt" or min(lengths) == total)
+    options = {
+        "num_heads": heads,
+        "kv_num_heads": shared,
+        "scale": d.pick(None, 0.0, 0.1),
+        "softcap": d.pick(None, 0.0, 1.5),
+        "causal": causal,
+        "local_window_size": d.pick(None, -1, 0, 1, 2, 9) if has_window else None,
+        "do_rotary": rotates,
+        "rotary_interleaved": d.flag(),
+        "smooth_softmax": d.pick(None, -1, 0, 1),
+        "qk_output": d.maybe(0),
+        "sliding_window_cache": d.maybe(0),
+        "k_quant_type": d.maybe("NONE"),
+        "v_quant_type": d.maybe("NONE"),
+        "kv_cache_bit_width": d.maybe(0),
+    } | {f"{name}_norm_epsilon": d.maybe(1e-5) for name in ("q", "k", "qk")}
+    return Case(inputs, options, ("y", "keys", "values"))
+
+
+@cases_of("RotaryEmbedding")
+def rotary_embedding(d):
+    batch, tokens, heads, depth, dtype = d.int(1, 2), d.int(1, 3), d.int(1, 3), d.pick(4, 8), float_type(d)
+    turned = d.pick(None, 0, depth, depth // 2)
+    inputs = [
+        d.floats(*d.pick((batch, tokens, heads * depth), (batch, heads, tokens, depth)), dtype=dtype),
+        d.integers(0, 5, *d.pick((1,), (), (batch, tokens), (batch, tokens), (1, 1))),
+        *(d.floats(9, (turned or depth) // 2, dtype=dtype) for _ in "cs"),
+    ]
+    options = {
+        "interleaved": d.flag(),
+        "rotary_embedding_dim": turned,
+        "num_heads": heads if turned else d.pick(None, 0, heads),
+        "scale": d.pick(None, 1.0),
+        "is_packed_batching": d.maybe(0),
+    }
+    return Case(inputs, options)
+
+
+@cases_of("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def skip_norm(d):
+    shape, dtype = [*d.shape(1, 2), d.int(2, 6)], float_type(d)
+    skip = d.pick(shape, shape[-2:], [1, *shape[-2:]][-len(shape) :])
+    optional = [d.maybe(d.floats(shape[-1], dtype=dtype)) for _ in range(1 if "Simplified" in d.op else 2)]
+    inputs = [d.floats(*shape, dtype=dtype), d.floats(*skip, dtype=dtype), d.floats(shape[-1], dtype=dtype), *optional]
+    outputs = d.pick(("y",), ("y", "", "", "sum"), ("y", "mean", "inverse", "sum"))
+    return Case(inputs, {"epsilon": d.maybe(0.5)}, outputs, fixed=d.pick((), (2, 3, 4)))
+
+
+@cases_of("EmbedLayerNormalization")
+def embed_norm(d):
+    batch, tokens, has_segments = d.int(1, 3), d.int(1, 4), d.maybe(True)
+    inputs = [
+        d.integers(0, 6, batch, tokens, dtype="i4"),
+        has_segments and d.integers(0, 1, batch, tokens, dtype="i4"),
+        d.floats(7, 6),
+        d.floats(5, 6),
+        has_segments and d.floats(2, 6),
+        d.floats(6),
+        d.floats(6),
+        d.maybe(d.integers(0, 2, batch, tokens, dtype="i4")),
+        d.maybe(d.integers(0, 4, d.pick(1, batch), tokens, dtype="i4")),
+    ]
+    outputs = d.pick(("y", "lengths"), ("y", "lengths", "sum"))
+    return Case(inputs, {"epsilon": d.maybe(0.5), "mask_index_type": d.flag()}, outputs)
+
+
+@cases_of("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
+def gelu(d):
+    x = d.floats(*d.shape()) * 3
+    bias = d.floats(x.shape[-1])
+    bias = bias if "Bias" in d.op else d.maybe(bias) if "Fast" in d.op else None
+    return Case([x, bias], {"alpha": d.pick(None, 1.0, -0.5) if "Quick" in d.op else None})
+
+
+@cases_of("FusedMatMul")
+def fused_matmul(d):
+    options = {name: d.flag() for name in ("transA", "transB", "transBatchA", "transBatchB")}
+    batch, depth, inputs = d.shape(0, 2), d.int(1, 4), []
+    for name, matrix in [("A", [d.int(1, 4), depth]), ("B", [depth, d.int(1, 4)])]:
+        matrix = matrix[::-1] if options["trans" + name] else matrix
+        plain = d.pick(batch + matrix, d.broadcast(batch) + matrix, [depth])
+        inputs.append(d.floats(*([matrix[0], *batch, matrix[1]] if options["transBatch" + name] else plain)))
+    return Case(inputs, options | {"alpha": d.maybe(0.5)})
+
+
+@cases_of("MatMulNBits")
+def matmul_n_bits(d):
+    bits, block, depth, columns, dtype = d.pick(2, 4, 4, 8), d.pick(16, 32), d.int(1, 70), d.int(1, 5), float_type(d)
+    blocks = -(-depth // block)
+    scales = d.scales(columns, blocks).astype(dtype)
+    zeros = d.pick(None, d.codes("u1", columns, -(-blocks * bits // 8)), d.floats(columns, blocks, dtype=dtype) + 4)
+    if d.maybe(True):
+        scales, zeros = scales.ravel(), zeros if zeros is None else zeros.ravel()
+    inputs = [
+        d.floats(*d.shape(0, 2), depth, dtype=dtype),
+        d.codes("u1", columns, blocks, block * bits // 8),
+        scales,
+        zeros,
+        d.maybe(d.integers(0, blocks - 1, depth, dtype="i4"), 0.2),
+        d.maybe(d.floats(columns, dtype=dtype)),
+    ]
+    options = {"K": depth, "N": columns, "block_size": block, "bits": d.maybe(4) if bits == 4 else bits}
+    options |= {"accuracy_level": d.pick(None, 0, 1), "weight_prepacked": d.maybe(0)}
+    return Case(inputs, options, fixed=d.pick((), (1, 2, 3, 4, 5)))
+
+
+@cases_of("QuantizeLinear", "DequantizeLinear")
+def quantize(d):
+    shape, dtype = d.shape(), d.pick("u1", "i1", "u2", "i2")
+    axis = d.maybe(d.axis(len(shape)))
+    each = d.pick([], [1], [shape[(1 if axis is None else axis) % len(shape)]])
+    x = d.codes(dtype, *shape) if "Dequantize" in d.op else d.floats(*shape) * 3
+    return Case([x, d.scales(*each), d.maybe(d.codes(dtype, *each), 0.8)], {"axis": axis})
+
+
+@cases_of("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+def integer_product(d):
+    batch, depth, columns, types = d.shape(0, 2), d.int(1, 6), d.int(1, 4), (byte_type(d), byte_type(d))
+    left, right = d.pick([*batch, d.int(1, 4), depth], [depth]), [*d.pick([], [], batch), depth, columns]
+    each = d.pick([], [1], [columns], [*right[:-2], 1, columns])
+    b, scale, zero = d.weights(types[1], *right), d.scales(*each), d.maybe(d.codes(types[1], *each))
+    # ONNX Runtime applies the other forms of scale after the bias, against its own definition of the op.
+    bias = d.maybe(d.floats(columns)) if each != [columns] or len(right) == 2 else None
+    if "Dynamic" in d.op:
+        return Case([d.floats(*left), b, scale, zero, bias], fixed=d.pick((), (1, 2, 3)))
+    a_scale = d.scales(*d.pick([], [1], [*left[:-1], 1], [columns]))
+    bias = bias if a_scale.shape in ((), (1,)) else None
+    return Case([d.codes(types[0], *left), b, a_scale, scale, d.maybe(d.codes(types[0])), zero, bias])
+
+
+@cases_of("QGemm")
+def qgemm(d):
+    rows, depth, columns, types = *d.ints(3, 1, 5), (byte_type(d), byte_type(d))
+    options = {"transA": d.flag(), "transB": d.flag(), "alpha": d.maybe(0.5)}
+    each, is_quantized = d.pick([], [1], [columns]), d.maybe(True)
+    inputs = [
+        d.codes(types[0], *[rows, depth][:: -1 if options["transA"] else 1]),
+        d.scales(),
+        d.codes(types[0]),
+        d.weights(types[1], *[depth, columns][:: -1 if options["transB"] else 1]),
+        d.scales(*each),
+        d.codes(types[1], *each),
+        d.maybe(d.integers(-9000, 9000, *d.broadcast([rows, columns]), dtype="i4")),
+        is_quantized and d.scales() * 9,
+        is_quantized and d.codes(types[0]),
+    ]
+    return Case(inputs, options, rounds=True)
+
+
+def quantization(d, dtype, chance=0.9):
+    """A scale, and by this chance a zero point."""
+    return [d.scales(), d.maybe(d.codes(dtype), chance)]
+
+
+@cases_of("QLinearAdd", "QLinearMul")
+def quantized_binary(d):
+    shape, dtype = d.shape(), byte_type(d)
+    a, b = ([d.codes(dtype, *d.broadcast(shape)), *quantization(d, dtype)] for _ in "ab")
+    return Case([*a, *b, *quantization(d, dtype)], rounds=True)
+
+
+@cases_of("QLinearLeakyRelu", "QLinearSigmoid")
+def quantized_activation(d):
+    dtype = byte_type(d)
+    inputs = [d.codes(dtype, *d.shape()), *quantization(d, dtype), *quantization(d, dtype)]
+    return Case(inputs, {"alpha": d.maybe(0.3) if "Leaky" in d.op else None}, rounds=True)
+
+
+@cases_of("QLinearSoftmax")
+def quantized_softmax(d):
+    shape, dtype = [*d.shape(1, 3), d.int(2, 4)], byte_type(d)
+    lowest = np.array(np.iinfo(dtype).min, dtype)
+    inputs = [d.codes(dtype, *shape), *quantization(d, dtype), np.float32(d.pick(1 / 256, 0.007, 0.03)), lowest]
+    return Case(inputs, {"opset": d.pick(1, 11, 13), "axis": d.maybe(d.axis(len(shape)))}, rounds=True)
+
+
+@cases_of("QLinearAveragePool", "QLinearGlobalAveragePool")
+def quantized_pool(d):
+    rank, dtype, is_global = d.int(1, 3), byte_type(d), "Global" in d.op
+    size, padding = d.ints(rank, 1, 3), d.pick(None, None, None, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    window = {
+        "kernel_shape": size,
+        "strides": d.maybe(d.ints(rank, 1, 3), 0.8),
+        "auto_pad": padding,
+        "pads": d.maybe([d.int(0, n - 1) for n in size * 2]) if padding in (None, "NOTSET") else None,
+        "ceil_mode": d.flag(),
+        "count_include_pad": d.flag(),
+    }
+    parameters = [part for _ in "xy" for part in quantization(d, dtype, 1 if is_global else 0.9)]
+    inputs = [d.codes(dtype, d.int(1, 2), *d.ints(rank + 1, 3, 6)), *parameters]
+    return Case(inputs, {"channels_last": d.flag()} | ({} if is_global else window), rounds=True)
+
+
+@cases_of("QLinearConcat")
+def quantized_concat(d):
+    shape, dtype = d.shape(), byte_type(d)
+    axis, inputs = d.axis(len(shape)), quantization(d, dtype, 1)
+    for _ in range(d.int(1, 3)):
+        shape[axis] = d.int(0, 3)
+        inputs += [d.codes(dtype, *shape), *quantization(d, dtype, 1)]
+    return Case(inputs, {"axis": axis}, rounds=True)
+
+
+@cases_of("QLinearWhere")
+def quantized_where(d):
+    shape, dtype = d.shape(), byte_type(d)
+    a, b = ([d.codes(dtype, *d.broadcast(shape)), *quantization(d, dtype, 1)] for _ in "ab")
+    return Case([d.floats(*d.broadcast(shape)) > 0, *a, *b, *quantization(d, dtype, 1)], rounds=True)
