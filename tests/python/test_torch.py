@@ -3,7 +3,6 @@
 import pickle
 import warnings
 
-import numpy as np
 import pytest
 import torch
 import torchvision
@@ -77,8 +76,9 @@ def test_a_derived_dimension_is_checked():
 def test_items_are_pythons_numbers():
     model = traced(lambda x, t: x + t.item(), torch.zeros(1, dtype=torch.int64), torch.tensor(3))
     assert model(torch.tensor([1]), torch.tensor(-(2**40))) == 1 - 2**40
+    assert model(torch.tensor([1]), torch.tensor(2**60)) == 1 + 2**60
     with pytest.raises(td.Error, match="must be within 2"):
-        model(torch.tensor([1]), torch.tensor(2**60))
+        traced(lambda t: torch.ones(t.item()), torch.tensor(3))(torch.tensor(2**60))
     half = torch.tensor(300.0).half()
     assert traced(lambda x, t: x * (t.item() * t.item()), torch.ones(1), half)(torch.ones(1), half) == 90000
 
@@ -238,19 +238,14 @@ def test_a_write_through_an_old_numpy_view_is_seen(compiles):
 
 
 @pytest.mark.parametrize("writes_the_file", [False, True])
-def test_weights_mapped_from_a_file_are_read_only_after_a_write(writes_the_file, compiles, tmp_path, monkeypatch):
-    from treadle._torch import weights
-
+def test_a_write_to_a_weight_that_is_mapped_from_a_file(writes_the_file, compiles, tmp_path):
     path = tmp_path / "weights"
     path.write_bytes(torch.ones(64, 64).numpy().tobytes())
     module, x = torch.nn.Linear(64, 64), torch.randn(2, 64)
     module.weight.data = torch.from_file(str(path), size=64 * 64).view(64, 64)
     fast = torch.compile(module, backend="treadle")
     with torch.no_grad():
-        fast(x)
-        with monkeypatch.context() as patch:
-            patch.setattr(weights, "_checksum", None)
-            check(fast(x), module(x))
+        check(fast(x), module(x))
         if writes_the_file:
             with open(path, "r+b") as file:
                 file.write(bytes(400))
@@ -258,20 +253,6 @@ def test_weights_mapped_from_a_file_are_read_only_after_a_write(writes_the_file,
             module.weight.detach().numpy()[63, 63] = 9
         check(fast(x), module(x))
     assert len(compiles) == 2
-
-
-def test_a_write_just_past_a_mapped_weight_is_not_a_write_to_it(tmp_path, monkeypatch):
-    from treadle._torch import weights
-
-    (tmp_path / "weights").write_bytes(bytes(2 << 16))
-    mapped = np.memmap(tmp_path / "weights", np.uint8, "c")
-    watch = weights.Watch(weight := torch.from_numpy(mapped[: 1 << 16]))
-    mapped[1 << 16] = 1
-    with monkeypatch.context() as patch:
-        patch.setattr(weights, "_checksum", None)
-        assert watch.holds(weight)
-    mapped[(1 << 16) - 1] = 1
-    assert not watch.holds(weight)
 
 
 def test_the_backend_passes_on_writes_to_its_arguments(compiles):

@@ -61,6 +61,7 @@ def matched():
 
 
 @pytest.mark.parametrize("op", OPS, ids=name_of)
+@pytest.mark.sample(0.12)
 def test_op(op, matched):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -72,6 +73,7 @@ def test_op(op, matched):
         matched.add(op.name)
 
 
+@pytest.mark.slow
 def test_enough_ops_match(matched):
     print(f"{len(matched)} of {len({op.name for op in OPS})} ops match")
     assert len(matched) >= 250

@@ -14,9 +14,10 @@ from treadle._torch.exported import convert, export, graph_of, placeholders, wei
 def beside_pytorch(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> list[Any]:
     """For each tensor that a node makes: the node's name and op, the tensor's name, and both results."""
     args, kwargs = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, (args, kwargs))
-    program = export(source, args, kwargs, None)
-    conversion, leaves, results = convert(program, {})
-    graph = graph_of(program, conversion, leaves, results)
+    trace = export(source, args, kwargs, None)
+    program = trace.program
+    conversion, leaves, results = convert(trace, {})
+    graph = graph_of(trace, conversion, leaves, results)
     feeds = graph._structure.inputs(args, kwargs)
     nodes = [
         n

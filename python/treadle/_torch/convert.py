@@ -2,10 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
+from torch.fx import Node
 
 from treadle import _dtypes, _math, _ops
 from treadle._error import Error
@@ -13,8 +16,15 @@ from treadle._expr import to_expr
 from treadle._graph import Graph
 from treadle._step import Step, needed_steps, open_step
 from treadle._tensor import Tensor, constant, input, use_exprs
-from treadle._torch import layers, pointwise, reductions, sizes, tensors  # noqa: F401 (they fill the table)
-from treadle._torch.table import CONVERTERS, current_node, number, require
+from treadle._torch import integers, interpolate, layers, pointwise, reductions, sizes, strided, tensors  # noqa: F401
+from treadle._torch.memory import stored_bytes
+from treadle._torch.table import CONVERTERS, current_conversion, current_node, element_of, number, require
+
+_READING_OPS = (
+    torch.ops.aten._to_copy.default,
+    torch.ops.aten.copy.default,
+    torch.ops.aten._local_scalar_dense.default,
+)
 
 
 def converter_for(target: Any) -> Any:
@@ -25,24 +35,13 @@ def converter_for(target: Any) -> Any:
     return None if writes else CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
 
 
-def _copying_unchanged_axes(interpolate: Any, x: Any, size: Any, aligns: bool, scales: Any) -> Any:
-    """Eager mode copies an axis that keeps its size, whatever the scale. Its decomposition does not."""
-    if scales is not None:
-        pairs = zip(x.shape[2:], scales, strict=True)
-        scales = [1.0 if isinstance(n, int) and int(n * scale) == n else scale for n, scale in pairs]
-    return interpolate(x, size, aligns, scales)
-
-
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own, for all that has no converter: those to Core ATen, and where there is none, any other."""
     table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
-    for name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"):
-        op = getattr(torch.ops.aten, name).vec
-        table[op] = functools.partial(_copying_unchanged_axes, table[op])
     return {
         op: function
-        for op, function in table.items()
+        for op, function in (table | interpolate.DECOMPOSITIONS).items()
         if isinstance(op, torch._ops.OpOverload) and not converter_for(op) and not _is_random(op)
     }
 
@@ -78,11 +77,27 @@ def _settled(result: Any, example: Any) -> Any:
     return _math.astype(result, _dtypes.dtype_name(example.dtype))
 
 
-def to_constant(tensor: Any, name: str) -> Tensor:
+def to_constant(tensor: torch.Tensor, name: str) -> Tensor:
     """The kernels find a sparse tensor's zeros again. A clone keeps NumPy from getting hold of the tensor's memory."""
-    return constant(
-        tensor.detach().clone() if tensor.layout == torch.strided else tensor.detach().to_dense(), name=name
-    )
+    if tensor.is_meta:
+        raise Error(f'"{name}" is on the meta device, so it has no values; load the weights first')
+    if tensor.layout != torch.strided:
+        return constant(tensor.detach().to_dense(), name=name)
+    stored_bytes(tensor, name)
+    return constant(tensor.detach().clone(), name=name)
+
+
+def _require_data(node: Node) -> None:
+    """A tensor on the meta device is computed like any other, so nothing that has values may come from it."""
+    is_meta = [getattr(each.meta.get("val"), "is_meta", False) for each in (node, *node.all_input_nodes)]
+    if node.target in _READING_OPS and any(is_meta) and not is_meta[0]:
+        raise Error("a tensor on the meta device has no values to copy")
+
+
+def _require_dense(results: Iterable[Node]) -> None:
+    for node in results:
+        if (layout := getattr(node.meta.get("val"), "layout", torch.strided)) != torch.strided:
+            raise Error(f'node "{node.name}": a {layout} result is not supported; return its to_dense()')
 
 
 def require_supported(module: Any) -> None:
@@ -104,13 +119,21 @@ class Conversion:
         self.inputs: list[Tensor] = []
         self.values: dict[Any, Any] = {}  # By node.
         self._symbols: dict[Any, Any] = {}
+        self._labels: dict[str, str] = {}  # What a user calls each symbol.
         self._checks: list[Step] = []  # They count, though no result needs them.
 
-    def add_input(self, name: str, example: Any, symbol_names: dict[str, str]) -> Any:
+    def add_input(self, node: Node, symbol_names: dict[str, str]) -> Any:
+        name, example = node.name, node.meta["val"]
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             dtype = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}[type(example)]
             self.inputs.append(input(name, (), dtype))
-            return self._symbols.setdefault(example.node.expr, tensors.item(self.inputs[-1]))
+            with open_step("input", name) as step:
+                value = element_of(self.inputs[-1])
+                value = sizes.new_integer(value, node) if dtype == "int64" else value
+            self._checks.append(step)
+            self._symbols.setdefault(example.node.expr, value)
+            self._labels.setdefault(str(example.node.expr), name)
+            return value
         if example.device.type != "cpu" or example.layout != torch.strided:
             raise Error(
                 f'input "{name}" must be a dense tensor on the CPU, not a {example.layout} one on {example.device}'
@@ -119,17 +142,22 @@ class Conversion:
         dims = [int(size) if isinstance(size, int) or size.is_number else size for size in dims]
         names = [size if isinstance(size, int) else symbol_names.get(str(size), str(size)) for size in dims]
         self.inputs.append(input(name, names, example.dtype))
-        for size, own in zip(dims, self.inputs[-1].shape, strict=True):
+        for axis, (size, own) in enumerate(zip(dims, self.inputs[-1].shape, strict=True)):
             if not isinstance(size, int):
                 self._symbols.setdefault(size, own)
+                self._labels.setdefault(str(size), symbol_names.get(str(size), f"{name}.shape[{axis}]"))
         return self.inputs[-1]
 
     def symbol(self, example: Any) -> Any:
         """What stands for a symbolic number, if it is a dimension of an input."""
         return self._symbols.get(example.node.expr)
 
-    def assume(self, ranges: dict[Any, Any], guards: Iterable[Any]) -> None:
-        """Checks what the trace took for granted. As in PyTorch, sizes of 0 and 1 are within any range."""
+    def size(self, size: int | torch.SymInt) -> Any:
+        """A size, stride or offset of one of the trace's tensors."""
+        return size if isinstance(size, int) else integers.narrowed(sizes.from_sympy(size.node.expr, self._symbols))
+
+    def assume(self, ranges: dict[Any, Any], guards: Iterable[sympy.Basic], least: int) -> None:
+        """Checks what the trace took for granted. PyTorch's default range, from 2, stands for one from `least`."""
         for size, value in list(self._symbols.items()):
             # A dimension such as 2 * n gives n its value, if no other does.
             if len(size.free_symbols) == 1 and size.coeff(root := next(iter(size.free_symbols))) != 0:
@@ -138,7 +166,11 @@ class Conversion:
         with open_step("the trace") as step:
             for size, value in self._symbols.items():
                 if not size.is_Symbol and size.free_symbols <= plain.keys():
-                    require(value == sizes.from_sympy(size, plain), f'dimension "{value}" is not {size}')
+                    holds = sizes.FUNCTIONS[operator.eq](value, sizes.from_sympy(size, plain))
+                    require(holds, f'dimension "{value}" is not {size}')
+                if least and size in ranges:
+                    message = f'dimension "{value}" must be at least {least}; for less, trace an example of that size'
+                    require(value >= least, message)
                 if size in ranges and ranges[size].lower.is_Integer and ranges[size].lower > 2:
                     require(
                         value >= int(ranges[size].lower), f'dimension "{value}" must be at least {ranges[size].lower}'
@@ -147,65 +179,93 @@ class Conversion:
                     require(
                         value <= int(ranges[size].upper), f'dimension "{value}" must be at most {ranges[size].upper}'
                     )
-            for guard in guards:
-                if guard.free_symbols and guard.free_symbols <= plain.keys() and sizes.is_supported(guard):
-                    holds = sizes.from_sympy(guard, plain)
-                    for symbol in guard.free_symbols if sizes.only_excludes_0_or_1(guard) else ():
-                        holds |= plain[symbol] < 2
-                    named = guard.xreplace({s: type(s)(str(plain[s]), **s.assumptions0) for s in guard.free_symbols})
-                    require(holds, f"the model was traced for sizes with {named}")
+            # Any other symbol is a stride or an offset.
+            for guard in (guard for guard in dict.fromkeys(guards) if guard.free_symbols <= plain.keys()):
+                named = re.sub(r"\w+", lambda word: self._labels.get(word[0], word[0]), str(guard))
+                message = f"the model was traced for sizes with {named}; trace it again with an example of these sizes"
+                require(sizes.from_sympy(guard, plain), message)
         self._checks.append(step)
 
-    def run(self, module: Any, arguments: Sequence[Any]) -> list[Any]:
-        given = iter(arguments)
+    def assume_equal(self, a: Tensor, b: Tensor) -> None:
+        """For two inputs that were one tensor in the trace, which then reads either in place of the other."""
+        with open_step("the trace") as step:
+            message = (
+                f'the program was exported with one tensor for "{a.name}" and "{b.name}", so they must be equal; '
+                "export it with a tensor for each"
+            )
+            for size, other in zip(a.shape, b.shape, strict=True):
+                require(size == other, message)
+            require(element_of(_ops.all((a == b) | ((a != a) & (b != b)))), message)
+        self._checks.append(step)
+
+    def run(self, module: Any, arguments: Sequence[Any], given: Collection[Node] = ()) -> list[Any]:
+        """The nodes in `given` have their `values` already."""
+        remaining = iter(arguments)
         for node in module.graph.nodes:
             if node.op == "output":
-                return list(self._resolve(node.args[0]))
+                _require_dense(node.all_input_nodes)
+                return [self.values[x] if isinstance(x, Node) else x for x in node.args[0]]
             if node.op == "placeholder":
-                self.values[node] = next(given)
+                self.values[node] = next(remaining)
             elif node.op == "get_attr":
                 value = operator.attrgetter(node.target)(module)
                 self.values[node] = to_constant(value, node.name) if isinstance(value, torch.Tensor) else value
-            else:
+            elif node not in given:
                 self.values[node] = self._convert(node)
         return []
 
     def graph(self, outputs: dict[str, Any]) -> Graph:
-        results = {name: x if isinstance(x, Tensor) else _ops.full((), number(x)) for name, x in outputs.items()}
+        results = {}
+        for name, x in outputs.items():
+            with open_step("output", name):
+                results[name] = x if isinstance(x, Tensor) else _ops.full((), number(integers.narrowed(x)))
         return Graph._wrap(Graph._assemble(self.inputs, results, self._checks, {}))
 
-    def _resolve(self, value: Any) -> Any:
+    def _resolve(self, value: Any, narrows: bool) -> Any:
         if isinstance(value, tuple | list):
-            return [self._resolve(item) for item in value]
-        return self.values[value] if isinstance(value, torch.fx.Node) else value
+            return [self._resolve(item, narrows) for item in value]
+        if not isinstance(value, Node):
+            return value
+        return integers.narrowed(self.values[value]) if narrows else self.values[value]
 
     def _convert(self, node: Any) -> Any:
-        arguments = self._resolve(_by_schema(node))
         if node.target is operator.getitem:
-            result = arguments[0][arguments[1]]
+            result = self.values[node.args[0]][node.args[1]]
             if result is None and node.users:
                 raise Error(
-                    f'node "{node.args[0].name}" ({node.args[0].target}): its result {arguments[1]} is not supported'
+                    f'node "{node.args[0].name}" ({node.args[0].target}): its result {node.args[1]} is not supported'
                 )
             return result
         if node.target is torch.ops.higher_order.cond:
-            return self._branch(node, *arguments)
-        token = current_node.set(node)
+            return self._branch(node, *self._resolve(node.args, narrows=False))
+        tokens = current_node.set(node), current_conversion.set(self)
         try:
             with open_step(str(getattr(node.target, "__name__", node.target)).split(".")[0], node.name) as step:
+                _require_data(node)
+                arguments = self._resolve(_by_schema(node), narrows=node.target not in sizes.FUNCTIONS)
                 result = _settled(converter_for(node.target)(*arguments), node.meta.get("val"))
                 if isinstance(result, Tensor) and result._step is step:
                     result = Tensor(step.builder.named(result._value, node.name), step)
         finally:
-            current_node.reset(token)
+            current_node.reset(tokens[0])
+            current_conversion.reset(tokens[1])
         if result is None:
             self._checks.append(step)
+        self._bind_new_sizes(node.meta.get("val"), result)
         return result
 
+    def _bind_new_sizes(self, example: Any, result: Any) -> None:
+        """Of the symbols that stand for sizes which depend on data."""
+        if isinstance(example, tuple | list):
+            for pair in zip(example, result, strict=True):
+                self._bind_new_sizes(*pair)
+        elif isinstance(example, torch.Tensor) and result is not None:
+            self._bind_new_sizes(example.shape, result.shape)
+        elif isinstance(example, torch.SymInt) and example.node.expr.is_Symbol:
+            self._symbols.setdefault(example.node.expr, result)
+
     def _branch(self, node: Any, condition: Any, then: Any, otherwise: Any, operands: list[Any]) -> list[Tensor]:
-        condition = (
-            tensors.item(_math.astype(condition, "bool")) if isinstance(condition, Tensor) else to_expr(condition)
-        )
+        condition = element_of(_math.astype(condition, "bool")) if isinstance(condition, Tensor) else to_expr(condition)
         arms, outer_steps = [], []
         for module in (then, otherwise):
             first, checks, self._checks = Step().serial, self._checks, []

@@ -1,18 +1,38 @@
 """Importing by `torch.export`."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
+from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.fx import Node
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 
 from treadle._error import Error, quoted
 from treadle._graph import Graph
+from treadle._torch import sizes, small_sizes
 from treadle._torch.convert import Conversion, decompositions, require_supported, to_constant
+from treadle._torch.memory import addresses_storage, axis_order, example_of, is_dense, stored_bytes
 from treadle._torch.structure import Leaf, Structure
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A functional graph of the ops that have converters, and what its calls must satisfy."""
+
+    program: ExportedProgram
+    guards: list[sympy.Basic]  # On sizes.
+    least_size: int  # Of a dynamic dimension.
+    positional: tuple[str, ...]  # The parameters after the traced positional ones that can be given by position too.
+    twins: list[tuple[int, int]]  # Pairs of the flattened arguments that were one tensor.
+    addresses_storage: bool
 
 
 def _as_module(function: Any) -> Any:
@@ -26,17 +46,85 @@ def _as_module(function: Any) -> Any:
     return module
 
 
-def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
-    """As a functional graph of the ops that have converters."""
-    program = source
+def _keywords_by_position(module: torch.nn.Module, traced_by_position: int) -> tuple[str, ...]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return tuple(parameter.name for parameter in parameters if parameter.kind in kinds)[traced_by_position:]
+
+
+def _separate(example: torch.Tensor) -> torch.Tensor:
+    """A trace knows a tensor by its identity, so it would take an example for any other use of that tensor."""
+    own = example.detach()
+    vars(own).update(vars(example))
+    return own
+
+
+def _trace_module(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> tuple[ExportedProgram, ExportedProgram, list[sympy.Basic], int]:
+    """The program before and after its decomposition, the conditions on sizes that it relies on, and the least size."""
+    examples = [("an example", x) for x in pytree.tree_leaves((args, kwargs))]
+    for name, x in [*module.named_parameters(), *module.named_buffers(), *examples]:
+        if isinstance(x, torch.Tensor) and x.layout == torch.strided:
+            stored_bytes(x, name)
+    # The graph's inputs follow the order of the keywords.
+    kwargs = {name: kwargs[name] for name in inspect.signature(module.forward).parameters if name in kwargs} | kwargs
+    if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    args, kwargs = pytree.tree_map_only(torch.Tensor, _separate, (args, kwargs))
+
+    def attempt(least: int) -> tuple[ExportedProgram, ExportedProgram, list[sympy.Basic], int]:
+        whole, conditions = small_sizes.trace(
+            lambda: torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False), least
+        )
+        with small_sizes.sizes_from(least):
+            return whole, whole.run_decompositions(dict(decompositions())), conditions, least
+
+    for least in (0, 1) if dynamic_shapes else ():
+        with contextlib.suppress(Exception):
+            return attempt(least)
+    return attempt(2 if dynamic_shapes else 0)
+
+
+def _twins(program: ExportedProgram) -> list[tuple[int, int]]:
+    first: dict[int, int] = {}
+    examples = enumerate(pytree.tree_leaves(program.example_inputs))
+    pairs = [(first.setdefault(id(x), i), i) for i, x in examples if isinstance(x, torch.Tensor)]
+    return [(a, b) for a, b in pairs if a != b]
+
+
+def _guards(program: ExportedProgram, conditions: list[sympy.Basic], is_from_two: bool) -> list[sympy.Basic]:
+    """`is_from_two` says that the trace may have taken each size for 2 or more."""
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for _, node in placeholders(program)])
+    if not mode or not mode.shape_env:
+        return []
+    guards = [mode.shape_env.replace(test) for test in [*conditions, *(guard.expr for guard in mode.shape_env.guards)]]
+    return [
+        sympy.Or(guard, *(symbol <= 1 for symbol in guard.free_symbols))
+        if is_from_two
+        and all(symbol.is_positive for symbol in guard.free_symbols)
+        and sizes.only_excludes_0_or_1(guard)
+        else guard
+        for guard in guards
+        if guard.free_symbols and not guard.has(IsNonOverlappingAndDenseIndicator)
+    ]
+
+
+def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Trace:
+    is_exported = isinstance(source, ExportedProgram)
+    conditions: list[sympy.Basic] = []
+    positional: tuple[str, ...] = ()
+    least = 0
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore", FutureWarning)
-            if not isinstance(source, torch.export.ExportedProgram):
-                program = torch.export.export(
-                    _as_module(source), args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
-                )
-            program = program.run_decompositions(dict(decompositions()))
+            if is_exported:
+                whole = source
+                program = whole.run_decompositions(dict(decompositions()))
+            else:
+                module = _as_module(source)
+                whole, program, conditions, least = _trace_module(module, args, kwargs, dynamic_shapes)
+                positional = _keywords_by_position(module, len(args))
     except Error:
         raise
     except Exception as error:
@@ -46,7 +134,8 @@ def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_s
         raise Error(
             f"the module changes {quoted(changed)} in place, which a compiled model cannot; call eval() on it, or clone"
         )
-    return program
+    guards = _guards(program, conditions, is_exported)
+    return Trace(program, guards, least, positional, _twins(whole), addresses_storage(whole.graph_module))
 
 
 def placeholders(program: Any) -> Iterator[tuple[Any, Any]]:
@@ -86,8 +175,27 @@ def _parameters(program: Any) -> list[str]:
     return [known[i] if i < len(known) else f"args[{i}]" for i in range(positional.num_children)] + list(named.context)
 
 
-def convert(program: Any, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:
-    conversion, leaves, arguments = Conversion(), [], []
+def _input_leaf(node: Node, checks_layout: bool) -> Leaf:
+    example = node.meta["val"]
+    if not checks_layout or not isinstance(example, torch.Tensor):
+        return Leaf(node.name)
+    if not is_dense(example, order := axis_order(example)):
+        raise Error(f'input "{node.name}": the module reads strides or storage, so its example must have no gaps')
+    return Leaf(node.name, order=tuple(order), offset=example_of(example.storage_offset()))
+
+
+def _output_leaf(name: str, argument: Any, node: Any) -> Leaf:
+    if isinstance(argument, ConstantArgument):
+        return Leaf(None, argument.value)
+    if not isinstance(argument, TensorArgument):
+        return Leaf(name, is_number=True)
+    device = node.meta["val"].device
+    return Leaf(name, device=None if device.type == "cpu" else str(device))
+
+
+def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:
+    program, conversion, leaves = trace.program, Conversion(), []
+    arguments: list[Any] = []
     for spec, node in placeholders(program):
         if spec.kind != InputKind.USER_INPUT:
             arguments.append(to_constant(weight_of(program, spec), spec.target) if node.users else None)
@@ -95,30 +203,36 @@ def convert(program: Any, symbol_names: dict[str, str]) -> tuple[Conversion, lis
             leaves.append(Leaf(None, spec.arg.value))
             arguments.append(spec.arg.value)
         else:
-            leaves.append(Leaf(node.name))
-            arguments.append(conversion.add_input(node.name, node.meta["val"], symbol_names))
-    mode = torch._guards.detect_fake_mode([node.meta.get("val") for _, node in placeholders(program)])
-    guards = [guard.expr for guard in mode.shape_env.guards] if mode and mode.shape_env else []
-    conversion.assume(program.range_constraints, guards)
+            leaves.append(_input_leaf(node, trace.addresses_storage))
+            arguments.append(conversion.add_input(node, symbol_names))
+    conversion.assume(program.range_constraints, trace.guards, trace.least_size)
+    given = arguments[len(arguments) - len(leaves) :]
+    for first, second in trace.twins:
+        conversion.assume_equal(given[first], given[second])
     return conversion, leaves, conversion.run(program.graph_module, arguments)
 
 
 def import_module(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Graph:
-    program = export(source, args, kwargs, dynamic_shapes)
-    return graph_of(program, *convert(program, _symbol_names(program, dynamic_shapes)))
+    trace = export(source, args, kwargs, dynamic_shapes)
+    return graph_of(trace, *convert(trace, _symbol_names(trace.program, dynamic_shapes)))
 
 
-def graph_of(program: Any, conversion: Conversion, leaves: list[Leaf], results: list[Any]) -> Graph:
-    specs = [spec.arg for spec in program.graph_signature.output_specs]
+def graph_of(trace: Trace, conversion: Conversion, leaves: list[Leaf], results: list[Any]) -> Graph:
+    program = trace.program
+    specs, nodes = program.graph_signature.output_specs, program.graph.output_node().args[0]
     outputs = [
-        Leaf(None, arg.value)
-        if isinstance(arg, ConstantArgument)
-        else Leaf("output" if len(specs) == 1 else f"output_{i}", is_number=not isinstance(arg, TensorArgument))
-        for i, arg in enumerate(specs)
+        _output_leaf("output" if len(specs) == 1 else f"output_{i}", spec.arg, node)
+        for i, (spec, node) in enumerate(zip(specs, nodes, strict=True))
     ]
     graph = conversion.graph({leaf.name: result for leaf, result in zip(outputs, results, strict=True) if leaf.name})
-    trees = [tree for group in program.call_spec.in_spec.children() for tree in group.children()]
+    by_position, by_name = program.call_spec.in_spec.children()
+    parameters = tuple(_parameters(program))
     graph._structure = Structure(
-        tuple(_parameters(program)), tuple(trees), tuple(leaves), program.call_spec.out_spec, tuple(outputs)
+        parameters,
+        (*by_position.children(), *by_name.children()),
+        tuple(leaves),
+        program.call_spec.out_spec,
+        tuple(outputs),
+        parameters[: by_position.num_children] + trace.positional,
     )
     return graph

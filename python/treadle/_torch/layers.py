@@ -7,8 +7,8 @@ from typing import Any
 from treadle import _dtypes, _indexing, _math, _ops, nn, vision
 from treadle._compute import compute, reduce_axis
 from treadle._error import Error
-from treadle._tensor import Tensor, to_tensor
-from treadle._torch.table import as_tensor, converts, fixed, onnx_op, require, strict_indices, widened
+from treadle._tensor import Tensor
+from treadle._torch.table import as_tensor, converts, fixed, onnx_op, strict_indices, widened
 
 converts("mm bmm")(_ops.matmul)
 
@@ -130,41 +130,6 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, border: int, aligns: bool) 
 
 
 converts("grid_sampler_2d grid_sampler_3d")(_grid_sample)
-
-
-def _interpolate(mode: str, x: Tensor, sizes: list[Any], aligns: bool, *scales: float | None) -> Any:
-    """A scale that is given places the samples, though the sizes count them."""
-    if aligns or all(scale is None or float(scale).is_integer() for scale in scales):
-        grid = "align_corners" if aligns else "half_pixel"
-        return onnx_op("Resize", x, None, None, [*x.shape[:2], *sizes], mode=mode, coordinate_transformation_mode=grid)
-    factors = [1.0, 1.0]
-    for length, size, scale in zip(x.shape[2:], sizes, scales, strict=True):
-        # A linear filter copies an axis that keeps its size.
-        is_copy = mode == "linear" and isinstance(size, int) and isinstance(length, int) and size == length
-        if mode == "linear" and scale != 1 and not is_copy:
-            require((size != length) | (length <= 1), "a scale that keeps a dynamic size as it is, is not supported")
-        factors.append(1.0 if is_copy or scale is None else scale)
-    resized = onnx_op("Resize", x, None, to_tensor(factors), mode=mode)
-    return resized.reshape(*x.shape[:2], *sizes)
-
-
-converts("upsample_linear1d.default upsample_bilinear2d.default upsample_trilinear3d.default")(
-    partial(_interpolate, "linear")
-)
-converts("upsample_bicubic2d.default")(partial(_interpolate, "cubic"))
-
-
-def _nearest(offset: float, x: Tensor, sizes: list[Any], *scales: float | None) -> Tensor:
-    for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-        length = x.shape[axis]
-        ratio = as_tensor(1 / scale, "float32") if scale else as_tensor(length, "float32") / as_tensor(size, "float32")
-        places = as_tensor((_ops.arange(size, dtype="float32") + offset) * ratio, "int64")
-        x = _indexing.take(x, _math.minimum(places, length - 1), axis)
-    return x
-
-
-converts(" ".join(f"upsample_nearest{rank}d.default" for rank in "123"))(partial(_nearest, 0))
-converts(" ".join(f"_upsample_nearest_exact{rank}d.default" for rank in "123"))(partial(_nearest, 0.5))
 
 
 @converts("native_layer_norm")

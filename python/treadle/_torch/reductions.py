@@ -1,12 +1,26 @@
 """Reductions, scans and sorting."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from treadle import _dtypes, _indexing, _math, _ops, _scan, _sorting, nn
+from treadle import _indexing, _math, _ops, _scan, _sorting, nn
+from treadle._compute import loops
+from treadle._expr import Expr, to_expr
+from treadle._stmt import alloc, let, loop, when
 from treadle._tensor import Tensor
-from treadle._torch.table import as_tensor, at_least_1d, converts, onnx_op, result_dtype, widened
+from treadle._torch.table import (
+    as_tensor,
+    at_least_1d,
+    choose,
+    converts,
+    onnx_op,
+    result_dtype,
+    strict_indices,
+    widened,
+)
+from treadle._view import View
 
 
 def _axes(x: Tensor, dims: Any) -> list[int]:
@@ -152,10 +166,38 @@ def _unique(x: Tensor, _: bool, has_inverse: bool, has_counts: bool) -> Any:
     return values, inverse if has_inverse else None, counts if has_counts else None
 
 
-@converts("searchsorted.Tensor")
-def _search_sorted(edges: Tensor, x: Tensor, _: bool, is_right: bool, side: str | None, order: Any) -> Any:
-    edges = edges if order is None else _indexing.gather_elements(edges, order, -1)
-    edges = edges if edges.ndim == 1 else edges[..., None, :]
-    dtype = _dtypes.result_dtype([[edges.dtype, x.dtype]])
-    edges, x = as_tensor(edges, dtype), as_tensor(x, dtype)[..., None]
-    return _ops.sum(~(edges > x if is_right or side == "right" else edges >= x), -1)
+@converts("searchsorted.Tensor searchsorted.Scalar")
+def _search_sorted(edges: Tensor, x: Any, _: bool, is_right: bool, side: str | None, order: Any) -> Any:
+    """By the same bisection as PyTorch's, so that the two agree even on edges that are out of order."""
+    edges = edges if order is None else _indexing.gather_elements(edges, strict_indices(order), -1)
+    dtype = _math.common_dtype([edges, x])
+    edges, x = as_tensor(edges, dtype), as_tensor(x, dtype)
+    count = edges.shape[-1]
+    # Each step halves the range.
+    steps = count.bit_length() if isinstance(count, int) else _bit_length(count)
+
+    def search(places: View, *index: Expr) -> None:
+        low, high = alloc((), "int64"), alloc((), "int64")
+        high[()], value = count, let(x[index] if index else to_expr(x))
+        with loop(steps), when(low[()] < high[()]):
+            middle = let((low[()] + high[()]) >> 1)
+            edge = edges[(*index[: edges.ndim - 1], _math.clip(middle, 0, count - 1))]
+            is_before = let(edge > value if is_right or side == "right" else edge >= value)
+            low[()], high[()] = choose(is_before, low[()], middle + 1), choose(is_before, middle, high[()])
+        places[index] = low[()]
+
+    def search_all(places: View) -> None:
+        with ExitStack() as nest:
+            search(places, *(nest.enter_context(loop(size, kind="parallel")) for size in x.shape))
+
+    return loops(x.shape, "int64", search_all)
+
+
+def _bit_length(count: Expr) -> Any:
+    """Or one more."""
+    return to_expr(_math.log(to_expr(count + 1, "float64")) / math.log(2), "int64") + 2
+
+
+@converts("bucketize")
+def _bucketize(x: Any, edges: Tensor, is_int32: bool, is_right: bool) -> Any:
+    return _search_sorted(edges, x, is_int32, is_right, None, None)

@@ -6,14 +6,18 @@ Pickled models name these classes, so they keep their module, names and fields.
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils import _pytree as pytree
 
 from treadle._error import Error, quoted
+from treadle._torch.memory import is_dense
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    """NaN equals itself."""
-    return bool(a == b or (a != a and b != b))
+def _are_same(a: Any, b: Any) -> bool:
+    """2 is not 2.0, nor is 0.0 the same as -0.0, but NaN is itself."""
+    if isinstance(a, float) and isinstance(b, float):
+        return a.hex() == b.hex()
+    return type(a) is type(b) and bool(a == b)
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,26 @@ class Leaf:
     name: str | None
     value: Any = None
     is_number: bool = False
+    device: str | None = None  # Where a result goes, if that is not the CPU.
+    order: tuple[int, ...] | None = None  # Of an input's axes in memory, if the module calls `as_strided`.
+    offset: int = 0  # Then also where the input starts in its storage.
+
+    def check(self, value: Any) -> None:
+        if self.name is None and not _are_same(value, self.value):
+            raise Error(f"the model was traced with the argument {self.value!r}, and cannot take {value!r} for it")
+        if self.order is None or not isinstance(value, torch.Tensor) or value.ndim != len(self.order):
+            return
+        if value.storage_offset() != self.offset or not is_dense(value, list(self.order)):
+            raise Error(
+                f'input "{self.name}": the module reads strides or storage, so it must lie in memory as its example '
+                f"did, without gaps from offset {self.offset} and with the axes in the order {self.order}, but it has "
+                f"the offset {value.storage_offset()} and the strides {value.stride()}"
+            )
+
+    def result(self, output: Any) -> Any:
+        if self.is_number:
+            return output.item()
+        return output if self.device is None else torch.as_tensor(output).to(self.device)
 
 
 @dataclass(frozen=True)
@@ -32,27 +56,28 @@ class Structure:
     leaves: tuple[Leaf, ...]
     result_tree: Any
     result_leaves: tuple[Leaf, ...]
+    positional: tuple[str, ...] | None = None  # The parameters that the module takes by position, traced or not.
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if len(args) > len(self.parameters) or kwargs.keys() != set(self.parameters[len(args) :]):
-            raise Error(f"the model takes the arguments that it was traced with: {quoted(self.parameters)}")
+        positional = self.parameters if self.positional is None else self.positional
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        if len(given) != len(args) + len(kwargs) or given.keys() != set(self.parameters):
+            raise Error(
+                f"the model takes the arguments that it was traced with: {quoted(self.parameters)}; "
+                f"by position, the module takes {quoted(positional)}"
+            )
         values: list[Any] = []
-        for name, tree, value in zip(
-            self.parameters, self.trees, [*args, *map(kwargs.get, self.parameters[len(args) :])], strict=True
-        ):
+        for name, tree in zip(self.parameters, self.trees, strict=True):
+            value = given[name]
             try:
                 values += [value] if tree.is_leaf() else tree.flatten_up_to(value)
             except ValueError as error:
                 raise Error(f'argument "{name}" is not nested as it was when traced: {error}') from None
         for leaf, value in zip(self.leaves, values, strict=True):
-            if leaf.name is None and (hasattr(value, "shape") or not _are_equal(value, leaf.value)):
-                raise Error(f"the model was traced with the argument {leaf.value!r}, and cannot take {value!r} for it")
+            leaf.check(value)
         return {leaf.name: value for leaf, value in zip(self.leaves, values, strict=True) if leaf.name is not None}
 
     def results(self, outputs: list[Any]) -> Any:
         given = iter(outputs)
-        leaves = [
-            leaf.value if leaf.name is None else next(given).item() if leaf.is_number else next(given)
-            for leaf in self.result_leaves
-        ]
+        leaves = [leaf.value if leaf.name is None else leaf.result(next(given)) for leaf in self.result_leaves]
         return pytree.tree_unflatten(leaves, self.result_tree)

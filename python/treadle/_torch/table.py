@@ -6,7 +6,7 @@ expression. Its results are then converted to the dtypes that PyTorch gives them
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle import _dtypes, _math, _ops
 from treadle._error import Error
@@ -15,10 +15,14 @@ from treadle._native import native
 from treadle._step import open_step
 from treadle._tensor import Tensor, use, use_exprs
 
+if TYPE_CHECKING:
+    from treadle._torch.convert import Conversion
+
 Converter = Callable[..., Any]
 
 CONVERTERS: dict[str, Converter] = {}  # By "aten.add", or "aten.div.Tensor_mode" for one overload.
 current_node: ContextVar[Any] = ContextVar("current_node")
+current_conversion: ContextVar["Conversion"] = ContextVar("current_conversion")
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:
@@ -91,6 +95,12 @@ def require(condition: Any, message: str) -> None:
     """Checks a condition on sizes, now or when the model runs."""
     with open_step("require") as step:
         step.builder.require(use_exprs(step, [to_expr(condition)])[0], message)
+
+
+def element_of(x: Tensor) -> Expr:
+    """The value of a tensor of one element, for the host program to compute with."""
+    with open_step("item") as step:
+        return wrap(step.builder.element(use(step, x.reshape(())), 0), sources=[step])
 
 
 def strict_indices(indices: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Ops that make, rearrange or index tensors."""
 
 import math
-import operator
 from functools import partial
 from typing import Any
 
@@ -9,10 +8,9 @@ import torch
 
 from treadle import _dtypes, _indexing, _math, _ops, _scan
 from treadle._compute import compute
-from treadle._error import Error
-from treadle._expr import Expr, to_expr, to_shape, wrap
-from treadle._step import open_step
-from treadle._tensor import Tensor, use
+from treadle._expr import Expr, to_shape
+from treadle._tensor import Tensor
+from treadle._torch import sizes
 from treadle._torch.table import (
     along,
     as_dtype,
@@ -21,6 +19,7 @@ from treadle._torch.table import (
     axis_of,
     converts,
     current_node,
+    element_of,
     onnx_op,
     require,
     result_dtype,
@@ -28,7 +27,7 @@ from treadle._torch.table import (
 )
 
 
-@converts("alias clone detach _to_copy lift_fresh_copy to_dense _to_dense prims.convert_element_type")
+@converts("alias clone detach _to_copy lift_fresh lift_fresh_copy to_dense _to_dense prims.convert_element_type")
 def _same(x: Tensor, *_: Any) -> Tensor:
     return x
 
@@ -45,19 +44,15 @@ def _assert(condition: Any, message: str) -> None:
 
 @converts("_assert_async.msg")
 def _assert_tensor(condition: Tensor, message: str) -> None:
-    require(item(as_tensor(condition, "bool")), message)
+    require(element_of(as_tensor(condition, "bool")), message)
 
 
 @converts("_local_scalar_dense")
 def item(x: Tensor) -> Expr:
-    """Python's floats are float64. An integer may serve as a size, so it must be in their range."""
-    with open_step("item") as step:
-        scalar = x.reshape(()) if x.dtype not in _dtypes.FLOATS else _math.astype(x.reshape(()), "float64")
-        value = wrap(step.builder.element(use(step, scalar), 0), sources=[step])
-        if x.dtype not in _dtypes.INTEGERS:
-            return value
-        require(abs(to_expr(value, "float64")) <= _indexing.FAR, "an integer taken from a tensor must be within 2^47")
-        return _indexing.size_from(x)
+    """Python's floats are float64."""
+    if x.dtype in _dtypes.INTEGERS:
+        return sizes.new_integer(element_of(x), current_node.get())
+    return element_of(_math.astype(x, "float64") if x.dtype in _dtypes.FLOATS else x)
 
 
 @converts("sym_size.int")
@@ -144,8 +139,8 @@ def _concatenate(parts: list[Tensor], dim: int) -> Tensor:
 
 
 @converts("split_with_sizes")
-def _split(x: Tensor, sizes: list[Any], dim: int) -> Any:
-    return _ops.run("split", "split", x, dim, to_shape(sizes))
+def _split(x: Tensor, lengths: list[Any], dim: int) -> Any:
+    return _ops.run("split", "split", x, dim, to_shape(lengths))
 
 
 @converts("slice.Tensor")
@@ -174,16 +169,6 @@ def _diagonal(x: Tensor, offset: int, first: int, second: int) -> Any:
     row, column = max(-offset, 0), max(offset, 0)
     length = _math.maximum(_math.minimum(x.shape[-2] - row, x.shape[-1] - column), 0)
     return compute((*x.shape[:-2], length), lambda *i: x[(*i[:-1], i[-1] + row, i[-1] + column)])
-
-
-@converts("as_strided")
-def _as_strided(x: Tensor, shape: list[Any], strides: list[Any], offset: Any) -> Any:
-    example = current_node.get().args[0].meta["val"]
-    order = sorted(range(x.ndim), key=lambda axis: -example.stride(axis))
-    if not example.permute(order).is_contiguous():
-        raise Error("its operand has gaps in memory, which a compiled model does not have")
-    flat, start = x.transpose(order).flatten(), 0 if offset is None else offset - int(example.storage_offset())
-    return compute(shape, lambda *i: flat[sum(map(operator.mul, i, strides), start)])
 
 
 @converts("unfold")
