@@ -19,8 +19,10 @@ EMULATED_CUDA := CUDA_HOME="$(CURDIR)/build/tests/cuda" LD_LIBRARY_PATH="$(CURDI
 export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
+# Some containers set this. Each of the tests' many processes would then compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build install wheel demo test test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-gpu zoo clean
+.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-gpu zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -43,7 +45,9 @@ wheel: .venv/wheel.done
 	  -C build-dir=build-wheel -C cmake.define.TREADLE_STATIC_LLVM=ON
 	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build-wheel/dist/*.whl
 
-test: build .venv/test.done
+# `make test` leaves out the slow tests, and takes a fixed sample of each long suite.
+test: PYTEST_OPTIONS := --quick
+test test-all: build .venv/test.done
 	tools/install-packages.sh test
 	cmake build
 	cmake --build build
@@ -53,8 +57,15 @@ ifeq ($(shell uname -m),x86_64)
 endif
 	build/tests/cpp/treadle_tests --gtest_brief=1
 	build/tests/runtime/runtime_tests --gtest_brief=1
-	$(BIN)/pytest -q -n auto --dist loadfile
-	$(EMULATED_CUDA) TREADLE_TEST_GPU=cuda $(BIN)/pytest -q -n auto -k cuda $(GPU_TESTS:%=tests/python/test_gpu_%.py)
+	$(BIN)/pytest -q -n auto --dist loadfile $(PYTEST_OPTIONS)
+	$(EMULATED_CUDA) TREADLE_TEST_GPU=cuda $(BIN)/pytest -q -n auto $(PYTEST_OPTIONS) -k cuda $(GPU_TESTS:%=tests/python/test_gpu_%.py)
+
+# The demo, with the oldest release of each dependency that pyproject.toml allows, and nothing else.
+test-bounds: build
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
+	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct -r pyproject.toml --group demo
+	build/oldest/bin/python tools/link_package.py
+	build/oldest/bin/python examples/demo.py
 
 # The tests that `make test` runs on OpenCL, on an NVIDIA GPU. With EMULATED=1 they need none.
 test-gpu: build .venv/test.done

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -54,8 +55,22 @@ def test_the_wheel_needs_no_compiler_linker_or_llvm(wheel, tmp_path):
 
 
 def test_the_wheel_has_the_licences_of_its_parts(wheel):
-    texts = [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("treadle/licenses/")]
-    assert all(any(part in name for name in texts) for part in ("llvm", "fmt", "nanobind", "xxhash"))
+    names = " ".join(zipfile.ZipFile(wheel).namelist())
+    texts = " ".join(re.findall(r"treadle/licenses/(\S+)", names))
+    compiled_in = [
+        "llvm",
+        "fmt",
+        "cli11",
+        "protozero",
+        "xxhash",
+        "nlohmann",
+        "opencl",
+        "nanobind",
+        "robin-map",
+        "Apache-2.0",
+    ]
+    bundled = re.findall(r"treadle\.libs/lib([a-z]+)", names)
+    assert [part for part in compiled_in + bundled if part not in texts] == []
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import deployed
 import local_cluster
@@ -15,6 +16,24 @@ LOCAL_TARGETS = ["native", "x86-64-v3"] if deployed.IS_X86 else ["native"]
 
 # The kind of GPU that the tests run on.
 GPU = os.environ.get("TREADLE_TEST_GPU", "opencl")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests, and sample the long suites")
+
+
+def is_in_quick_run(item):
+    """A case's name decides, so the sample is the same everywhere, and stays as other cases come and go."""
+    sample = item.get_closest_marker("sample")
+    return not item.get_closest_marker("slow") and (
+        not sample or zlib.crc32(item.name.encode()) < sample.args[0] * 2**32
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_in_quick_run(item)])
+        items[:] = filter(is_in_quick_run, items)
 
 
 @pytest.fixture(params=[GPU])

@@ -9,8 +9,8 @@ from support import f32, graph_of, i64, model_of, node
 
 class LayerGenerator(Generator):
     def refer(self, op, operands, *, gain=1.0, rounds=1.0, dtype=None, opset=23, **attributes):
-        """The evaluator has faults of its own with empty tensors and NaN, so these ops get neither."""
-        require(all(a.size and np.isfinite(a).all() for v in operands for a in v.arrays))
+        """The evaluator is slow, and has faults of its own with empty tensors and NaN, so these ops get neither."""
+        require(all(0 < a.size <= 6000 and np.isfinite(a).all() for v in operands for a in v.arrays))
         names = [f"x{i}" for i in range(len(operands))]
 
         def function(*arrays):

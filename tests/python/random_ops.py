@@ -9,13 +9,33 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torchvision
+from scipy.special import erf
 
 from onnx import helper, numpy_helper
 from support import graph_of, i64, node, onnx_type
 
 DTYPES = ["float32"] * 6 + ["float64", "float16", "int64", "int64", "int32", "int8", "uint8", "bool"]
 SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 16, 17, 33]
+# These cross vectors, register tiles, cache blocks, and the chunks that threads take.
+LARGE_SIZES = [1, 3, 16, 24, 48, 64, 65, 100, 130, 257, 520, 1100, 4100, 9000]
 CALLS = 3
+# Their results can be far larger than their operands, so their sizes are checked before NumPy computes them.
+BROADCASTING = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Min",
+    "Max",
+    "Equal",
+    "Less",
+    "GreaterOrEqual",
+    "And",
+    "Or",
+    "Xor",
+    "Where",
+}
 
 
 class UnfitError(Exception):
@@ -55,6 +75,13 @@ def wide(x):
     return x.astype("f8") if x.dtype.kind == "f" else x
 
 
+def sums_are_exact(bound, *values):
+    """Whether sums of up to `bound`, of products of these values, round in no order."""
+    arrays = [a[np.isfinite(a)] * 16 for v in values for a in v.arrays if v.dtype.kind == "f"]
+    is_exact = all(v.dtype in ("f4", "f8") and not v.error for v in values) and all((a % 1 == 0).all() for a in arrays)
+    return is_exact and bound * 16 ** len(values) < 2**24
+
+
 def trunc_div(a, b):
     require(np.all(b != 0))
     return (a - np.fmod(a, b)) // b
@@ -71,9 +98,11 @@ def log_softmax(x, axis):
 
 
 class Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, is_large=False):
         self.rng = np.random.default_rng(seed)
-        self.symbols = {name: [self.pick([0, *SIZES, *SIZES]) for _ in range(CALLS)] for name in "nm"}
+        self.is_large = is_large
+        self.lengths, self.most_elements = (LARGE_SIZES, 400_000) if is_large else (SIZES, 6000)
+        self.symbols = {name: [self.pick([0, *self.lengths * 2]) for _ in range(CALLS)] for name in "nm"}
         self.nodes, self.values, self.inputs, self.constants, self.feeds = [], [], {}, {}, {}
         self.names = (f"v{i}" for i in range(10**6))
 
@@ -96,7 +125,7 @@ class Generator:
 
     def input(self, shape, dtype, arrays=None):
         sizes = [[self.symbols[d][call] if isinstance(d, str) else d for d in shape] for call in range(CALLS)]
-        require(all(math.prod(size) <= 3000 for size in sizes))
+        require(all(math.prod(size) <= self.most_elements / 2 for size in sizes))
         value = Value(next(self.names), arrays or [self.random(size, dtype) for size in sizes])
         if value.dtype.kind == "f" and self.chance(0.1):
             for array in value.arrays:
@@ -107,6 +136,7 @@ class Generator:
 
     def operand(self, shape, dtype):
         """A new constant or input of a fixed shape."""
+        require(math.prod(shape) <= self.most_elements)
         return self.constant(self.random(shape, dtype)) if self.chance(0.6) else self.input(shape, dtype)
 
     def sizes(self, numbers):
@@ -138,12 +168,15 @@ class Generator:
     def emit(self, op, operands, function, *, gain=1.0, rounds=0.0, dtype=None, **attributes):
         """`gain` bounds how the op magnifies its operands' errors; `rounds` is the size of what it rounds freely."""
         try:
+            if op in BROADCASTING:
+                shapes = (np.broadcast_shapes(*(v.arrays[call].shape for v in operands)) for call in range(CALLS))
+                require(all(math.prod(shape) <= self.most_elements for shape in shapes))
             with np.errstate(all="ignore"):
                 arrays = [np.array(function(*(v.arrays[call] for v in operands))) for call in range(CALLS)]
                 result = Value(next(self.names), [a.astype(dtype or operands[0].dtype) for a in arrays])
         except (ValueError, IndexError) as error:
             raise UnfitError from error
-        require(result.rank <= 5 and all(a.size <= 6000 for a in result.arrays))
+        require(result.rank <= 5 and all(a.size <= self.most_elements for a in result.arrays))
         require(len({a.ndim for a in result.arrays}) == 1)
         if result.dtype.kind == "f":
             require(result.magnitude < 1e3)
@@ -156,17 +189,19 @@ class Generator:
         return result
 
     def op_input(self):
-        shape = [self.pick(["n", "m", "n", *SIZES, *SIZES[:6], 0]) for _ in range(self.pick([0, 1, 2, 2, 3, 3, 4, 4]))]
+        dimensions = ["n", "m", "n", "m", "n", *self.lengths, *SIZES[:6], 0]
+        shape = [self.pick(dimensions) for _ in range(self.pick([0, 1, 2, 2, 3, 3, 4, 4]))]
+        require(not self.is_large or math.prod(max(self.symbols.get(d, [d])) for d in shape) >= 4000)
         self.values.append(self.input(shape, self.pick(DTYPES)))
 
     def op_smooth(self):
         op, function = self.pick(
             [
                 ("Tanh", np.tanh),
-                ("Erf", np.vectorize(math.erf, otypes="d")),
+                ("Erf", erf),
                 ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
                 ("Softplus", lambda x: np.logaddexp(x, 0)),
-                ("Gelu", lambda x: x * (1 + np.vectorize(math.erf, otypes="d")(x / math.sqrt(2))) / 2),
+                ("Gelu", lambda x: x * (1 + erf(x / math.sqrt(2))) / 2),
                 ("HardSwish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
                 ("HardSigmoid", lambda x: np.clip(x * float(np.float32(0.2)) + 0.5, 0, 1)),
                 ("LeakyRelu", lambda x: np.where(x < 0, x * float(np.float32(0.01)), x)),
@@ -276,8 +311,15 @@ class Generator:
         if self.chance(0.4):
             self.emit("Reshape", [x, picked], np.reshape, allowzero=1)
         elif self.chance(0.5):
+            stretched = self.value()
+            require(
+                all(
+                    a.size * b.size <= 100 * self.most_elements
+                    for a, b in zip(stretched.arrays, source.arrays, strict=True)
+                )
+            )
             self.emit(
-                "Expand", [self.value(), shape], lambda x, s: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(s)))
+                "Expand", [stretched, shape], lambda x, s: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(s)))
             )
         else:
             fill = self.random([1], x.dtype)
@@ -307,17 +349,18 @@ class Generator:
     def op_slice(self):
         x = self.value(rank=1)
         start, end = self.pick([0, 1, 2, -1, -2, 40]), self.pick([1, 3, -1, 2**63 - 1, 2**63 - 1, -(2**63)])
-        axis, step = self.axis(x), self.pick([1, 1, 2, -1, -3])
+        self.slice(x, self.axis(x), start, end, self.pick([1, 1, 2, -1, -3]), self.sizes)
+
+    def slice(self, x, axis, start, end, step, vector):
+        """`vector` makes an operand from a list of integers."""
 
         def function(x, *_):
             # ONNX clamps a start before the beginning to 0, where Python gives nothing.
             first = max(start, -x.shape[axis])
             return np.moveaxis(np.moveaxis(x, axis, 0)[first:end:step], 0, axis)
 
-        self.emit(
-            "Slice",
-            [x, self.sizes([start]), self.sizes([end]), self.constant(i64([axis])), self.sizes([step])],
-            function,
+        return self.emit(
+            "Slice", [x, vector([start]), vector([end]), self.constant(i64([axis])), vector([step])], function
         )
 
     def op_concat(self):
@@ -355,24 +398,27 @@ class Generator:
     def op_reduce(self):
         x = self.value("iuf", rank=1)
         axes = tuple(self.rng.choice(x.rank, self.rng.integers(1, x.rank + 1), replace=False).tolist())
-        axes = (-1,) if self.chance(0.4) else axes
         keep = bool(self.chance(0.7))
+        result = self.reduce(x, (-1,) if self.chance(0.4) else axes, keep)
+        if keep and self.chance(0.6):
+            require(all(np.all(~np.isinf(a)) for a in result.arrays))
+            self.emit("Sub", [x, result], np.subtract)
+
+    def reduce(self, x, axes, keep):
         count = max(math.prod(a.shape[axis] for axis in axes) for a in x.arrays)
+        total = count * x.magnitude
         low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         choices = [
             ("ReduceMax", lambda x: np.max(x, axes, keepdims=keep, initial=low), 1, 0),
             ("ReduceMin", lambda x: np.min(x, axes, keepdims=keep, initial=high), 1, 0),
-            ("ReduceSum", lambda x: wide(x).sum(axes, keepdims=keep), count, count * x.magnitude),
+            ("ReduceSum", lambda x: wide(x).sum(axes, keepdims=keep), count, 0 if sums_are_exact(total, x) else total),
         ]
         if x.dtype.kind == "f":
             mean = lambda x: wide(x).sum(axes, keepdims=keep) / np.float64(math.prod(x.shape[a] for a in axes))  # noqa: E731
             choices.append(("ReduceMean", mean, 1, 4 * x.magnitude))
         op, function, gain, rounds = self.pick(choices)
         operands = [x, self.constant(i64(axes))]
-        result = self.emit(op, operands, lambda x, _: function(x), gain=gain, rounds=rounds, keepdims=int(keep))
-        if keep and self.chance(0.6):
-            require(all(np.all(~np.isinf(a)) for a in result.arrays))
-            self.emit("Sub", [x, result], np.subtract)
+        return self.emit(op, operands, lambda x, _: function(x), gain=gain, rounds=rounds, keepdims=int(keep))
 
     op_more_reductions = op_reduce
 
@@ -386,7 +432,10 @@ class Generator:
         x = self.value("if", rank=1)
         axis = self.axis(x)
         gain = max(a.shape[axis] for a in x.arrays)
-        self.emit("CumSum", [x, self.constant(i64(axis))], lambda x, _: np.cumsum(wide(x), axis), gain=gain, rounds=1)
+        rounds = not sums_are_exact(gain * x.magnitude, x)
+        self.emit(
+            "CumSum", [x, self.constant(i64(axis))], lambda x, _: np.cumsum(wide(x), axis), gain=gain, rounds=rounds
+        )
 
     def op_softmax(self):
         x = self.value("f", rank=1)
@@ -414,11 +463,17 @@ class Generator:
                 "Transpose", [x], lambda x: x.swapaxes(-1, -2), perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]
             )
         else:
-            y = self.operand([x.fixed(-1), self.pick([*SIZES, 70])], x.dtype)
-        gain = max(a.shape[-1] for a in x.arrays) * max(x.magnitude, y.magnitude)
-        self.emit(
-            "MatMul", [x, y], lambda x, y: wide(x) @ wide(y), gain=gain, rounds=gain * min(x.magnitude, y.magnitude)
+            y = self.operand([x.fixed(-1), self.pick([*self.lengths, 70])], x.dtype)
+        depth = max(a.shape[-1] for a in x.arrays)
+        require(
+            all(
+                a.size * b.size <= 4 * self.most_elements * max(a.shape[-1], 1) ** 2
+                for a, b in zip(x.arrays, y.arrays, strict=True)
+            )
         )
+        gain, total = depth * max(x.magnitude, y.magnitude), depth * x.magnitude * y.magnitude
+        rounds = 0 if sums_are_exact(total, x, y) else total
+        self.emit("MatMul", [x, y], lambda x, y: wide(x) @ wide(y), gain=gain, rounds=rounds)
 
     op_more_matmuls = op_matmul
 
@@ -432,13 +487,16 @@ class Generator:
         x, size, strides, pads = self.window()
         channels = x.fixed(1)
         groups = self.pick([g for g in (1, 1, 2, channels) if g and channels % g == 0])
-        outputs = groups * self.pick([1, 1, 4, 5, 16])
+        outputs = groups * self.pick([1, 1, 4, 5, 16, *[24, 64] * self.is_large])
+        require(all(a.size * outputs <= self.most_elements * channels for a in x.arrays))
         operands = [x, self.operand([outputs, channels // groups, *size], x.dtype), self.operand([outputs], x.dtype)]
 
         def function(x, w, b):
             view = windows(wide(x), size, strides, pads, 0)
             view = view.reshape(len(x), groups, channels // groups, *view.shape[2:])
-            y = np.einsum("ngchwij,gocij->ngohw", view, wide(w).reshape(groups, outputs // groups, *w.shape[1:]))
+            y = np.einsum(
+                "ngchwij,gocij->ngohw", view, wide(w).reshape(groups, outputs // groups, *w.shape[1:]), optimize=True
+            )
             return y.reshape(len(x), outputs, *y.shape[3:]) + b[:, None, None]
 
         gain = 2 * channels // groups * math.prod(size) + 1

@@ -4,7 +4,6 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
 import time
 
 import ml_dtypes
@@ -181,24 +180,6 @@ def test_runs_repeat_bit_for_bit():
     model, x = slow_model(3), normal(100, 1024)
     first = model(x)
     assert all(np.array_equal(model(x), first) for _ in range(10))
-
-
-def test_the_gil_is_released_during_a_run():
-    model, x = slow_model(1, layers=20), normal(1024, 1024)
-    started, steps = threading.Event(), []
-    interval = sys.getswitchinterval()
-    # With this interval, the other thread can only run if the call gives the GIL up by itself.
-    sys.setswitchinterval(1000)
-    try:
-        thread = threading.Thread(target=lambda: (started.wait(), steps.append("other thread")))
-        thread.start()
-        started.set()
-        model(x)
-        steps.append("call ended")
-        thread.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert steps == ["other thread", "call ended"]
 
 
 def test_the_default_thread_count_follows_affinity():

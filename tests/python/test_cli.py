@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -145,11 +146,18 @@ def test_help():
 
 
 def test_progress_shows_only_on_a_terminal():
-    """The model arrives through a pipe that is kept waiting, so the compile is long on any machine."""
-    arguments = ["sh", "-c", f'(sleep 1; cat model.onnx) | "{COMMAND}" compile /dev/stdin -o out.tdl']
-    assert "compiling" not in subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    def compile_slowly(stderr):
+        """Once the command has opened the pipe, it is kept waiting, so the compile is long on any machine."""
+        with subprocess.Popen([COMMAND, "compile", "pipe", "-o", "out.tdl"], stderr=stderr) as command:
+            with open("pipe", "wb") as pipe:
+                time.sleep(1)
+                pipe.write(Path("model.onnx").read_bytes())
+            return command.communicate()[1]
+
+    os.mkfifo("pipe")
+    assert compile_slowly(subprocess.PIPE).startswith(b"wrote out.tdl")
     ours, theirs = pty.openpty()
-    subprocess.run(arguments, stderr=theirs, check=True)
+    compile_slowly(theirs)
     assert b"compiling kernels" in os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)

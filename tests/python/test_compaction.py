@@ -24,6 +24,7 @@ def values(dtype, *shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sample(0.3)
 def test_masked_select(dtype, target):
     model = compiled(td.masked_select, (dtype, ["n"]), ("bool", ["n"]), target=target)
     for size in SIZES:
@@ -33,6 +34,7 @@ def test_masked_select(dtype, target):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64"])
+@pytest.mark.sample(0.3)
 def test_results_that_are_written_past_the_caches(dtype, target):
     size = (20 << 20) // np.dtype(dtype).itemsize + 77
     x, mask = values(dtype, size), np.random.default_rng(0).random(size) < 0.93
@@ -100,6 +102,7 @@ INDEXINGS = {
 
 
 @pytest.mark.parametrize("name", INDEXINGS)
+@pytest.mark.sample(0.25)
 def test_any_op_takes_the_result(name, target):
     function = INDEXINGS[name]
     model = compiled(lambda x, m: function(td, x, m), ("float32", ["n", "m"]), ("bool", ["n", "m"]), target=target)

@@ -70,6 +70,7 @@ def detector():
     return td.compile(detr.export())
 
 
+@pytest.mark.slow
 def test_the_c_example_runs_detr(run_model, detector):
     pixels = detr.preprocess(detr.sample_photograph())[..., ::3, ::3]
     for actual, expected in zip(

@@ -28,6 +28,7 @@ def test_the_detr_example_draws_what_it_finds(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("threshold", "count"), [(models.SCORE_THRESHOLD, 100), (0.99, 0)])
+@pytest.mark.sample(0.5)
 def test_faster_rcnn(threshold, count):
     model, module = td.compile(models.faster_rcnn(threshold)), models.faster_rcnn_module(threshold)
     photograph = models.photograph()

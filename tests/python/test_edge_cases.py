@@ -132,6 +132,7 @@ def test_nan(target):
         ("ScatterND", [i64([[0, 0, 0]]), f32([5])], {"reduction": "min"}),
     ],
 )
+@pytest.mark.sample(0.3)
 def test_no_op_drops_a_nan(op, others, attributes, target):
     for result in op_results(op, [f32([[[NAN, 1]]]), *others], target, fixed=range(1, len(others) + 1), **attributes):
         assert np.isnan(result.flat[0])
@@ -246,6 +247,7 @@ def test_default_inputs():
     assert_equal(model(f32([1, 2])), f32([11, 22]))
 
 
+@pytest.mark.sample(0.3)
 def test_past_two_billion_elements(target):
     # Only the pages that are touched become real memory.
     table = np.frombuffer(mmap.mmap(-1, 262144 * 8960, flags=mmap.MAP_PRIVATE), np.uint8).reshape(262144, 8960)

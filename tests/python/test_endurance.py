@@ -110,6 +110,12 @@ def a_model_works_after_a_fork_whatever_other_threads_do():
     assert [future.result() for future in busy] == [None, None]
 
 
+def interrupt_after(cpu_seconds):
+    """As Ctrl-C does. A busy machine does not move the point in the work at which it comes."""
+    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds)
+
+
 def endless_loop(body):
     import onnx.parser
 
@@ -126,7 +132,7 @@ def ctrl_c_and_timeouts_stop_an_endless_loop():
     for body in ("z = Neg(a)", "z = Identity(a)", ""):
         model = td.compile(endless_loop(body))
         for call in (model, lambda go, x, model=model: model.run({"go": go, "x": x}, timeout=1e6)):
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            interrupt_after(0.1)
             with pytest.raises(KeyboardInterrupt):
                 call(np.array(True), x)
         with pytest.raises(td.Error, match="timeout"):
@@ -144,7 +150,7 @@ def ctrl_c_stops_a_compile():
     check_call(selector(), 0, 5)
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"TREADLE_CACHE_DIR": cache, "TREADLE_CACHE_MB": "1000"}
-        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        interrupt_after(0.3)
         with pytest.raises(KeyboardInterrupt):
             td.compile(source)
         # A compile that had gone on to its end would have left an entry.

@@ -40,6 +40,7 @@ def test_other_convolutions_are_not_taken_for_winograd(options):
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1), (2, 2)])
 @pytest.mark.parametrize("channels", [16, 43])
+@pytest.mark.sample(0.4)
 def test_windows(size, stride, channels, target):
     weight, options = normal(channels, 1, size, size), {"stride": stride, "padding": size // 2}
 
@@ -74,6 +75,7 @@ def test_a_flattened_image_feeds_a_linear_layer(target):
     ("size", "stride", "padding", "dilation"), [(3, 1, 1, 1), (3, 2, 1, 1), (3, 2, 0, 2), (2, 2, 0, 1)]
 )
 @pytest.mark.parametrize("batch", [1, "n"])
+@pytest.mark.sample(0.4)
 def test_two_layers_run_in_bands(size, stride, padding, dilation, batch, target):
     mixing, weight = normal(40, 8, 1, 1), normal(40, 1, size, size)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 40}
@@ -161,6 +163,7 @@ def expected_attention(q, k, v, mask, zeroes_nan=False):
 
 @pytest.mark.parametrize("zeroes_nan", [False, True])
 @pytest.mark.parametrize(("depth", "width"), [(64, 64), (20, 37), (3, 1), ("d", "e")])
+@pytest.mark.sample(0.25)
 def test_attention(depth, width, zeroes_nan, target):
     shapes = ["b", "i", "h", depth], ["b", "j", "h", depth], ["b", "j", "h", width], ["b", 1, "i", "j"]
     model = compiled(lambda *xs: attend(*xs, zeroes_nan), *(("float32", s) for s in shapes), target=target)

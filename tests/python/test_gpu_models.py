@@ -34,6 +34,7 @@ def test_resnet18(gpu):
     assert {row.device for row in model.profile(feeds, runs=1)} == {gpu}
 
 
+@pytest.mark.slow
 def test_minilm(gpu):
     model, on_cpu = td.compile(models.minilm(), target=gpu), td.compile(models.minilm())
     for feeds in (tokens(2, 70), tokens(1, 1)):
@@ -116,7 +117,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "detr")) for name in SOURCES])
 def test_every_kernel_compiles_to_cubins_with_no_spills(name):
     for frames in frames_of(SOURCES[name]()):
         # Others may have a frame without spilling: a sine keeps a small table there.

@@ -15,7 +15,7 @@ import onnx
 from support import assert_close, model_of, node, normal
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 IMAGE, WEIGHT = normal(1, 3, 8, 8), normal(8, 16)
 
 

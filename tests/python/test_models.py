@@ -82,6 +82,7 @@ class TestFamilies:
         torch.manual_seed(0)
 
     @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "albert", "mpnet"])
+    @pytest.mark.sample(0.3)
     def test_text(self, family, dynamo, tmp_path):
         module = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, vocab_size=200, **SMALL))
         calls = [tokens(*size, vocabulary=200) for size in [(2, 16), (1, 1), (3, 37)]]
@@ -89,6 +90,7 @@ class TestFamilies:
         check_export(module, calls, {0: "batch", 1: "sequence"}, dynamo, tmp_path)
 
     @pytest.mark.parametrize("family", ["resnet18", "mobilenet_v2"])
+    @pytest.mark.sample(0.3)
     def test_convolutional(self, family, dynamo, tmp_path):
         module = torchvision.models.get_model(family)
         for layer in module.modules():

@@ -103,6 +103,7 @@ def run(case, call, is_ours=True):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.sample(0.2)
 def test_node(case):
     if is_of_a_refused_kind(case) or case.name in REFUSED:
         with pytest.raises(td.Error, match=REFUSED.get(case.name, "string|training|image decoding|machine learning")):
@@ -120,6 +121,7 @@ def passes_in_onnx_runtime(case):
     return True
 
 
+@pytest.mark.slow
 def test_the_share_that_passes():
     """`test_node` holds each case that is not refused to its result."""
     counted = [case for case in CASES if not is_of_a_refused_kind(case) and not is_random(case)]

@@ -40,6 +40,7 @@ def by_torch(function, *arrays, **options):
         ((9, 20), (2, 3, 20, 18)),
     ],
 )
+@pytest.mark.sample(0.2)
 def test_matmul(a, b, target):
     a, b = normal(*a), normal(*b) + 0.5
     expected = (a.astype("f8") @ b).astype("f4")
@@ -48,12 +49,14 @@ def test_matmul(a, b, target):
 
 
 @pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, "float64", "int32", "int64", "uint32"])
+@pytest.mark.sample(0.3)
 def test_matmul_dtypes(dtype, target):
     a, b = (np.abs(np.rint(normal(*shape) * 2)).astype(dtype) for shape in [(19, 600), (600, 37)])
     check_op("MatMul", [a, b], (a.astype("f8") @ b.astype("f8")).astype(dtype), target, fixed=[1])
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
+@pytest.mark.sample(0.3)
 def test_one_matmul_serves_every_row_count(threads, target):
     w = normal(900, 70)
     model = td.compile(
@@ -81,6 +84,7 @@ def test_one_matmul_serves_every_row_count(threads, target):
         ((1, 4, 5, 6, 7), (9, 4, 3, 3, 3), {"padding": 1}),
     ],
 )
+@pytest.mark.sample(0.25)
 def test_conv(x, w, options, target):
     rank = len(x) - 2
     operands = [normal(*x), normal(*w), normal(w[0])]
@@ -95,6 +99,7 @@ def test_conv(x, w, options, target):
 
 
 @pytest.mark.parametrize(("size", "stride", "pad", "ceil"), [(3, 2, 1, 0), (2, 2, 0, 1), (3, 3, 1, 1), (2, 2, 1, 1)])
+@pytest.mark.sample(0.3)
 def test_pools(size, stride, pad, ceil, target):
     x = normal(2, 3, 9, 20)
     ours = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [pad] * 4, "ceil_mode": ceil}
@@ -127,6 +132,7 @@ def test_activations_saturate_exactly(target):
 
 
 @pytest.mark.parametrize("source", ["bool", *INTEGERS, *FLOATS], ids=lambda dtype: np.dtype(dtype).name)
+@pytest.mark.sample(0.25)
 def test_casts(source, target):
     kind = np.dtype(source).kind
     values = [0, 1, 2, 3, 100, 127] * 4
@@ -158,6 +164,7 @@ def test_every_16_bit_float_rounds_as_numpy_does(dtype, target):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.sample(0.25)
 def test_integer_arithmetic_wraps_and_divides(dtype, target):
     info = np.iinfo(dtype)
     values = [v for v in (info.min, -7, -1, 0, 1, 2, 7, info.max - 1, info.max) if v >= info.min]
@@ -170,6 +177,7 @@ def test_integer_arithmetic_wraps_and_divides(dtype, target):
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (3, 130), (2, 9000), (70, 3, 40)])
+@pytest.mark.sample(0.25)
 def test_reductions_and_softmax_on_each_axis(shape, target):
     x = normal(*shape)
     for axis in range(x.ndim):

@@ -40,6 +40,7 @@ def uses(name, model, feeds):
 
 @pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")])
 @pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.sample(0.25)
 def test_integer_products_are_exact(left, right, is_constant, any_target):
     for rows, depth, columns in [(37, 131, 50), (1, 7000, 17), (700, 3, 29)]:
         arrays = {
@@ -89,6 +90,7 @@ def test_integer_products_of_any_size(any_target):
     ids=str,
 )
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
+@pytest.mark.sample(0.3)
 def test_integer_convolutions_pad_with_the_zero_point(channels, outputs, size, options, dtype, any_target):
     x, w = (
         integers(dtype, 2, channels, 15, 14),
@@ -147,6 +149,7 @@ class Network(torch.nn.Module):
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
 @pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.sample(0.25)
 def test_what_onnx_runtime_quantizes(form, per_channel, any_target, tmp_path):
     from onnxruntime.quantization import quantize_dynamic
 

@@ -1,27 +1,41 @@
-"""Optimised code against the unoptimised interpreter, NumPy and ONNX Runtime.
+"""Optimised code, in the checking mode, against the unoptimised interpreter, NumPy, ONNX Runtime and PyTorch.
 
-TREADLE_RANDOM_GRAPHS=first:end runs other seeds.
+TREADLE_RANDOM_GRAPHS=first:end and TREADLE_RANDOM_FUNCTIONS=first:end run other seeds.
 """
 
+import contextlib
 import os
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 import treadle as td
-from random_layers import LayerGenerator
+from random_dataflow import DataflowGenerator
 from random_ops import CALLS, UnfitError
+from random_torch import random_function
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from support import interpret, model_of
 
 SEEDS = range(*map(int, os.environ.get("TREADLE_RANDOM_GRAPHS", "0:200").split(":")))
+FUNCTION_SEEDS = range(*map(int, os.environ.get("TREADLE_RANDOM_FUNCTIONS", "0:40").split(":")))
 FAULTS = onnxruntime.capi.onnxruntime_pybind11_state
+
+
+@pytest.fixture(autouse=True)
+def _checking_mode(monkeypatch):
+    monkeypatch.setenv("TREADLE_POISON", "1")
+
+
+def is_large(seed):
+    return seed % 7 == 6
 
 
 def random_graph(seed):
     """Returns a model, its feeds for each call, its outputs as `Value`s, and all its values."""
-    g = LayerGenerator(seed)
-    ops = [getattr(g, name) for name in dir(g) if name.startswith("op_")]
+    g = DataflowGenerator(seed, is_large(seed))
+    ops = g.ops(is_narrow=seed % 2 == 1)
     count = g.pick([4, 8, 12, 20])
     while len(g.nodes) < count:
         try:
@@ -67,12 +81,15 @@ def by_onnx_runtime(model, feeds, values, call):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sample(0.12)
 def test_random_graph(seed, target):
     model, calls, outputs, values = random_graph(seed)
     compiled = td.compile(model, target=target)
     for call, feeds in enumerate(calls):
         results, theirs = compiled.run(feeds), by_onnx_runtime(model, feeds, values, call)
-        for output, interpreted in zip(outputs, interpret(model, feeds), strict=True):
+        # The interpreter is too slow for a large graph, which is compared with NumPy directly.
+        plain = [output.arrays[call] for output in outputs] if is_large(seed) else interpret(model, feeds)
+        for output, interpreted in zip(outputs, plain, strict=True):
             label = f"{output.name} in call {call}"
             assert_within(interpreted, output.arrays[call], output.error, f"interpreted {label}")
             assert_within(results[output.name], interpreted, output.error, f"compiled {label}")
@@ -83,3 +100,37 @@ def test_random_graph(seed, target):
 def test_onnx_runtime_judges_many_of_the_graphs():
     graphs = [random_graph(seed) for seed in range(60)]
     assert sum(bool(by_onnx_runtime(model, calls[0], values, 0)) for model, calls, _, values in graphs) >= 15
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+@pytest.mark.parametrize("seed", FUNCTION_SEEDS)
+@pytest.mark.sample(0.25)
+def test_random_function(seed):
+    """Every dimension is `Dim.AUTO`. A call may be refused only if it breaks what PyTorch assumed in its trace."""
+    function, calls = random_function(seed)
+    shapes = [dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in calls[0]]
+    try:
+        exported = torch.export.export(Function(function), tuple(calls[0]), dynamic_shapes=shapes)
+    except GuardOnDataDependentSymNode:
+        with pytest.raises(td.Error):
+            td.from_torch(function, calls[0], dynamic_shapes=shapes)
+        return
+    model = td.compile(td.from_torch(function, calls[0], dynamic_shapes=shapes))
+    for call in calls:
+        if holds_what_was_assumed(exported, call):
+            torch.testing.assert_close(model(*call), function(*call), rtol=0, atol=0)
+            continue
+        with contextlib.suppress(td.Error):
+            torch.testing.assert_close(model(*call), function(*call), rtol=0, atol=0)
+
+
+def holds_what_was_assumed(exported, call):
+    """By PyTorch's own record of the trace: the sizes of the inputs, their ranges, and the guards."""
+    traced = [n.meta["val"] for n in exported.graph.find_nodes(op="placeholder")][-len(call) :]
+    environment = traced[0].fake_mode.shape_env
+    return environment.evaluate_guards_for_args(traced, call, ignore_static=False)

@@ -155,6 +155,7 @@ def random_step(s, rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sample(0.3)
 def test_random_schedule(seed):
     rng = random.Random(seed)
     graph, arrays, expected = prepared(seed % len(KERNELS), rng.random() < 0.5)

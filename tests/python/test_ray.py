@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import treadle as td
 from deployed import ROOT
-from test_tuning import X, choosing, graph, lines_of, tune, way_with
+from test_tuning import X, choosing, graph, lines_of, tune, tune_until_timed, way_with
 
 import onnx
 from support import model_of, node, normal
@@ -33,6 +33,7 @@ def address():
             yield found
 
 
+@pytest.mark.slow
 def test_both_nodes_work_and_a_killed_worker_loses_nothing(address, tmp_path):
     path, tuner, ways = tmp_path / "records.jsonl", os.getpid(), ("slow", "fast", "wrong", "crashes", "plain")
 
@@ -55,11 +56,13 @@ def test_both_nodes_work_and_a_killed_worker_loses_nothing(address, tmp_path):
 
 
 @pytest.mark.parametrize("is_external", [False, True])
+@pytest.mark.slow
 def test_an_onnx_file_reaches_the_nodes(is_external, address, tmp_path):
     source = model_of([node("MatMul", "x w")], {"x": X}, constants={"w": normal(8, 400)})
     onnx.save(source, tmp_path / "model.onnx", save_as_external_data=is_external)
-    td.tune(tmp_path / "model.onnx", tmp_path / "records.jsonl", budget=8, threads=1, ray_address=address)
-    assert {line["status"] for line in lines_of(tmp_path / "records.jsonl")} - {"kept"} == {"timed"}
+    path, options = tmp_path / "records.jsonl", {"threads": 1, "ray_address": address}
+    tune_until_timed(path, lambda seconds: td.tune(tmp_path / "model.onnx", path, budget=seconds, **options))
+    assert {line["status"] for line in lines_of(path)} - {"kept"} == {"timed"}
 
 
 def test_nodes_that_do_not_match_time_nothing(address, tmp_path, monkeypatch):

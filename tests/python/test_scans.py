@@ -46,6 +46,7 @@ def running(ufunc, x, axis, exclusive, reverse, dtype):
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "float16", "float32", "float64"])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.sample(0.2)
 def test_cumsum(dtype, exclusive, reverse, target):
     def both(x):
         return [td.cumsum(x, axis, exclusive=exclusive, reverse=reverse) for axis in (0, 1)]
@@ -62,6 +63,7 @@ def test_cumsum(dtype, exclusive, reverse, target):
 
 @pytest.mark.parametrize("dtype", ["int32", "float32", "float64"])
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sample(0.25)
 def test_cumprod(dtype, reverse, target):
     def both(x):
         return [td.cumprod(x, axis, exclusive=reverse, reverse=reverse, dtype=dtype) for axis in (0, 1)]
@@ -89,6 +91,7 @@ def test_cumprod_overflows_only_where_its_result_does(dtype):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.sample(0.25)
 def test_a_long_float32_sum_stays_accurate(threads, target):
     model = compiled(td.cumsum, ("float32", ["n"]), target=target, threads=threads)
     rng, size = np.random.default_rng(0), 1 << 24
@@ -113,6 +116,7 @@ def test_nan_and_infinity_reach_only_what_follows():
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.sample(0.3)
 def test_associative_functions(axis, target):
     def affine(f, g):
         return f[0] * g[0], f[1] * g[0] + g[1]

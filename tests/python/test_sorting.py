@@ -34,6 +34,7 @@ def descending(x, axis=-1):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sample(0.25)
 def test_sort(dtype, target):
     model = compiled(
         lambda x: [td.argsort(x), td.argsort(x, descending=True), td.sort(x)], (dtype, ["n", "m"]), target=target
@@ -50,6 +51,7 @@ def test_sort_on_any_axis(axis):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sample(0.25)
 def test_topk_with_k_from_data(dtype, target):
     def both(x, k):
         return [*td.topk(x, k), td.topk(x, k, largest=False)[1]]
@@ -69,6 +71,7 @@ def test_topk_agrees_with_pytorch():
 
 @pytest.mark.parametrize("dtype", ["bool", "int32", "float32"])
 @pytest.mark.parametrize("axis", [None, 0, -1])
+@pytest.mark.sample(0.25)
 def test_unique(dtype, axis, target):
     model = compiled(lambda x: td.unique(x, True, True, True, axis), (dtype, ["n", "m"]), target=target)
     for shape in [(0, 3), (3, 0), (1, 1), (40, 2), (2, 40), (300, 3)]:
@@ -86,6 +89,7 @@ def random_boxes(count, spread, seed=0):
 
 @pytest.mark.parametrize("threshold", [0.0, 0.2, 0.5, 1.0])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sample(0.3)
 def test_nms(threshold, dtype, target):
     def both(boxes, scores, labels):
         return [td.vision.nms(boxes, scores, threshold), td.vision.batched_nms(boxes, scores, labels, threshold)]

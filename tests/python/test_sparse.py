@@ -41,6 +41,7 @@ def product_model(shape=(6, 5), **options):
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sample(0.2)
 def test_one_compile_serves_every_pattern(name, block, target):
     x, w = td.input("x", ("m", 120)), td.sparse.input("w", (240, 120), block=block)
     model = td.compile(td.Graph([x, w], [PRODUCTS[name](x, w)]), target=target)
@@ -51,6 +52,7 @@ def test_one_compile_serves_every_pattern(name, block, target):
 
 @pytest.mark.parametrize("block", [None, (2, 1), (16, 1), (3, 5), (48, 40)], ids=str)
 @pytest.mark.parametrize("tokens", [1, 5, 49, 130, "m"])
+@pytest.mark.sample(0.2)
 def test_constants(tokens, block, target):
     dense, x = pruned((432, 600), 0.15, block), td.input("x", (tokens, 600))
     w = td.sparse.constant(scipy_of(dense, block))
@@ -62,6 +64,7 @@ def test_constants(tokens, block, target):
 
 @pytest.mark.parametrize("dtype", ["float16", "float64", "int32", "int8"])
 @pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.sample(0.3)
 def test_dtypes_batches_vectors_and_epilogues(dtype, is_constant, target):
     dense = np.round(pruned((37, 21), 0.3) * 2).astype(dtype)
     x, bias = np.round(normal(3, 21, 21)).astype(dtype), np.arange(37).astype(dtype)
@@ -89,6 +92,7 @@ def test_the_epilogue_is_part_of_the_product():
     [(1, {}), (1, {"stride": 2}), (3, {"padding": 1}), (3, {"stride": 2}), (2, {"dilation": 2})],
     ids=str,
 )
+@pytest.mark.sample(0.2)
 def test_convolutions(kind, size, options, target):
     dense, bias, mixing = pruned((64, 32, size, size), 0.08), normal(64), normal(32, 32, 1, 1)
     x, given = td.input("x", ("n", 32, "h", "w")), td.sparse.input("w", dense.shape)

@@ -66,6 +66,17 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def tune_until_timed(path, run):
+    """Calls `run` with growing budgets until a candidate with code of its own is timed, and gives its record."""
+    for doublings in range(8):
+        run(2 << doublings)
+        if timed := [
+            line for line in lines_of(path) if line["status"] == "timed" and line["code"] not in line["kernel"]
+        ]:
+            return timed[0]
+    pytest.fail("no candidate was timed")
+
+
 def way_with(path, *ways):
     """The option that a compile ends up with."""
     model = td.compile(graph(), schedule=choosing(*ways, chosen=(chosen := [])), tuning=path)
@@ -98,8 +109,13 @@ def test_nothing_is_kept_that_loses(path):
 
 def test_bad_candidates_are_dropped_and_the_run_goes_on(path):
     ways = "slow", "crashes", "hangs", "wrong", "illegal", "fast"
-    tune(path, *ways, timeout=4)
-    found = {line["picks"]["way"]: line for line in lines_of(path)}
+    # On a busy machine, a short timeout may end the wrong trials.
+    for timeout in (3, 10, 60):
+        path.write_text("")
+        tune(path, *ways, timeout=timeout, budget=1000)
+        found = {line["picks"]["way"]: line for line in lines_of(path)}
+        if [way for way, line in found.items() if line["status"] == "timeout"] == ["hangs"]:
+            break
     assert [found[way]["status"] for way in ways[1:]] == ["crashed", "timeout", "wrong", "refused", "kept"]
     assert "Abort" in found["crashes"]["detail"]
     assert "must be positive" in found["illegal"]["detail"]
@@ -343,10 +359,13 @@ def test_the_command(path, tmp_path):
     weight, model = normal(8, 40), tmp_path / "model.onnx"
     onnx.save(model_of([node("MatMul", "x w")], {"x": ("n", 8)}, constants={"w": weight}), model)
     np.save(tmp_path / "x.npy", X)
-    code, output = treadle("tune", model, "--budget", "5s", "-o", path, "--input", tmp_path / "x.npy")
-    assert (code, output.count("for 1 kernels, 0 dropped") > 0) == (0, True), output
+
+    def run(seconds):
+        code, output = treadle("tune", model, "--budget", f"{seconds}s", "-o", path, "--input", tmp_path / "x.npy")
+        assert (code, output.count("for 1 kernels, 0 dropped") > 0) == (0, True), output
+
     # Any timed candidate is right, so it can stand in for a winner.
-    line = next(line for line in lines_of(path) if line["code"] not in line["kernel"])
+    line = tune_until_timed(path, run)
     path.write_text(json.dumps(line | {"status": "kept"}))
     shown = [treadle("show", model, "--stage", "loops", *flags) for flags in ([], ["--tuning", path])]
     assert shown[0] != shown[1]
@@ -361,13 +380,12 @@ def test_the_cache_tells_tunings_apart(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE_MB", "100")
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
     source = model_of([node("MatMul", "x w")], {"x": X}, constants={"w": normal(8, 40)})
-    td.tune(source, path, budget=4, progress=False)
-    line = next(line for line in lines_of(path) if line["code"] not in line["kernel"])
+    line = tune_until_timed(path, lambda seconds: td.tune(source, path, budget=seconds, progress=False))
     path.write_text(json.dumps(line | {"status": "kept"}))
     assert len({td.compile(source, tuning=tuning)._image.to_bytes() for tuning in (None, path, None, path)}) == 2
 
 
 def test_the_block_sparse_example(path, capsys):
-    tune_block_sparse.main(path, "5s")
+    tune_until_timed(path, lambda seconds: tune_block_sparse.main(path, f"{seconds}s"))
     assert float(capsys.readouterr().out.split()[-1]) < 1e-4
     assert {line["status"] for line in lines_of(path)} <= {"timed", "kept"}

@@ -34,6 +34,7 @@ class TestAgainstTorchvision:
         assert_equal(run(td.vision.roi_pool, x, regions(), layout, target, (7, 5), 0.5), expected.numpy().astype(dtype))
 
     @pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (-1, False), (-1, True)])
+    @pytest.mark.sample(0.3)
     def test_roi_align(self, ratio, aligned, layout, dtype, target):
         x, options = X.astype(dtype), ((7, 5), 0.5, ratio, aligned)
         expected = torchvision.ops.roi_align(torch.tensor(x).float(), torch.tensor(regions()), *options)
