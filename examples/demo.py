@@ -36,10 +36,11 @@ def from_the_hub(texts: list[str]) -> tuple[str | bytes, Feeds]:
     except Exception:
         download = partial(hf_hub_download, REPOSITORY, local_files_only=True)
     tokenizer = Tokenizer.from_file(download("tokenizer.json"))
-    tokenizer.enable_padding()
-    encoded = tokenizer.encode_batch(texts)
+    # From tokenizers 1.0 on, it is a compiled tokenizer that encodes.
+    encoded = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode_batch(texts)
+    longest = max(sum(e.attention_mask) for e in encoded)  # This tokenizer pads every text to 128 tokens.
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    feeds = {name: np.array([getattr(e, field) for e in encoded]) for name, field in fields.items()}
+    feeds = {name: np.array([getattr(e, field)[:longest] for e in encoded], np.int64) for name, field in fields.items()}
     return download("onnx/model.onnx"), feeds
 
 

@@ -18,7 +18,9 @@ class Embed:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         encoded = self._tokenizer.encode_batch(batch["text"].tolist())
-        ids, mask = np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
+        mask = np.array([e.attention_mask for e in encoded], np.int64)
+        mask = mask[:, : mask.sum(axis=1).max()]  # This tokenizer pads every text to 128 tokens.
+        ids = np.array([e.ids[: mask.shape[1]] for e in encoded], np.int64)
         states = self._model(input_ids=ids, attention_mask=mask, token_type_ids=ids * 0)
         sums = (states * mask[..., None]).sum(axis=1)
         return {"text": batch["text"], "embedding": sums / np.linalg.norm(sums, axis=1, keepdims=True)}
@@ -31,7 +33,8 @@ def embed(texts: list[str], workers: int = 2) -> list[dict[str, Any]]:
 
     model = td.compile(hf_hub_download(MODEL, "onnx/model.onnx"), threads=1)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, it is a compiled tokenizer that encodes.
+        tokenizer = tokenizer.compile()
     pool = ray.data.ActorPoolStrategy(size=workers)
     rows = ray.data.from_items([{"text": text} for text in texts], override_num_blocks=2 * workers)
     return list(

@@ -23,10 +23,19 @@ treadle_module(compiler cli compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp 
 # A wheel holds code of these libraries, so it carries their licences, as the system's packages give them.
 if(SKBUILD)
   set(packages llvm-${LLVM_VERSION_MAJOR}-dev libfmt-dev libcli11-dev libprotozero-dev libxxhash-dev nlohmann-json3-dev
-               opencl-c-headers libzstd-dev)
+               opencl-c-headers libzstd-dev zlib1g-dev)
   foreach(package IN LISTS packages)
     install(FILES /usr/share/doc/${package}/copyright DESTINATION treadle/licenses RENAME ${package}.txt OPTIONAL)
   endforeach()
+  # Those files point here for the full texts.
+  foreach(text Apache-2.0 CC0-1.0)
+    install(FILES /usr/share/common-licenses/${text} DESTINATION treadle/licenses RENAME ${text}.txt OPTIONAL)
+  endforeach()
+  # nanobind brings robin-map, whose licence is the comment at the top of its header.
+  file(READ ${nanobind_ROOT}/../ext/robin_map/include/tsl/robin_map.h header)
+  string(REGEX REPLACE "\n#ifndef.*" "\n" comment "${header}")
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/robin-map.txt "${comment}")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/robin-map.txt DESTINATION treadle/licenses)
   file(GLOB licence ${nanobind_ROOT}/../../nanobind-*.dist-info/licenses/LICENSE)
   install(FILES ${licence} DESTINATION treadle/licenses RENAME nanobind.txt)
 endif()
