@@ -22,7 +22,8 @@ def loading() -> None:
         td.compile(models.bert()).save(path := Path(folder) / "bert.tdl")
         engines = {
             "`td.load`": partial(td.load, path),
-            "`check_weights=False`": partial(td.load, path, check_weights=False),
+            "`mmap=True`": partial(td.load, path, mmap=True),
+            "And `check_weights=False`": partial(td.load, path, mmap=True, check_weights=False),
             "ONNX Runtime session": partial(ort_session, models.bert(), 2, {}),
         }
         times = race(engines, rounds=5)

@@ -20,6 +20,8 @@ SECTIONS = {
     "precision": "precision",
     "irregular": "irregular",
     "scaling": "irregular",
+    "tenfold": "tenfold",
+    "stopping": "tenfold",
     "matmul": "single_kernels",
     "peak": "single_kernels",
     "overhead": "single_kernels",
