@@ -35,12 +35,21 @@ endfunction()
 file(GLOB runtime_sources CONFIGURE_DEPENDS src/support/*.cpp src/runtime/*.cpp)
 list(TRANSFORM runtime_sources REPLACE "${PROJECT_SOURCE_DIR}/src/(.+)" "#include \"\\1\"\n")
 list(JOIN runtime_sources "" runtime_sources)
+# GCC's -fwhole-program drops what the C API does not reach, once it is told which functions those are.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  file(STRINGS include/treadle/treadle.h declarations REGEX "^TREADLE_API ")
+  string(REGEX MATCHALL "treadle_[a-z_]+\\(" functions "${declarations}")
+  list(TRANSFORM functions REPLACE "(.+)\\(" "extern \"C\" [[gnu::externally_visible]] decltype(\\1) \\1@END@")
+  list(JOIN functions "" functions)
+  set(END ";\n")
+  string(PREPEND runtime_sources "#include \"treadle/treadle.h\"\n${functions}")
+endif()
 file(CONFIGURE OUTPUT whole_runtime.cpp CONTENT "${runtime_sources}")
 add_library(whole_runtime OBJECT ${PROJECT_BINARY_DIR}/whole_runtime.cpp)
 target_include_directories(whole_runtime PRIVATE src include)
 target_compile_definitions(whole_runtime PRIVATE FMT_HEADER_ONLY TREADLE_VERSION="${PROJECT_VERSION}")
-target_compile_options(whole_runtime PRIVATE -Os -ffunction-sections
-                                             "$<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique;-Wno-subobject-linkage>")
+target_compile_options(whole_runtime PRIVATE -Os
+                       "$<$<CXX_COMPILER_ID:GNU>:-fwhole-program;-fno-gnu-unique;-Wno-subobject-linkage>")
 
 add_library(treadle_runtime SHARED $<TARGET_OBJECTS:whole_runtime>)
 target_link_libraries(treadle_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -49,8 +58,8 @@ treadle_shared_library(treadle_runtime runtime treadle_runtime treadle-runtime "
 # All but the C API is made local, so that nothing clashes with a program's own copy of fmt.
 add_custom_command(
   OUTPUT sealed_runtime.o
-  COMMAND ${CMAKE_LINKER} -r --force-group-allocation --gc-sections --gc-keep-exported
-          -T ${PROJECT_SOURCE_DIR}/cmake/merge-sections.ld $<TARGET_OBJECTS:whole_runtime> -o sealed_runtime.o
+  COMMAND ${CMAKE_LINKER} -r --force-group-allocation -T ${PROJECT_SOURCE_DIR}/cmake/merge-sections.ld
+          $<TARGET_OBJECTS:whole_runtime> -o sealed_runtime.o
   COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=treadle_* --strip-unneeded sealed_runtime.o
   DEPENDS whole_runtime $<TARGET_OBJECTS:whole_runtime>
   VERBATIM)

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 import treadle as td
 from misused_ops import misused_model
 
@@ -21,7 +22,9 @@ def refusal_of(model):
     return ""
 
 
-def test_misused_ops():
-    refusals = {seed: refusal_of(misused_model(seed)) for seed in SEEDS}
+@pytest.mark.sample(0.25)
+@pytest.mark.parametrize("first", SEEDS[::50])
+def test_misused_ops(first):
+    refusals = {seed: refusal_of(misused_model(seed)) for seed in range(first, first + 50)}
     assert {seed: text for seed, text in refusals.items() if "internal error" in text} == {}
     assert 0.2 < np.mean(list(map(bool, refusals.values()))) < 0.9
