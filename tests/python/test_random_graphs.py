@@ -65,6 +65,11 @@ def by_onnx_runtime(model, feeds, values, call):
     halves = {v.name for v in values if v.dtype == np.float16}
     if any(n.op_type == "Div" and n.output[0] in halves for n in model.graph.node):
         return None
+    # Its float32 DFT of thousands of points is further from NumPy's than the tolerance.
+    if any(n.op_type == "DFT" for n in model.graph.node) and any(
+        max(v.arrays[call].shape, default=0) > 1024 for v in values
+    ):
+        return None
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
