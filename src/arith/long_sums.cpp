@@ -236,7 +236,7 @@ Stmt cut_loop(const Stmt& loop, const std::vector<Accumulator>& sums, const Cont
     if_long.long_sums.insert(sum.place->buffer);
     steps = context.facts.simplify(max(steps, sum.steps));
   }
-  const SumRuns runs = getenv("NUM_TINY") ? SumRuns{3, 2} : context.runs.value_or(runs_for(sums));
+  const SumRuns runs = context.runs.value_or(runs_for(sums));
   const bool is_part_of_long = context.long_sums.contains(sums[0].place->buffer);
   const Expr most = (is_part_of_long ? 2 * runs.length : runs.longest_uncut) / steps;
   if (context.facts.proves(loop->args[0] <= most)) return cut_inside(loop, if_short);

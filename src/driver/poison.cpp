@@ -1,7 +1,8 @@
 #include "driver/poison.h"
 
 #include <algorithm>
-#include <cstdlib>
+
+#include "support/file.h"
 
 namespace treadle {
 namespace {
@@ -29,10 +30,7 @@ Kernel check_kernel() {
 
 }  // namespace
 
-bool is_poison_on() {
-  const char* value = std::getenv("TREADLE_POISON");
-  return value && std::string_view(value) == "1";
-}
+bool is_poison_on() { return environment("TREADLE_POISON") == "1"; }
 
 Poisoner::Poisoner(Builder& host, KernelSet& kernels, const Places& places)
     : host_(host),
