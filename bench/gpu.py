@@ -14,7 +14,7 @@ import torch
 import treadle as td
 from cases import CASES
 from timing import race, relative_error
-from treadle._devices import cuda_homes
+from treadle._running.devices import cuda_homes
 
 SIZES = (1 << 20, 1 << 24, 1 << 28)
 Call = Callable[[], Any]

@@ -32,7 +32,7 @@ function(treadle_compiler_library)
 endfunction()
 
 # The runtime is one translation unit with fmt inside it, so it needs only the C and C++ libraries.
-file(GLOB runtime_sources CONFIGURE_DEPENDS src/support/*.cpp src/runtime/*.cpp)
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/support/*.cpp src/runtime/*.cpp)
 list(TRANSFORM runtime_sources REPLACE "${PROJECT_SOURCE_DIR}/src/(.+)" "#include \"\\1\"\n")
 list(JOIN runtime_sources "" runtime_sources)
 # GCC's -fwhole-program drops what the C API does not reach, once it is told which functions those are.

@@ -9,8 +9,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
     set(TREADLE_FUZZ ON)
     add_compile_options(-fsanitize-coverage=inline-8bit-counters,pc-table)
     # Tracing comparisons finds magic numbers, but is slow, so only the parsers do it.
-    set_source_files_properties(src/onnx/reader.cpp src/onnx/registry.cpp src/runtime/image.cpp
-                                src/runtime/signature.cpp src/cli/npy.cpp src/ir/parser.cpp
+    set_source_files_properties(src/onnx/reader.cpp src/onnx/registry.cpp src/runtime/format/image.cpp
+                                src/runtime/format/signature.cpp src/cli/npy.cpp src/ir/parser.cpp
                                 PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-cmp)
   endif()
 endif()

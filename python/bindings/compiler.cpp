@@ -4,7 +4,7 @@
 
 #include "cli/cli.h"
 #include "driver/sources.h"
-#include "support/target.h"
+#include "target/target.h"
 #include "tune/peaks.h"
 
 namespace treadle::python {

@@ -53,8 +53,6 @@ struct HandleCaster {
 using CalleePointer = std::shared_ptr<const Callee>;
 using ReducerPointer = std::shared_ptr<const Reducer>;
 
-/// By its name in the IR's text.
-Op op_named(std::string_view name);
 DType dtype_named(std::string_view name);
 
 void bind_ir(nb::module_& m);

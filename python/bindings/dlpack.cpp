@@ -1,7 +1,7 @@
 #include "dlpack.h"
 
 #include "runtime/c_api.h"
-#include "runtime/pending_results.h"
+#include "runtime/gpu/pending_results.h"
 
 namespace treadle::python {
 namespace {

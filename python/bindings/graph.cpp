@@ -1,21 +1,11 @@
 #include "compiler.h"
 #include "graph/replay.h"
 #include "ir/printer.h"
-#include "ops/compaction.h"
-#include "ops/creation.h"
+#include "ir/syntax.h"
 #include "ops/custom.h"
 #include "ops/elementwise.h"
-#include "ops/gather.h"
-#include "ops/matmul.h"
 #include "ops/movement.h"
-#include "ops/nms.h"
-#include "ops/normalization.h"
-#include "ops/reduction.h"
-#include "ops/roi.h"
-#include "ops/scan.h"
-#include "ops/sort.h"
-#include "ops/sparse.h"
-#include "ops/window.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -95,83 +85,41 @@ Values branch(GraphBuilder& g, const Expr& condition, const Arm& then, const Arm
   return g.branch(condition, build(then), build(otherwise));
 }
 
+Argument to_argument(nb::handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<Value>(object)) return {nb::cast<Value>(object)};
+  if (nb::isinstance<Expr>(object)) return {nb::cast<Expr>(object)};
+  if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
+  if (nb::isinstance<nb::float_>(object)) return {nb::cast<double>(object)};
+  if (PyIndex_Check(object.ptr())) return {nb::cast<int64_t>(nb::int_(object))};
+  if (!nb::isinstance<nb::list>(object) && !nb::isinstance<nb::tuple>(object))
+    return {nb::cast<ReducerPointer>(object)};
+  Argument::List items;
+  for (const nb::handle item : object) items.push_back(to_argument(item));
+  return {std::move(items)};
+}
+
+nb::object call_from_python(GraphBuilder& g, std::string_view name, const nb::list& arguments) {
+  const Result result = call_op(g, name, to_argument(arguments).get<Argument::List>());
+  return std::visit([](const auto& held) { return nb::cast(held, nb::rv_policy::copy); }, result);
+}
+
+/// The table, and the ops that take Python's own functions or statements.
 void bind_ops(nb::class_<GraphBuilder>& builder) {
-  nb::class_<Window>(builder, "Window")
-      .def("__init__", [](Window* w, Ints size, Ints strides, Ints dilations, Ints pads, bool ceil_mode) {
-        new (w) Window{std::move(size), std::move(strides),        std::move(dilations),
-                       std::move(pads), Window::Padding::Explicit, ceil_mode};
-      });
-  nb::class_<RoiBins>(builder, "RoiBins").def(nb::init<int64_t, int64_t, double, bool>());
-  nb::class_<RoiSampling>(builder, "RoiSampling").def(nb::init<int64_t, bool, bool>());
-
-  builder.def("elementwise", elementwise).def("full", full).def("arange", arange);
-  builder.def("reshape", reshape)
-      .def("squeeze", squeeze, "x"_a, "axes"_a.none())
-      .def("expand_dims", expand_dims)
-      .def("transpose", transpose);
-  builder.def("expand", expand)
-      .def("tile", tile)
-      .def("split", split)
-      .def("concatenate", concatenate)
-      .def("triangle", triangle);
-  builder.def("take_at", take_at).def("gather_elements", gather_elements).def("gather_nd", gather_nd);
-  builder.def("nonzero", nonzero).def("mask_indices", mask_indices).def("masked_select", masked_select);
-  builder.def("compress", compress)
-      .def("repeat_slices", repeat_slices)
-      .def("topk", topk)
-      .def("unique", unique)
-      .def("nms", nms);
-  builder.def("cumsum", cumsum).def("cumprod", cumprod).def("associative_scan", associative_scan);
-  nb::class_<Sparse>(builder, "Sparse").def(nb::init<Value, Value, Value, Exprs>());
-  builder.def("check_sparse", check_sparse).def("transpose_sparse", transpose_sparse).def("to_dense", to_dense);
-  builder.def("sparse_matmul", sparse_matmul).def("sparse_conv", sparse_conv);
-  // An empty name means no reducer.
-  const auto reducer = [](std::string_view op) { return op.empty() ? std::nullopt : std::optional(op_named(op)); };
-  builder.def("scatter_elements",
-              [=](GraphBuilder& g, const Value& x, const Value& indices, const Value& updates, int64_t axis,
-                  std::string_view op) { return scatter_elements(g, x, indices, updates, axis, reducer(op)); });
-  builder.def("scatter_nd", [=](GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
-                                std::string_view op) { return scatter_nd(g, x, indices, updates, reducer(op)); });
-  builder
-      .def("mean", mean)
-
-      .def("sum_pool", sum_pool)
-      .def("max_pool", max_pool)
-      .def("max_pool_positions", max_pool_positions)
-      .def("average_pool", average_pool);
-  builder.def("softmax", softmax)
-      .def("log_softmax", log_softmax)
-      .def("standardize", standardize)
-      .def("layer_norm", layer_norm)
-      .def("batch_norm", batch_norm);
-  builder.def("gelu", gelu).def("roi_pool", roi_pool).def("roi_align", roi_align).def("user_loops", user_loops);
-  builder.def("slice",
-              [](GraphBuilder& g, const Value& x, int64_t axis, const Expr& start, const Expr& end, const Expr& step) {
-                return slice(g, x, {{axis, g.to_index(start), g.to_index(end), g.to_index(step)}});
-              });
-  // An empty dtype means none.
-  builder.def("matmul", [](GraphBuilder& g, const Value& a, const Value& b, std::string_view sum_dtype) {
-    return matmul(g, a, b, parse_dtype(sum_dtype));
-  });
-  builder.def("conv", [](GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, const Window& window,
-                         int64_t groups, std::string_view sum_dtype) {
-    return conv(g, x, weight, bias, window, groups, parse_dtype(sum_dtype));
-  });
-  builder.def("pad", [](GraphBuilder& g, const Value& x, const Exprs& before, const Exprs& after, const Expr& fill,
-                        int mode) { return pad(g, x, before, after, fill, static_cast<PadMode>(mode)); });
-  builder.def("reduce", [](GraphBuilder& g, std::string_view op, const Value& x, const Ints& axes, bool keep) {
-    return reduce(g, op_named(op), x, axes, keep);
-  });
-  builder.def("arg_extremum", [](GraphBuilder& g, std::string_view op, const Value& x, int64_t axis, bool keep) {
-    return arg_extremum(g, op_named(op), x, axis, keep, false);
-  });
+  builder.def("call_op", call_from_python)
+      .def("elementwise",
+           [](GraphBuilder& g, std::string name, const Values& operands,
+              const std::function<Expr(const Exprs&)>& function) {
+             return elementwise(g, std::move(name), operands, function);
+           })
+      .def("user_loops", user_loops);
   builder.def(
       "user_compute",
       [](GraphBuilder& g, const Axes& axes, const Axes& reduction, const Exprs& terms, const nb::handle& reducer,
          const std::optional<Expr>& init) {
         std::variant<std::monostate, Op, ReducerPointer> how;
         if (nb::isinstance<nb::str>(reducer)) {
-          how = op_named(nb::cast<std::string_view>(reducer));
+          how = syntax::op_named(nb::cast<std::string_view>(reducer));
         } else if (!reducer.is_none()) {
           how = nb::cast<ReducerPointer>(reducer);
         }
@@ -213,7 +161,6 @@ void bind_graph(nb::module_& m) {
              return g.constant(copy_to_tensor(borrow(array, false).view), std::move(name));
            })
       .def("element", &GraphBuilder::element)
-      .def("from_sizes", vector_of)
       .def("require", [](GraphBuilder& g, const Expr& condition,
                          std::string_view message) { g.require(condition, escape_braces(message)); })
       .def("branch", branch)

@@ -6,7 +6,7 @@
 #include "ir/syntax.h"
 #include "ir/verifier.h"
 #include "ir/visit.h"
-#include "ops/elementwise.h"
+#include "ops/scalar.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -19,7 +19,9 @@ constexpr std::string_view kLeaves[] = {"const", "var", "load", "address", "call
 constexpr std::string_view kStmtKinds[] = {"block", "for",          "if",       "let",    "alloc", "view",
                                            "store", "masked_store", "evaluate", "invoke", "while", "atomic"};
 
-std::string_view name_of(Op op) {
+std::string_view name_of(const Expr& e) {
+  const Op op = e->op;
+  if (op == Op::Dot) return e->text;
   if (op <= Op::Bitcast) return kLeaves[static_cast<int>(op)];
   const auto* found = std::ranges::find(syntax::kOperators, op, &syntax::Operator::op);
   return found != std::end(syntax::kOperators) ? found->text : op == Op::Ramp ? "ramp" : "broadcast";
@@ -41,7 +43,7 @@ std::shared_ptr<void> keep(const nb::object& object) {
 
 void bind_expressions(nb::module_& m) {
   nb::class_<Expr>(m, "Expr")
-      .def_prop_ro("op", [](const Expr& e) { return name_of(e->op); })
+      .def_prop_ro("op", [](const Expr& e) { return name_of(e); })
       .def_prop_ro("dtype", [](const Expr& e) { return str(e->dtype); })
       .def_prop_ro("lanes", [](const Expr& e) { return e->lanes; })
       .def_prop_ro("args", [](const Expr& e) { return e->args; })
@@ -64,8 +66,8 @@ void bind_expressions(nb::module_& m) {
   });
   m.def("variable_for", variable_for);
   m.def("apply", [](std::string_view op, const Exprs& args) {
-    verify_operands(op_named(op), args);
-    return apply(op_named(op), args);
+    verify_operands(syntax::op_named(op), args);
+    return apply(syntax::op_named(op), args);
   });
   m.def("cast", [](std::string_view dtype, const Expr& e) { return cast(dtype_named(dtype), e); });
   m.def("bitcast", [](std::string_view dtype, const Expr& e) { return bitcast(dtype_named(dtype), e); });
@@ -73,7 +75,7 @@ void bind_expressions(nb::module_& m) {
   m.def("address", address);
   m.def("ramp", ramp);
   m.def("broadcast", broadcast);
-  m.def("integer_power", ops::integer_power);
+  m.def("scalar_function", ops::scalar::call);
   m.def("view_argument", view_argument);
   m.def("checked", [](const Expr& condition, const Expr& value, std::string_view message) {
     return checked(condition, value, escape_braces(message));
@@ -127,7 +129,7 @@ void bind_statements(nb::module_& m) {
   m.def("alloc", alloc);
   m.def("store", store);
   m.def("atomic", [](std::string_view op, const Buffer& buffer, const Exprs& indices, const Expr& value) {
-    return atomic(op_named(op), buffer, indices, value);
+    return atomic(syntax::op_named(op), buffer, indices, value);
   });
   m.def("evaluation", evaluation);
   m.def("substitute",
@@ -145,12 +147,6 @@ void bind_statements(nb::module_& m) {
 }
 
 }  // namespace
-
-Op op_named(std::string_view name) {
-  const auto* found = std::ranges::find(syntax::kOperators, name, &syntax::Operator::text);
-  if (found == std::end(syntax::kOperators)) bug("no operation is named {}", name);
-  return found->op;
-}
 
 DType dtype_named(std::string_view name) {
   if (const auto dtype = parse_dtype(name)) return *dtype;

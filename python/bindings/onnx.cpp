@@ -31,22 +31,6 @@ nb::dict attributes_to_python(const NodeProto& node) {
   return all;
 }
 
-using Attribute = std::variant<int64_t, double, std::string, std::vector<int64_t>, std::vector<std::string>>;
-
-Value apply_from_python(GraphBuilder& g, const std::string& op, const Values& inputs,
-                        const std::map<std::string, Attribute>& attributes) {
-  NodeProto node{.op = op, .outputs = {"result"}};
-  for (const auto& [name, value] : attributes) {
-    AttributeProto& a = node.attributes[name];
-    if (const auto* integer = std::get_if<int64_t>(&value)) a.integer = *integer;
-    if (const auto* real = std::get_if<double>(&value)) a.real = *real;
-    if (const auto* text = std::get_if<std::string>(&value)) a.text = *text;
-    if (const auto* integers = std::get_if<std::vector<int64_t>>(&value)) a.integers = *integers;
-    if (const auto* texts = std::get_if<std::vector<std::string>>(&value)) a.texts = *texts;
-  }
-  return apply_op(g, node, inputs).at(0);
-}
-
 /// `function` takes the inputs (null where one is left out), the attributes, the count of outputs and the node's name.
 /// It gives fragments and their results.
 CustomImporter custom_importer(nb::handle function) {
@@ -166,7 +150,6 @@ void bind_onnx(nb::module_& m) {
         const auto used = ops_in(read(source));
         return std::ranges::any_of(ops, [&](const std::string& op) { return used.contains(op); });
       });
-  m.def("apply_onnx", apply_from_python);
   m.def("supported_ops", supported_ops);
 }
 

@@ -8,8 +8,10 @@
 namespace treadle::python {
 namespace {
 
-void set_error(const char* message) {
-  PyErr_SetObject(nb::module_::import_("treadle._error").attr("Error").ptr(), to_python(message).ptr());
+void set_error(const char* message, ErrorKind kind = ErrorKind::General) {
+  const nb::object error =
+      nb::module_::import_("treadle._error").attr("error_of_kind")(static_cast<int>(kind), to_python(message));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 
 }  // namespace
@@ -19,7 +21,7 @@ void translate_errors() {
     try {
       std::rethrow_exception(exception);
     } catch (const Error& error) {
-      set_error(error.what());
+      set_error(error.what(), error.kind());
     } catch (const std::bad_alloc& error) {
       set_error(message_of(error));
     } catch (const std::length_error& error) {

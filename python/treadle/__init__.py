@@ -6,27 +6,24 @@
 """
 
 from treadle import ir, nn, sparse, vision
-from treadle._calls import CFunction, LLVMIntrinsic, call
 from treadle._compare import Comparison, compare
 from treadle._compile import compile, from_onnx, from_torch, lower
-from treadle._compute import compute, loops, reduce_axis, reducer
-from treadle._custom_ops import register_onnx_op
+from treadle._compiling.jit import jit
 from treadle._error import Error
-from treadle._graph import Graph, Node
-from treadle._indexing import (
-    compress,
-    gather_elements,
-    gather_nd,
-    masked_select,
-    nonzero,
-    repeat,
-    scatter_elements,
-    scatter_nd,
-    take,
-)
-from treadle._intrinsic import Intrinsic
-from treadle._jit import jit
-from treadle._math import (
+from treadle._graphs.graph import Graph, Node
+from treadle._graphs.tensor import Tensor, constant, input
+from treadle._kernels.calls import CFunction, LLVMIntrinsic, call
+from treadle._kernels.compute import compute, loops, reduce_axis, reducer
+from treadle._kernels.intrinsic import Intrinsic
+from treadle._kernels.schedule import Loop, Schedule
+from treadle._kernels.trace import Trace
+from treadle._model import KernelProfile, Model, load
+from treadle._onnx.custom_ops import register_onnx_op
+from treadle._onnx.run_options import RunOptions
+from treadle._onnx.session import InferenceSession
+from treadle._onnx.session_options import SessionOptions
+from treadle._ops.creation import arange, full, ones, ones_like, zeros, zeros_like
+from treadle._ops.elementwise import (
     abs,
     add,
     astype,
@@ -73,48 +70,38 @@ from treadle._math import (
     tanh,
     where,
 )
-from treadle._model import KernelProfile, Model, load
-from treadle._ops import (
-    all,
-    any,
-    arange,
-    argmax,
-    argmin,
+from treadle._ops.indexing import (
+    compress,
+    gather_elements,
+    gather_nd,
+    masked_select,
+    nonzero,
+    repeat,
+    scatter_elements,
+    scatter_nd,
+    take,
+)
+from treadle._ops.movement import (
     broadcast_to,
     concatenate,
     expand_dims,
     flatten,
-    full,
-    matmul,
-    max,
-    mean,
-    min,
-    ones,
-    ones_like,
     pad,
-    prod,
     reshape,
     squeeze,
     stack,
-    sum,
     tile,
     transpose,
     tril,
     triu,
-    zeros,
-    zeros_like,
 )
-from treadle._registry import register
-from treadle._run_options import RunOptions
-from treadle._scan import associative_scan, cumprod, cumsum, scan
-from treadle._schedule import Loop, Schedule
-from treadle._session import InferenceSession
-from treadle._session_options import SessionOptions
+from treadle._ops.products import matmul
+from treadle._ops.reduction import all, any, argmax, argmin, max, mean, min, prod, sum
+from treadle._ops.scans import associative_scan, cumprod, cumsum, scan
+from treadle._ops.sorting import argsort, sort, topk, unique
+from treadle._running.callbacks import register
 from treadle._signature import TensorInfo
-from treadle._sorting import argsort, sort, topk, unique
-from treadle._tensor import Tensor, constant, input
-from treadle._trace import Trace
-from treadle._tune import tune
+from treadle._tuning.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [

@@ -4,8 +4,8 @@ import os
 import signal
 import sys
 
-from treadle._devices import cuda_homes
 from treadle._native import native
+from treadle._running.devices import cuda_homes
 
 
 def _main() -> None:

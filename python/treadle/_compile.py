@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from treadle import _custom_ops
-from treadle._error import Error, as_integer, as_path
-from treadle._graph import Graph
-from treadle._model import Model, Resources
+from treadle._compiling.graphs import compile_graph
+from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, pins_of
+from treadle._graphs.graph import Graph
+from treadle._model import Model
 from treadle._native import native
-from treadle._options import Hooks, Passes, Path, Schedules, make_options
-from treadle._variants import Variants
+from treadle._onnx import custom_ops
+from treadle._onnx.source import OnnxModel, onnx_source
+from treadle._onnx.variants import Variants
 
 if TYPE_CHECKING:
-    from torch.export import ExportedProgram
+    import torch
 
-    import onnx
 
-    OnnxModel: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+Source: TypeAlias = "OnnxModel | torch.export.ExportedProgram | Graph"
 
 
 class Lowered:
@@ -32,54 +32,24 @@ class Lowered:
         return self._text
 
 
-def onnx_source(source: Any) -> Any:
-    if isinstance(source, str | os.PathLike):
-        return native.OnnxSource.from_path(as_path(source))
-    if isinstance(source, bytes | bytearray | memoryview):
-        return native.OnnxSource.from_bytes(bytes(source))
-    if type(source).__name__ == "ModelProto":
-        try:
-            return native.OnnxSource.from_bytes(source.SerializeToString())
-        except Exception as error:
-            raise Error(f"cannot serialize the model ({error}); save one over 2 GB, and give its path") from error
-    raise Error(
-        f"cannot compile a {type(source).__name__}; "
-        "a source is an ONNX file's path, its bytes, an onnx.ModelProto, a torch.export.ExportedProgram "
-        "or a treadle.Graph" + ("; give a module to td.from_torch" if hasattr(source, "state_dict") else "")
-    )
-
-
-def pins_of(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Any:
-    def items(pins: Any, what: str) -> Any:
-        if pins is not None and not (isinstance(pins, Mapping) and all(isinstance(name, str) for name in pins)):
-            raise Error(f"{what} must be a dict with names for keys, not {pins!r}")
-        return (pins or {}).items()
-
-    def sizes(name: str, shape: Any) -> list[int]:
-        if not hasattr(shape, "__iter__"):
-            raise Error(f'the shape of "{name}" must be a sequence of sizes, not {shape!r}')
-        return [as_integer(size, f'each size in the shape of "{name}"') for size in shape]
-
-    return (
-        {name: as_integer(size, f'dimension "{name}"') for name, size in items(dims, "dims")},
-        {name: sizes(name, shape) for name, shape in items(shapes, "shapes")},
-    )
-
-
-def _as_graph(source: Any) -> Any:
+def _as_graph(source: Source) -> Graph | OnnxModel:
     return from_torch(source) if type(source).__name__ == "ExportedProgram" else source
 
 
-def graph_of(source: Any, pins: Any) -> Any:
+def graph_of(source: Source, pins: Pins) -> native.Graph:
     """The native graph."""
     if isinstance(source := _as_graph(source), Graph):
         return source._graph.pin(native.Pins(*pins))
     model = onnx_source(source)
-    return model.import_graph(native.Import(native.Pins(*pins), [], {}, False, _custom_ops.importers_for(model)))
+    return model.import_graph(native.Import(native.Pins(*pins), [], {}, False, custom_ops.importers_for(model)))
 
 
 def from_torch(
-    module: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None
+    module: Callable[..., object] | torch.export.ExportedProgram,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    dynamic_shapes: object = None,
 ) -> Graph:
     """Imports a module or function by `torch.export`, whose arguments these are; or an `ExportedProgram`.
 
@@ -104,7 +74,7 @@ def from_onnx(
 
 
 def compile(
-    source: OnnxModel | ExportedProgram | Graph,
+    source: Source,
     *,
     target: str = "native",
     dims: Mapping[str, int] | None = None,
@@ -134,21 +104,14 @@ def compile(
         hooks: By a tensor's name, a function that gets it as an array. It may change that, or return another.
         tuning: A file of records that `tune` wrote.
     """
-    pins, resources = pins_of(dims, shapes), Resources(threads, memory_limit)
-    options, has_user_code = make_options(target, precision, weights, schedule, passes, hooks, tuning)
-    source = _as_graph(source)
-    if not isinstance(source, Graph):
-        return Variants(onnx_source(source), source, pins, options, has_user_code, resources).first()
-    image, functions = graph_of(source, pins).compile(options)
-    if source._sources:
-        image.add_sources(source._sources)
-    model = Model(image, functions, resources)
-    model._structure = source._structure
-    return model
+    options = Options(target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning)
+    if isinstance(imported := _as_graph(source), Graph):
+        return compile_graph(imported, options)
+    return Variants(imported, options).first()
 
 
 def lower(
-    source: OnnxModel | ExportedProgram | Graph,
+    source: Source,
     *,
     target: str = "native",
     dims: Mapping[str, int] | None = None,
@@ -163,5 +126,6 @@ def lower(
     tuning: Path | None = None,
 ) -> Lowered:
     """The loops that `compile` would turn into code, for printing. They are the same for any number of threads."""
-    options, _ = make_options(target, precision, weights, schedule, passes, hooks, tuning)
-    return Lowered(graph_of(source, pins_of(dims, shapes)).show(options, "loops"))
+    options = Options(target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning)
+    for_compiler, _ = options.for_compiler()
+    return Lowered(graph_of(source, options.pins()).show(for_compiler, "loops"))

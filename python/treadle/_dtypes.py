@@ -1,19 +1,26 @@
 """Dtypes by name, and PyTorch's rules for mixing them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from treadle._error import Error
+
+if TYPE_CHECKING:
+    import torch
+
+DTypeLike: TypeAlias = "str | type | np.dtype[Any] | torch.dtype"
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 HALVES = FLOATS[:2]
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: DTypeLike) -> str:
     """Takes a name, or a dtype of NumPy or PyTorch."""
     name = str(dtype).removeprefix("torch.")
     if name != "bfloat16" and dtype is not None:

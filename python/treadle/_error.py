@@ -1,17 +1,36 @@
 """The one exception type, and checks of plain arguments that raise it."""
 
+import enum
 import operator
 import os
+from collections.abc import Iterable
 from typing import Any
+
+
+class Kind(enum.IntEnum):
+    """What went wrong, for code that handles an error. src/support/error_kind.h describes each."""
+
+    GENERAL = 0
+    DIMENSION_MISMATCH = 1
+    DEGENERATE_SIZE = 2
+    DYNAMIC_RANK = 3
 
 
 class Error(Exception):
     """Any failure that input can cause. The message names the place and the cause."""
 
     __module__ = "treadle"
+    _kind = Kind.GENERAL
 
 
-def quoted(names: Any) -> str:
+def error_of_kind(kind: int, message: str) -> Error:
+    """The native modules raise their errors through this."""
+    error = Error(message)
+    error._kind = Kind(kind)
+    return error
+
+
+def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names) or "none"
 
 
@@ -25,7 +44,7 @@ def as_integer(value: Any, what: str) -> int:
     return number
 
 
-def as_path(path: Any) -> bytes:
+def as_path(path: str | bytes | os.PathLike[str]) -> bytes:
     try:
         encoded = os.fsencode(path)
     except TypeError:
@@ -33,3 +52,7 @@ def as_path(path: Any) -> bytes:
     if b"\0" in encoded:
         raise Error("a path cannot contain a NUL character")
     return encoded
+
+
+def as_integers(values: object, what: str) -> list[int]:
+    return [as_integer(value, what) for value in (values if isinstance(values, tuple | list) else [values])]

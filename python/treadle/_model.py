@@ -1,24 +1,24 @@
-"""A compiled model."""
+"""A compiled model. Pickles name this module."""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from treadle import _arrays, _devices, _registry, _runtime
-from treadle._containers import find_containers
+from treadle import _runtime
 from treadle._error import Error, as_integer, as_path, quoted
-from treadle._signature import TensorInfo, describe, find_sparse
-
-if TYPE_CHECKING:
-    from treadle._torch.structure import Structure
-    from treadle._variants import Variants
+from treadle._running import callbacks
+from treadle._running.arrays import EXTRA_DTYPES, from_output, to_destination, to_input
+from treadle._running.containers import Container, find_containers
+from treadle._running.devices import is_torch, stream_for
+from treadle._running.sparse_inputs import SparseInput, describe, find_sparse
+from treadle._signature import TensorInfo
 
 _ANONYMOUS, _REGISTERED, _NATIVE = range(3)  # The kinds of external.
 
@@ -48,6 +48,24 @@ class Resources:
                 object.__setattr__(self, name, as_integer(value, name))
 
 
+class CallStructure(Protocol):
+    """Converts between the nested arguments and results of a PyTorch module, and a model's flat ones."""
+
+    def inputs(self, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]: ...
+
+    def results(self, outputs: list[Any]) -> object: ...
+
+
+class Recompiler(Protocol):
+    """Compiles a model's source again, for a call that breaks an assumption."""
+
+    def get(self, *, fed: frozenset[str]) -> Model: ...
+
+    def without_assumption(
+        self, error: Error, inputs: Mapping[str, object], defaulted: frozenset[str]
+    ) -> Iterator[tuple[Model, Mapping[str, object]]]: ...
+
+
 _cancellation: ContextVar[_runtime.Cancellation | None] = ContextVar("cancellation", default=None)
 
 
@@ -66,7 +84,9 @@ def require_mapping(value: object, what: str) -> None:
         raise Error(f"{what} must be a dict from names to arrays, not {type(value).__name__}")
 
 
-def _wholes(arrays: tuple[TensorInfo, ...], composites: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
+def _wholes(
+    arrays: tuple[TensorInfo, ...], composites: Mapping[str, SparseInput | Container]
+) -> tuple[TensorInfo, ...]:
     """With each sparse tensor or container in place of its parts."""
     wholes = {part.name: whole.info for whole in composites.values() for part in whole.parts}
     return tuple(wholes.get(a.name, a) for a in arrays if a.name not in wholes or a.name.endswith(".data"))
@@ -81,26 +101,23 @@ class Model:
     """Native code and its weights, from `compile` or `load`. Threads may share it, and it pickles."""
 
     __module__ = "treadle"
-    _structure: Structure | None = None  # Of the arguments and results of a PyTorch module.
+    _structure: CallStructure | None = None  # Of the arguments and results of a PyTorch module.
 
     def __init__(
         self,
         image: _runtime.Image,
-        functions: list[Any],
+        functions: list[Callable[..., object] | None],
         resources: Resources,
-        variants: Variants | None = None,
+        variants: Recompiler | None = None,
     ) -> None:
-        """Private. `functions` has the Python object, if any, behind each of the image's externals.
-
-        `variants` compiles its source again, for a call that breaks an assumption.
-        """
+        """Private. `functions` has the Python object, if any, behind each of the image's externals."""
         self._image = image
         self._resources = resources
         self._anonymous = [name for kind, name, _ in image.externals if kind == _ANONYMOUS]
         if self._anonymous and not functions:
             raise Error(f"the model calls {quoted(self._anonymous)}, which only the process that compiled it had")
         self._callbacks = [
-            None if kind == _NATIVE else _registry.callback(name, function, hooked)
+            None if kind == _NATIVE else callbacks.callback(name, function, hooked)
             for (kind, name, hooked), function in zip_longest(image.externals, functions)
         ]
         self._native = _runtime.Model(image, resources.threads, resources.memory_limit, self._callbacks)
@@ -116,7 +133,7 @@ class Model:
         self._output_names = [info.name for info in self._outputs]
         # Such a model's call with plain NumPy arrays needs nothing from Python.
         self._is_plain = not (self._containers or len(self._composites) > len(self._sparse)) and all(
-            info.dtype.name not in _arrays.EXTRA_DTYPES for info in arrays + self._outputs
+            info.dtype.name not in EXTRA_DTYPES for info in arrays + self._outputs
         )
         self._defaulted = frozenset(image.defaulted_inputs)
         self._variants = variants
@@ -142,7 +159,7 @@ class Model:
         *,
         out: Mapping[str, Any] | None = None,
         timeout: float | None = None,
-        stream: Any = None,
+        stream: object = None,
     ) -> dict[str, Any]:
         """Runs the model, and returns its outputs by name, in its order.
 
@@ -167,7 +184,7 @@ class Model:
         results = self._run(inputs, out, timeout, stream)
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """Takes inputs in order or by name. Returns one output bare, and several as a tuple."""
         if self._structure:
             return self._structure.results(self._run(self._structure.inputs(args, kwargs), None, None))
@@ -261,7 +278,7 @@ class Model:
                 inputs = {key: value for key, value in inputs.items() if key != name} | whole.split(inputs.get(name))
         model = self._variant_for(inputs)
         return model, [
-            _arrays.to_input(inputs[name], dtype, place, stream) for name, (dtype, place) in model._input_places.items()
+            to_input(inputs[name], dtype, place, stream) for name, (dtype, place) in model._input_places.items()
         ]
 
     def _destinations(self, out: Mapping[str, Any], stream: int) -> list[Any]:
@@ -271,14 +288,12 @@ class Model:
         if containers := out.keys() & self._containers.keys():
             raise Error(f"output {quoted(containers)} is a sequence or an optional, so out cannot hold it")
         return [
-            _arrays.to_destination(out[info.name], info.dtype, f'output "{info.name}"', stream)
-            if info.name in out
-            else None
+            to_destination(out[info.name], info.dtype, f'output "{info.name}"', stream) if info.name in out else None
             for info in self._output_arrays
         ]
 
     def _run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None, stream: Any = None
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, timeout: float | None, stream: object = None
     ) -> list[Any]:
         if timeout is not None:
             if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
@@ -286,18 +301,16 @@ class Model:
             timeout = float(timeout)
         require_mapping(inputs, "the inputs")
         # Without a GPU there is no stream to find, and the runtime refuses one that is given.
-        queue = _devices.stream_for(stream, inputs.values()) if self._has_gpu or stream is not None else 0
+        queue = stream_for(stream, inputs.values()) if self._has_gpu or stream is not None else 0
         model, arrays = self._prepare(inputs, queue)
         try:
             destinations = [] if out is None else self._destinations(out, queue)
             results = model._native.run(arrays, destinations, timeout, queue, _cancellation.get())
         except Error as error:
             return self._run_again(error, inputs, out, timeout, stream)
-        as_torch = any(map(_arrays.is_torch, inputs.values()))
+        as_torch = any(map(is_torch, inputs.values()))
         parts = (
-            out[info.name]
-            if out is not None and result is None
-            else _arrays.from_output(result, info.dtype, as_torch, queue)
+            out[info.name] if out is not None and result is None else from_output(result, info.dtype, as_torch, queue)
             for info, result in zip(self._output_arrays, results, strict=True)
         )
         return [
@@ -311,7 +324,7 @@ class Model:
         inputs: Mapping[str, Any],
         out: Mapping[str, Any] | None,
         timeout: float | None,
-        stream: Any = None,
+        stream: object = None,
     ) -> list[Any]:
         """By a variant that does without the assumption which `error` is about. If that fails too, `error` stands."""
         with contextlib.suppress(Error):

@@ -1,9 +1,11 @@
 """The compiler, imported on first use: it brings in LLVM, which loading and running a model does not need."""
 
+from __future__ import annotations
+
 import importlib
 import os
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # A child that is forked during the import would wait forever for it to end, so a fork waits for it instead.
 _importing = threading.RLock()
@@ -18,4 +20,9 @@ class _Compiler:
         return value
 
 
-native: Any = _Compiler()
+if TYPE_CHECKING:
+    from treadle import _compiler as native
+else:
+    native = _Compiler()
+
+__all__ = ["native"]

@@ -18,7 +18,7 @@ class _Prepared(BackendRep):
     def __init__(self, model: Model) -> None:
         self._model = model
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Any, **kwargs: object) -> tuple[Any, ...]:
         """Takes one array, a list of them, or a dict."""
         names = [info.name for info in self._model.inputs]
         if not isinstance(inputs, Mapping):
@@ -34,7 +34,7 @@ def supports_device(device: str) -> bool:
     return device.split(":")[0] == "CPU"
 
 
-def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: object) -> bool:
     """Only the device counts. For a model that is not supported, `prepare` says why."""
     return supports_device(device)
 
@@ -54,7 +54,7 @@ def run_node(
     node: onnx.NodeProto,
     inputs: Any,
     device: str = "CPU",
-    outputs_info: Any = None,
+    outputs_info: object = None,
     *,
     opset_version: int | None = None,
 ) -> tuple[Any, ...]:

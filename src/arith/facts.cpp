@@ -180,7 +180,9 @@ Interval Facts::structural_range(const Expr& e) const {
     case Op::If: return range(e[1]).unite(range(e[2]));
     case Op::Check: return range(e[1]);
     case Op::Cast: return range_of_type(e[0]->dtype);
-    case Op::Call: return !e->callee && e->text == Service::kThreads ? Interval{1, 1 << 16} : Interval{};
+    case Op::Call:
+      if (!e->callee && e->text == Service::kCountBlocks) return {0, kMaxSize};
+      return !e->callee && e->text == Service::kThreads ? Interval{1, 1 << 16} : Interval{};
     default: return {};
   }
 }

@@ -39,7 +39,8 @@ Expr term_of(const Stmt& store) {
   if (value->dtype != DType::F32 && value->dtype != DType::F64) return {};
   const Expr sum = element_of(store);
   if (value->op == Op::Fma && same(value[2], sum)) return value[0] * value[1];
-  if (value->op == Op::DotBFloat16 && same(value[0], sum)) return value[1] * value[2];
+  if (value->op == Op::Dot && same(value[0], sum))
+    return bitcast(value->dtype, value[1]) * bitcast(value->dtype, value[2]);
   if (value->op != Op::Add) return {};
   return same(value[0], sum) ? value[1] : same(value[1], sum) ? value[0] : Expr();
 }

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "runtime/image.h"
+#include "runtime/format/image.h"
 
 namespace treadle {
 

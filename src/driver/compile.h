@@ -4,21 +4,14 @@
 
 #include "driver/records.h"
 #include "graph/graph.h"
-#include "kernels/kernels.h"
 #include "onnx/import.h"
-#include "runtime/image.h"
-#include "schedule/schedule.h"
+#include "plan/passes.h"
+#include "runtime/format/image.h"
 
 namespace treadle {
 
 /// Called on the compiling thread. It may throw, which ends the compile.
 using Progress = std::function<void(std::string_view phase, size_t done, size_t total)>;
-
-/// Runs on each kernel after it is scheduled, and before it is flattened.
-struct UserPass {
-  std::string name;
-  std::function<Stmt(const Kernel&)> run;  ///< Returns the new body.
-};
 
 using Callees = std::vector<std::shared_ptr<const Callee>>;
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "driver/library.h"
+#include "ir/job.h"
 #include "runtime/context.h"
-#include "runtime/library.h"
-#include "transform/passes.h"
+#include "runtime/format/library.h"
 
 namespace treadle {
 

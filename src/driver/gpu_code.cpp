@@ -1,8 +1,8 @@
 #include "driver/gpu_code.h"
 
-#include "codegen/gpu.h"
+#include "codegen/gpu/gpu.h"
 #include "driver/library.h"
-#include "runtime/gpu.h"
+#include "runtime/gpu/gpu.h"
 
 namespace treadle {
 namespace {

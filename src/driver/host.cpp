@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "codegen/codegen.h"
+#include "codegen/llvm/codegen.h"
 #include "driver/library.h"
 #include "driver/poison.h"
-#include "driver/tuned.h"
-#include "driver/user_passes.h"
 #include "ir/builder.h"
-#include "kernels/gpu.h"
 #include "lower/lower.h"
 #include "runtime/abi.h"
+#include "runtime/machine.h"
 #include "support/text.h"
 
 namespace treadle {
@@ -18,9 +16,9 @@ namespace {
 
 class HostWriter {
  public:
-  HostWriter(const FusedGraph& fused, const Target& target, const CompileOptions& options)
-      : fused_(fused), target_(target), options_(options) {
-    if (is_poison_on() && !target.has_gpu()) poisoner_.emplace(b_, kernels_, places_);
+  HostWriter(const Plan& plan, const Target& target, std::shared_ptr<const Callee> watcher)
+      : plan_(plan), target_(target), watcher_(std::move(watcher)) {
+    if (is_checking_mode() && !target.has_gpu()) poisoner_.emplace(b_, kernels_, places_);
   }
 
   Module run(const Values& inputs) {
@@ -32,26 +30,21 @@ class HostWriter {
       b_.add(let(symbol, load(dims, {std::ranges::find(sizes, symbol.get(), &Expr::get) - sizes.begin()})));
     }
     for (size_t i = 0; i < inputs.size(); ++i)
-      places_[fused_.program.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
+      places_[plan_.program.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
     if (target_.has_gpu())
       device_weights_ = b_.view("weights", DType::U8, {kMaxSize}, call(Service::kDeviceWeights, DType::Pointer, {}));
-    write(fused_.program, true, {});
+    write(plan_.program, true, {});
     module_.on_gpu = kernels_.on_gpu();
-    const Buffer weights = make_buffer("weights", DType::U8, {module_.weights.size()});
-    module_.kernels = kernels_.finish(pointers, dims, weights, replace_buffer(b_.finish(), weights_, weights));
+    module_.kernels = kernels_.finish(pointers, dims, weights_, b_.finish());
     return std::move(module_);
   }
 
  private:
-  /// Of a buffer among the weights, which a model with a GPU has in both memories.
-  std::optional<int64_t> offset_of(const Buffer& buffer) {
-    if (fused_.constants.contains(buffer)) return module_.weights.add(fused_.constants.at(buffer));
-    return prepared_.contains(buffer) ? std::optional(prepared_.at(buffer)) : std::nullopt;
-  }
-
-  Expr place_of(const Buffer& buffer) {
-    const auto offset = offset_of(buffer);
-    return offset ? address(target_.has_gpu() ? device_weights_ : weights_, {*offset}) : places_.at(buffer);
+  /// A model with a GPU has its weights in both memories.
+  Expr place_of(const Buffer& buffer) const {
+    const auto offset = plan_.weight_offsets.find(buffer);
+    if (offset == plan_.weight_offsets.end()) return places_.at(buffer);
+    return address(target_.has_gpu() ? device_weights_ : weights_, {offset->second});
   }
 
   Expr inside(const Expr& pointer, DType dtype, const Expr& offset) {
@@ -117,108 +110,65 @@ class HostWriter {
                      }));
   }
 
-  Implementation generate(const Group& group, const ConstantOf& constant_of) {
-    Implementation made;
-    Choices choices;
-    if (group.schedule) {
-      made = implement(*group.schedule, constant_of, target_);
-      choices = group.schedule->choices;
-    } else {
-      const auto generate = [&](Choices& own) {
-        made = group.bands ? implement(*group.bands, constant_of, target_, options_.precision, own)
-                           : implement(group.kernel, constant_of, target_, options_.precision, own);
-      };
-      std::vector<const StagedKernel*> parts = {&group.kernel};
-      if (group.bands) parts.push_back(&group.bands->producer);
-      choices = generate_tuned(parts, options_, generate, [&] { return made.kernel; });
-    }
-    if (!choices.key.empty()) module_.choices[module_.call_sites.size()] = std::move(choices);
-    return made;
-  }
-
   void show_to_watcher(const Buffer& result) {
     const Expr whole = view_argument(result, Exprs(result->shape.size(), 0), result->shape, true);
-    const Stmt showing = evaluation(call(options_.watcher, DType::I32, {module_.call_sites.size(), whole}));
+    const Stmt showing = evaluation(call(watcher_, DType::I32, {module_.call_sites.size(), whole}));
     b_.add(b_.capture([&] {
       b_.add(view(result, place_of(result)));
       b_.add(number_callees({.body = showing}).body);
     }));
   }
 
-  /// A group's kernel after the user's passes, and whether it is for the GPU.
-  std::pair<Implementation, bool> implement_group(const Group& group) {
-    const auto constant_of = [&](const Buffer& buffer) {
-      return fused_.constants.contains(buffer) ? fused_.constants.at(buffer).get() : nullptr;
-    };
-    // A pass may add a call, which moves the kernel to the CPU. Only the forms that OpenCL has run there too.
-    Target portable = target_;
-    if (!options_.passes.empty()) portable.device = DeviceKind::OpenCl;
-    const auto for_gpu =
-        target_.has_gpu() && !group.schedule ? implement_for_gpu(group.kernel, constant_of, portable) : std::nullopt;
-    Implementation made = for_gpu ? *for_gpu : generate(group, constant_of);
-    const bool is_meant_for_gpu = for_gpu || (target_.has_gpu() && has_loop(made.kernel.body, is_bound));
-    if (!group.is_hook) made.kernel = run_user_passes(made.kernel, options_.passes, group.results);
-    const bool is_on_gpu = is_meant_for_gpu && fits_gpu(made.kernel, target_);
-    if (is_on_gpu && !options_.passes.empty()) made.kernel.body = spread_top_loops(made.kernel.body);
-    made.kernel = number_callees(made.kernel);
-    return {std::move(made), is_on_gpu};
-  }
-
   /// Runs a CPU kernel on copies of the GPU's buffers.
-  void invoke_on_copies(const std::string& name, const Kernel& kernel, const Group& group, const Program& program) {
-    const auto is_result = [&](const Buffer& buffer) { return std::ranges::count(group.results, buffer) > 0; };
+  void invoke_on_copies(const std::string& name, const Kernel& kernel, const Step& step, const Program& program) {
+    const auto is_result = [&](const Buffer& buffer) { return std::ranges::count(step.results, buffer) > 0; };
     std::unordered_map<Buffer, Expr> copies;
     std::vector<Buffer> written;
     Exprs args = kernel.scalars;
     for (const Buffer& buffer : kernel.buffers) {
-      if (const auto offset = offset_of(buffer)) {
-        args.push_back(address(weights_, {*offset}));
+      if (plan_.weight_offsets.contains(buffer)) {
+        args.push_back(address(weights_, {plan_.weight_offsets.at(buffer)}));
         continue;
       }
-      const Buffer owner = program.owner_of(buffer);
+      const auto [owner, offset] = program.region_of(buffer);
       Expr& own = copies[owner];
       if (!own) {
         own = address(b_.alloc(owner->name, owner->dtype, {product(owner->shape)}), {0});
         if (!is_result(owner)) copy(own, place_of(owner), owner, abi::kToHost);
       }
       if (is_result(buffer) && std::ranges::count(written, owner) == 0) written.push_back(owner);
-      args.push_back(owner == buffer ? own : inside(own, owner->dtype, program.placements.at(buffer).offset));
+      args.push_back(owner == buffer ? own : inside(own, owner->dtype, offset));
     }
     b_.add(invoke(name, args));
     for (const Buffer& owner : written) copy(place_of(owner), copies.at(owner), owner, abi::kToDevice);
   }
 
-  void write(const Group& group, const Program& program) {
-    if (options_.progress) options_.progress("generating kernels", 0, 0);
-    const auto [made, is_on_gpu] = implement_group(group);
-    const Kernel& kernel = made.kernel;
-    for (const auto& [buffer, table] : made.tables)
-      prepared_[buffer] = module_.weights.add(std::make_shared<const Tensor>(table));
-    if (!is_on_gpu) module_.cpu_features.merge(features_needed(kernel, target_));
-    for (const Preparation& preparation : made.preparations) {
-      std::vector<Weights::Constant> operands;
-      for (const Buffer& buffer : preparation.kernel.buffers)
-        operands.push_back(buffer == preparation.result ? nullptr : fused_.constants.at(buffer));
-      prepared_[preparation.result] = module_.weights.add(preparation, operands);
-    }
-    const std::string& name = kernels_.add(kernel, is_on_gpu);
-    if (target_.has_gpu() && !is_on_gpu) {
-      b_.add(b_.capture([&] { invoke_on_copies(name, kernel, group, program); }));
+  void write_kernel(const Step& step, const Program& program) {
+    const KernelStep& chosen = *step.kernel();
+    const Kernel kernel = number_callees(chosen.implementation.kernel);
+    if (!chosen.is_on_gpu) module_.cpu_features.merge(features_needed(kernel, target_));
+
+    const std::string& name = kernels_.add(kernel, chosen.is_on_gpu);
+    if (target_.has_gpu() && !chosen.is_on_gpu) {
+      b_.add(b_.capture([&] { invoke_on_copies(name, kernel, step, program); }));
     } else {
       Exprs args = kernel.scalars;
       for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(buffer));
       b_.add(invoke(name, args));
     }
-    const Work work = work_of(group.kernel);
-    b_.add(evaluation(call(Service::kCheckpoint, DType::I32,
-                           {module_.call_sites.size(), made.flops ? made.flops : work.flops, work.bytes})));
-    if (options_.watcher && module_.choices.contains(module_.call_sites.size())) {
-      for (const Buffer& result : group.results) show_to_watcher(result);
+
+    const size_t site = module_.call_sites.size();
+    const Work work = work_of(chosen.staged);
+    const Expr& flops = chosen.implementation.flops ? chosen.implementation.flops : work.flops;
+    b_.add(evaluation(call(Service::kCheckpoint, DType::I32, {site, flops, work.bytes})));
+    if (!chosen.choices.key.empty()) {
+      module_.choices[site] = chosen.choices;
+      for (const Buffer& result : watcher_ ? step.results : std::vector<Buffer>()) show_to_watcher(result);
     }
-    module_.call_sites.push_back({name, group.sources, is_on_gpu});
+    module_.call_sites.push_back({name, chosen.sources, chosen.is_on_gpu});
   }
 
-  void write(const Bind& bind) {
+  void write_binding(const Bind& bind) {
     const Expr value = rewrite(bind.value, [&](const Expr& e) {
       if (e->op != Op::Load) return e;
       return load(b_.view(e->buffer->name, e->dtype, {product(e->buffer->shape)}, place_of(e->buffer)),
@@ -226,8 +176,6 @@ class HostWriter {
     });
     b_.add(let(bind.symbol, target_.has_gpu() ? with_fetches(value) : value));
   }
-
-  void write(const Require& require) { b_.add(evaluation(require.check)); }
 
   /// Takes tensors, and the sizes of theirs that are symbols, out of a scope.
   struct Handover {
@@ -268,114 +216,114 @@ class HostWriter {
   }
 
   /// An arm's results stay where it put them: its segments are its own for the rest of the call.
-  void write(const Choice& choice) {
-    const Handover results = open_handover(choice.results, choice.symbols);
+  void write_branch(const BranchOf<Program>& branch, const Step& step) {
+    const Handover results = open_handover(step.results, branch.symbols);
     const auto write_arm = [&](const Program& arm) {
       write(arm, false, {});
       give(results, arm.outputs);
     };
-    b_.when(choice.condition, [&] { write_arm(*choice.arms[0]); }, [&] { write_arm(*choice.arms[1]); });
+    b_.when(branch.condition, [&] { write_arm(*branch.arms[0]); }, [&] { write_arm(*branch.arms[1]); });
     take(results);
   }
 
   /// Copies an iteration's output number `i` to the end of its stack, which is the segment with this number.
-  void stack(const Cycle& cycle, const Handover& results, size_t i, int64_t segment) {
-    const Buffer& part = cycle.body->outputs[i];
-    Exprs shape = {cycle.iteration + 1};
+  void stack(const Step& step, const Handover& results, size_t i, int64_t segment) {
+    const RepeatOf<Program>& loop = *step.as<RepeatOf<Program>>();
+    const Buffer& part = loop.body->outputs[i];
+    Exprs shape = {loop.iteration + 1};
     for (const Expr& size : part->shape) {
-      if (const Expr before = size_in(results, cycle.results[i]->shape[shape.size()])) {
+      if (const Expr before = size_in(results, step.results[i]->shape[shape.size()])) {
         b_.add(assertion(
-            eq(cycle.iteration, 0) | eq(before, size),
-            escape_braces(cycle.place) + ": a stacked result changes a dimension from {} to {} in iteration {}",
-            {before, size, cycle.iteration}));
+            eq(loop.iteration, 0) | eq(before, size),
+            escape_braces(step.place) + ": a stacked result changes a dimension from {} to {} in iteration {}",
+            {before, size, loop.iteration}));
       }
       shape.push_back(size);
     }
     const Expr place = grow(segment, shape[0] * bytes_of(part));
-    copy_whole(inside(place, part->dtype, cycle.iteration * product(part->shape)), part);
+    copy_whole(inside(place, part->dtype, loop.iteration * product(part->shape)), part);
     give(results, i, place, shape);
   }
 
   /// The body's segments take turns, so an iteration reads the carried values where the last one wrote them. A value
   /// that is updated in place has a segment of its own.
-  void write(const Cycle& cycle) {
-    const size_t count = cycle.initial.size();
-    const Program& body = *cycle.body;
-    const Handover carried = open_handover(body.inputs, cycle.varying);
-    const Handover results = open_handover(cycle.results, cycle.symbols);
+  void write_loop(const RepeatOf<Program>& loop, const Step& step) {
+    std::vector<Buffer> initial;
+    for (const Value& value : loop.initial) initial.push_back(value.buffer);
+    const size_t count = loop.initial.size();
+    const Program& body = *loop.body;
+    const Handover carried = open_handover(body.inputs, loop.varying);
+    const Handover results = open_handover(step.results, loop.symbols);
     for (size_t i = 0; i < count; ++i) {
       if (!body.carries_in_place(i)) continue;
-      const Buffer& initial = cycle.initial[i];
-      const Expr place = grow(segments_, bytes_of(initial));
-      copy_whole(place, initial);
-      places_[initial] = place;
+      const Expr place = grow(segments_, bytes_of(initial[i]));
+      copy_whole(place, initial[i]);
+      places_[initial[i]] = place;
       growing_[body.outputs[i]] = {segments_++, body.inputs[i]};
     }
-    give(carried, cycle.initial);
-    give(results, cycle.initial);
+    give(carried, initial);
+    give(results, initial);
     const int64_t first_stack = segments_;
-    for (size_t i = count; i < cycle.results.size(); ++i) give(results, i, grow(segments_++, 0), {});
+    for (size_t i = count; i < step.results.size(); ++i) give(results, i, grow(segments_++, 0), {});
 
     const Expr done = b_.cell("done", 0);
     const Expr proceeds = b_.cell("proceeds", true);
-    b_.repeat_while(proceeds & (done < cycle.limit), [&] {
-      b_.add(let(cycle.iteration, done));
+    b_.repeat_while(proceeds & (done < loop.limit), [&] {
+      b_.add(let(loop.iteration, done));
       take(carried);
       for (size_t i = 0; i < count; ++i) {
         if (body.carries_in_place(i)) places_[body.outputs[i]] = places_.at(body.inputs[i]);
       }
-      write(body, false, cycle.iteration % 2);
+      write(body, false, loop.iteration % 2);
       for (const Handover* next : {&carried, &results}) give(*next, std::span(body.outputs).first(count));
-      for (size_t i = count; i < cycle.results.size(); ++i)
-        stack(cycle, results, i, first_stack + static_cast<int64_t>(i - count));
+      for (size_t i = count; i < step.results.size(); ++i)
+        stack(step, results, i, first_stack + static_cast<int64_t>(i - count));
       b_.add(evaluation(call(Service::kCheckpoint, DType::I32, {-1, 0, 0})));
-      b_.set(proceeds, cycle.proceeds);
-      b_.set(done, cycle.iteration + 1);
+      b_.set(proceeds, loop.proceeds);
+      b_.set(done, loop.iteration + 1);
     });
     take(results);
   }
 
-  void write(const Program& program, bool is_main, const Expr& turn) {
-    const std::vector<Segment> segments = plan_memory(program, !is_main);
-    auto segment = segments.begin();
-    for (size_t i = 0; i < program.steps.size(); ++i) {
-      if (segment != segments.end() && segment->first_step == i) allocate(*segment++, turn);
-      const auto* group = std::get_if<Group>(&program.steps[i]);
-      for (const Buffer& result : group ? group->results : std::vector<Buffer>()) {
-        const Buffer& owner = program.owner_of(result);
-        const auto output = std::ranges::find(program.outputs, owner);
-        if (is_main && output != program.outputs.end() && !places_.contains(owner))
-          allocate_output(output - program.outputs.begin(), owner);
-        if (const auto first_write = growing_.extract(owner)) {
-          const auto& [number, input] = first_write.mapped();
-          places_[owner] = places_[input] = grow(number, bytes_of(owner));
-        }
-      }
-      // A buffer inside another is found anew for each step, since growing may have moved its owner.
-      for_each_use(program.steps[i], [&](const Buffer& buffer) {
-        const auto [owner, offset] = program.placement_of(buffer);
-        if (owner != buffer) places_[buffer] = b_.let(buffer->name, inside(places_.at(owner), owner->dtype, offset));
-      });
-      std::visit(
-          [&]<class Kind>(const Kind& step) {
-            if constexpr (std::is_same_v<Kind, Group>) {
-              write(step, program);
-            } else {
-              write(step);
-            }
-          },
-          program.steps[i]);
-      if (poisoner_) poisoner_->after_step(program, segments, i);
+  /// Gets the memory for a kernel's result, if that is not in the arena and this is its first write.
+  void allocate_outside_arena(const Buffer& owner, const Program& program, bool is_main) {
+    const auto output = std::ranges::find(program.outputs, owner);
+    if (is_main && output != program.outputs.end() && !places_.contains(owner))
+      allocate_output(output - program.outputs.begin(), owner);
+    if (const auto first_write = growing_.extract(owner)) {
+      const auto& [number, input] = first_write.mapped();
+      places_[owner] = places_[input] = grow(number, bytes_of(owner));
     }
   }
 
-  const FusedGraph& fused_;
+  void write(const Program& program, bool is_main, const Expr& turn) {
+    auto segment = program.segments.begin();
+    for (size_t i = 0; i < program.steps.size(); ++i) {
+      const Step& step = program.steps[i];
+      if (segment != program.segments.end() && segment->first_step == i) allocate(*segment++, turn);
+      for (const Buffer& result : step.kernel() ? step.results : std::vector<Buffer>())
+        allocate_outside_arena(program.region_of(result).owner, program, is_main);
+      // A buffer inside another is found anew for each step, since growing may have moved its owner.
+      for (const Buffer& buffer : buffers_used(step)) {
+        const auto [owner, offset] = program.region_of(buffer);
+        if (owner != buffer) places_[buffer] = b_.let(buffer->name, inside(places_.at(owner), owner->dtype, offset));
+      }
+
+      if (step.kernel()) write_kernel(step, program);
+      if (const auto* bind = step.as<Bind>()) write_binding(*bind);
+      if (const auto* require = step.as<Require>()) b_.add(evaluation(require->check));
+      if (const auto* branch = step.as<BranchOf<Program>>()) write_branch(*branch, step);
+      if (const auto* loop = step.as<RepeatOf<Program>>()) write_loop(*loop, step);
+      if (poisoner_) poisoner_->after_step(program, i);
+    }
+  }
+
+  const Plan& plan_;
   const Target& target_;
-  const CompileOptions& options_;
-  Buffer weights_ = make_buffer("weights", DType::U8, {0});  ///< Stands in until the size is known.
+  std::shared_ptr<const Callee> watcher_;
+  Buffer weights_ = make_buffer("weights", DType::U8, {plan_.weights.size()});
   Buffer device_weights_;
   std::unordered_map<Buffer, Expr> places_;
-  std::unordered_map<Buffer, int64_t> prepared_;
   /// A loop's next values that are updated in place, until their first write: the segment and the carried value.
   std::unordered_map<Buffer, std::pair<int64_t, Buffer>> growing_;
   int64_t segments_ = 0;
@@ -387,8 +335,9 @@ class HostWriter {
 
 }  // namespace
 
-Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target, const CompileOptions& options) {
-  return HostWriter(fused, target, options).run(graph.inputs);
+Module write_module(const Graph& graph, const Plan& plan, const Target& target,
+                    const std::shared_ptr<const Callee>& watcher) {
+  return HostWriter(plan, target, watcher).run(graph.inputs);
 }
 
 }  // namespace treadle

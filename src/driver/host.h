@@ -1,9 +1,8 @@
 #pragma once
 
 #include "driver/compile.h"
-#include "driver/weights.h"
-#include "runtime/image.h"
-#include "transform/program.h"
+#include "plan/plan.h"
+#include "runtime/format/image.h"
 
 namespace treadle {
 
@@ -12,14 +11,15 @@ struct Module {
   std::vector<Kernel> kernels;  ///< The last is the host program.
   std::vector<size_t> on_gpu;   ///< The places of those whose buffers are on a GPU.
   std::vector<KernelInfo> call_sites;
-  Weights weights;
   Callees callees;
   std::map<size_t, Choices> choices;  ///< By call site.
   std::set<std::string> cpu_features;
 };
 
-/// Implements each group, and writes the host program: it binds symbols, checks them, lays out the arena, and invokes
-/// the kernels. `fused` comes from `graph`, whose inputs say which dimension binds which symbol.
-Module assemble(const Graph& graph, const FusedGraph& fused, const Target& target, const CompileOptions& options);
+/// Collects the kernels of a complete plan, and writes the host program: it binds symbols, checks them, lays out the
+/// arena, and invokes the kernels. The inputs of `graph` say which dimension binds which symbol. `watcher` is as in
+/// `CompileOptions`.
+Module write_module(const Graph& graph, const Plan& plan, const Target& target,
+                    const std::shared_ptr<const Callee>& watcher);
 
 }  // namespace treadle

@@ -4,13 +4,13 @@
 #include <atomic>
 #include <future>
 
-#include "codegen/codegen.h"
+#include "codegen/llvm/codegen.h"
 #include "ir/printer.h"
 #include "ir/syntax.h"
 #include "lower/lower.h"
 #include "runtime/abi.h"
-#include "runtime/affinity.h"
 #include "runtime/machine.h"
+#include "runtime/threads/affinity.h"
 #include "support/error.h"
 
 namespace treadle {

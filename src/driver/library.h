@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "driver/compile.h"
-#include "support/target.h"
+#include "target/target.h"
 
 namespace treadle {
 

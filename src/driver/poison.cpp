@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "support/file.h"
-
 namespace treadle {
 namespace {
 
@@ -30,8 +28,6 @@ Kernel check_kernel() {
 
 }  // namespace
 
-bool is_poison_on() { return environment("TREADLE_POISON") == "1"; }
-
 Poisoner::Poisoner(Builder& host, KernelSet& kernels, const Places& places)
     : host_(host),
       places_(places),
@@ -40,14 +36,12 @@ Poisoner::Poisoner(Builder& host, KernelSet& kernels, const Places& places)
 
 void Poisoner::fill(const Expr& pointer, const Expr& bytes) { host_.add(invoke(fill_, {bytes, pointer})); }
 
-void Poisoner::after_step(const Program& program, const std::vector<Segment>& segments, size_t step) {
+void Poisoner::after_step(const Program& program, size_t step) {
   // A loop that runs no iteration gives its initial values as its results, so those live on.
-  if (std::holds_alternative<Cycle>(program.steps[step])) return;
+  if (program.steps[step].as<RepeatOf<Program>>()) return;
   std::vector<Buffer> written;
-  if (const auto* group = std::get_if<Group>(&program.steps[step])) {
-    for (const Buffer& result : group->results) written.push_back(program.owner_of(result));
-  }
-  for (const Segment& segment : segments) {
+  for (const Buffer& result : program.steps[step].results) written.push_back(program.region_of(result).owner);
+  for (const Segment& segment : program.segments) {
     for (const Segment::Slot& slot : segment.slots) {
       for (const auto& [buffer, last_use] : slot.tenants) {
         if (std::ranges::count(written, buffer) > 0)

@@ -6,12 +6,9 @@
 
 #include "driver/library.h"
 #include "ir/builder.h"
-#include "transform/program.h"
+#include "plan/plan.h"
 
 namespace treadle {
-
-/// Whether the environment asks for the checking mode.
-bool is_poison_on();
 
 /// Writes the checking mode's part of a host program.
 class Poisoner {
@@ -23,7 +20,7 @@ class Poisoner {
 
   void fill(const Expr& pointer, const Expr& bytes);
   /// Checks the guards of what a step has written, and poisons the tensors that it was the last to use.
-  void after_step(const Program& program, const std::vector<Segment>& segments, size_t step);
+  void after_step(const Program& program, size_t step);
 
  private:
   Builder& host_;

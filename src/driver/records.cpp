@@ -12,8 +12,8 @@
 #include "support/error.h"
 #include "support/file.h"
 #include "support/fork_guard.h"
-#include "support/target.h"
 #include "support/text.h"
+#include "target/target.h"
 
 namespace treadle {
 namespace {

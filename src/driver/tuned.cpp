@@ -35,7 +35,7 @@ void use_records(CompileOptions& options, const std::string& path) {
         fmt::format("{}: its records are for the CPU {}, but this is {}", path, quote(other->cpu), quote(this_cpu())));
 }
 
-Choices generate_tuned(const std::vector<const StagedKernel*>& parts, const CompileOptions& options,
+Choices generate_tuned(const CompileOptions& options, const std::vector<const StagedKernel*>& parts,
                        const std::function<void(Choices&)>& generate, const std::function<Kernel()>& made) {
   Choices usual;
   generate(usual);

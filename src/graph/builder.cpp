@@ -111,11 +111,11 @@ Value GraphBuilder::declare(const std::string& name, DType dtype, const Exprs& s
   return remember({make_buffer(name, dtype, settle_shape(shape))});
 }
 
-Value GraphBuilder::add_compute(const std::string& op, Compute compute) {
+Value GraphBuilder::add_compute(const OpKind& op, Compute compute) {
   const Exprs shape = settle_shape(extents_of(compute.axes));
   for (size_t axis = 0; axis < shape.size(); ++axis) compute.axes[axis].extent = shape[axis];
   const DType dtype = compute.value->dtype;
-  Value value{make_buffer(op, dtype, shape)};
+  Value value{make_buffer(op.name(), dtype, shape)};
   if (has_effects(code_of(compute))) {
     add_loops(op, {value}, {{stage_of(compute, value.buffer)}, {}});
     return remember(value);
@@ -131,13 +131,13 @@ Value GraphBuilder::add_compute(const std::string& op, Compute compute) {
   return remember(value);
 }
 
-Value GraphBuilder::compute(const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element) {
+Value GraphBuilder::compute(const OpKind& op, const Exprs& shape, const std::function<Expr(Indices)>& element) {
   Compute compute{make_loops("i", settle_shape(shape))};
   compute.value = element(vars_of(compute.axes));
   return add_compute(op, std::move(compute));
 }
 
-Value GraphBuilder::reduce(const std::string& op, const Exprs& shape, Op reducer, const Exprs& extents,
+Value GraphBuilder::reduce(const OpKind& op, const Exprs& shape, Op reducer, const Exprs& extents,
                            const std::function<Expr(Indices, Indices)>& term,
                            const std::vector<std::string>& loop_names, std::vector<int> order) {
   const Exprs settled = settle_shape(shape);
@@ -151,7 +151,7 @@ Value GraphBuilder::reduce(const std::string& op, const Exprs& shape, Op reducer
   return add_compute(op, std::move(compute));
 }
 
-void GraphBuilder::add_loops(const std::string& op, const Values& outputs, Loops loops) {
+void GraphBuilder::add_loops(const OpKind& op, const Values& outputs, Loops loops) {
   Stmts code;
   for (const Stage& stage : loops.stages) code.insert(code.end(), {nest(stage), code_of(stage.routine)});
   std::vector<Buffer> own = loops.temporaries;
@@ -206,25 +206,30 @@ Expr GraphBuilder::bind_size(const std::string& name, const Expr& value, const E
 }
 
 Expr GraphBuilder::checked(const Expr& condition, const Expr& value, std::string_view message,
-                           const std::vector<Detail>& details) const {
+                           const std::vector<Detail>& details, ErrorKind kind) const {
   const Detail whole = compose(message, details);
   return treadle::checked(condition, value, escape_braces(origin.place.empty() ? "" : origin.place + ": ") + whole.text,
-                          whole.numbers);
+                          whole.numbers, kind);
 }
 
 void GraphBuilder::require(const Expr& condition, std::string_view message, const std::vector<Detail>& details) {
+  require(ErrorKind::General, condition, message, details);
+}
+
+void GraphBuilder::require(ErrorKind kind, const Expr& condition, std::string_view message,
+                           const std::vector<Detail>& details) {
   const Expr open = facts().simplify(condition);
   if (is_int(open, 1)) return;
   if (open->op == Op::And) {
-    for (const Expr& part : open->args) require(part, message, details);
+    for (const Expr& part : open->args) require(kind, part, message, details);
     return;
   }
   if (is_int(open, 0)) {
     const Detail whole = compose(message, details);
     auto number = whole.numbers.begin();
-    throw Error(fill_message(whole.text, [&] { return str(*number++); }));
+    throw Error(fill_message(whole.text, [&] { return str(*number++); }), kind);
   }
-  require(checked(open, 0, message, details));
+  require(checked(open, 0, message, details, kind));
 }
 
 void GraphBuilder::require(const Expr& given) {

@@ -42,16 +42,16 @@ class GraphBuilder {
   /// A tensor with these elements, which are expressions over symbols.
   Value from_elements(const Exprs& elements, DType dtype, const std::vector<int64_t>& shape);
 
-  Value compute(const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element);
+  Value compute(const OpKind& op, const Exprs& shape, const std::function<Expr(Indices)>& element);
   /// `term` takes the output's indices and those within `extents`.
-  Value reduce(const std::string& op, const Exprs& shape, Op reducer, const Exprs& extents,
+  Value reduce(const OpKind& op, const Exprs& shape, Op reducer, const Exprs& extents,
                const std::function<Expr(Indices, Indices)>& term, const std::vector<std::string>& loop_names = {},
                std::vector<int> order = {});
   /// The general form of the two above.
-  Value add_compute(const std::string& op, Compute compute);
+  Value add_compute(const OpKind& op, Compute compute);
   /// A value for `add_loops` to fill.
   Value declare(const std::string& name, DType dtype, const Exprs& shape);
-  void add_loops(const std::string& op, const Values& outputs, Loops loops);
+  void add_loops(const OpKind& op, const Values& outputs, Loops loops);
 
   /// Builds only the arm that is taken, if the facts decide `condition`. Ranks are static, so if the arms' results
   /// differ in rank, or one arm cannot be built, the other one (by default the first) is taken under a check.
@@ -82,9 +82,11 @@ class GraphBuilder {
 
   /// What the facts disprove is an `Error` now. What they cannot prove is checked at run time, and known from then on.
   void require(const Expr& condition, std::string_view message, const std::vector<Detail>& details = {});
+  /// The same, with an error of this kind.
+  void require(ErrorKind kind, const Expr& condition, std::string_view message, const std::vector<Detail>& details);
   /// `value`, or an error at this node when an element is computed for which `condition` does not hold.
   Expr checked(const Expr& condition, const Expr& value, std::string_view message,
-               const std::vector<Detail>& details = {}) const;
+               const std::vector<Detail>& details = {}, ErrorKind kind = ErrorKind::General) const;
 
   /// Adds attributes to the nodes of the op that made `value`.
   void tag(const Value& value, const Attributes& added);

@@ -46,8 +46,8 @@ Values GraphBuilder::branch(const Expr& condition, const Arm& then, const Arm& o
   if (const auto known = as_int(open)) return (*known ? then : otherwise)(*this);
 
   const Origin place = origin;
-  const auto take_only = [&](size_t arm, const std::string& reason) {
-    require(arm == 0 ? open : ~open, "the {} branch is taken, but {}",
+  const auto take_only = [&](size_t arm, ErrorKind kind, const std::string& reason) {
+    require(kind, arm == 0 ? open : ~open, "the {} branch is taken, but {}",
             {std::string_view(arm == 0 ? "else" : "then"), reason});
     Values results = (arm == 0 ? then : otherwise)(*this);
     origin = place;
@@ -63,7 +63,7 @@ Values GraphBuilder::branch(const Expr& condition, const Arm& then, const Arm& o
       for (const Value& value : (arm == 0 ? then : otherwise)(inner)) outputs.push_back({"", value});
       arms[arm] = inner.finish(std::move(outputs));
     } catch (const Error& error) {
-      return take_only(1 - arm, std::string("it cannot run: ") + error.what());
+      return take_only(1 - arm, error.kind(), std::string("it cannot run: ") + error.what());
     }
   }
   const auto agree_in = [&](auto property) {
@@ -73,7 +73,8 @@ Values GraphBuilder::branch(const Expr& condition, const Arm& then, const Arm& o
   };
   if (!agree_in(&Value::dtype)) fail("the branches differ in the number or the dtypes of their results");
   if (!agree_in(&Value::rank))
-    return take_only(0, "its result has another rank than the then branch's, and ranks are fixed at compile time");
+    return take_only(0, ErrorKind::DynamicRank,
+                     "its result has another rank than the then branch's, and ranks are fixed at compile time");
   return join_arms(open, std::move(arms), newest_outer);
 }
 

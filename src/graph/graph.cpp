@@ -63,22 +63,8 @@ Exprs bound_symbols(const Node& node) {
   return {};
 }
 
-std::span<const std::shared_ptr<const Graph>> subgraphs(const Node& node) {
-  if (const auto* branch = node.as<Branch>()) return branch->arms;
-  if (const auto* repeat = node.as<Repeat>()) return {&repeat->body, 1};
-  return {};
-}
-
-void rewrite_subgraphs(Node& node, const std::function<Graph(Graph)>& rewriter) {
-  const auto replace = [&](std::shared_ptr<const Graph>& graph) {
-    graph = std::make_shared<const Graph>(rewriter(*graph));
-  };
-  if (auto* branch = std::get_if<Branch>(&node.definition)) std::ranges::for_each(branch->arms, replace);
-  if (auto* repeat = std::get_if<Repeat>(&node.definition)) replace(repeat->body);
-}
-
 bool has_effects(const Node& node) {
-  for (const auto& graph : subgraphs(node)) {
+  for (const auto& graph : node.definition.bodies()) {
     if (std::ranges::any_of(graph->nodes, [](const Node& inner) { return has_effects(inner); })) return true;
   }
   const auto* loops = node.as<Loops>();

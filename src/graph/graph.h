@@ -4,39 +4,16 @@
 // pass needs to know an op by name in order to fuse, fold or run it.
 
 #include <array>
-#include <atomic>
 #include <variant>
 
 #include "arith/facts.h"
+#include "graph/control_flow.h"
+#include "graph/traits.h"
+#include "graph/value.h"
 #include "ir/stage.h"
 #include "ir/visit.h"
-#include "support/tensor.h"
 
 namespace treadle {
-
-/// A value is identified by its buffer, which holds its name, dtype and logical shape. Its physical layout is chosen
-/// when the graph is fused.
-struct Value {
-  Buffer buffer;
-  std::shared_ptr<const Tensor> constant;
-  /// For a small tensor that is computed from sizes: each element as an expression over symbols, or null.
-  std::shared_ptr<const Exprs> elements;
-  /// If not empty, this input holds the stored elements of a sparse tensor of this shape. Its indices and its row
-  /// pointers are the next two inputs.
-  Exprs sparse_shape;
-  /// For a constant, and shared by its copies: whether an op has taken elements of it by value, out of a hook's reach.
-  std::shared_ptr<std::atomic<bool>> is_inlined;
-
-  explicit operator bool() const { return buffer != nullptr; }
-  const std::string& name() const { return buffer->name; }
-  DType dtype() const { return buffer->dtype; }
-  const Exprs& shape() const { return buffer->shape; }
-  int rank() const { return static_cast<int>(shape().size()); }
-  /// One element.
-  Expr operator()(Exprs indices) const { return load(buffer, std::move(indices)); }
-};
-
-using Values = std::vector<Value>;
 
 struct Graph;
 
@@ -59,35 +36,8 @@ struct Loops {
   std::vector<Buffer> temporaries;
 };
 
-/// Gives a symbol its value at run time. This is how a shape depends on data.
-struct Bind {
-  Expr symbol;
-  Expr value;
-};
-
-/// Fails the call unless a condition on symbols holds. `check` is a Check expression.
-struct Require {
-  Expr check;
-};
-
-/// Runs the first subgraph if the condition holds, else the second. They capture the node's inputs.
-struct Branch {
-  Expr condition;
-  std::array<std::shared_ptr<const Graph>, 2> arms;
-  Exprs symbols;  ///< The dimensions of the outputs that depend on the arm, and are bound here.
-};
-
-/// Runs a subgraph again and again. Its inputs are the carried values. Its outputs are their next values, and then
-/// those that are stacked, one for each iteration. The node's outputs are in the same order.
-struct Repeat {
-  Expr limit;      ///< The most iterations.
-  Expr iteration;  ///< The symbol that counts them.
-  Expr proceeds;   ///< Whether another may follow, in terms of the body's symbols.
-  Values initial;
-  std::shared_ptr<const Graph> body;
-  Exprs varying;  ///< The dimensions of the body's inputs that change, and are bound in each iteration.
-  Exprs symbols;  ///< The dimensions of the outputs that are bound here.
-};
+using Branch = BranchOf<Graph>;
+using Repeat = RepeatOf<Graph>;
 
 /// Where a node came from, for errors and profiles.
 struct Origin {
@@ -98,10 +48,10 @@ struct Origin {
 };
 
 struct Node {
-  std::string op;
+  OpKind op;
   Values inputs;
   Values outputs;
-  std::variant<Compute, Loops, Bind, Require, Branch, Repeat> definition;
+  WorkOrControl<Graph, Compute, Loops> definition;
   Origin origin;
   Attributes attributes;
 
@@ -109,6 +59,7 @@ struct Node {
   const Definition* as() const {
     return std::get_if<Definition>(&definition);
   }
+  bool has(Trait trait) const;
 };
 
 struct Output {
@@ -134,11 +85,15 @@ Exprs loads_in(const Compute& compute);
 Compute rewrite_exprs(Compute compute, const ExprRewriter& rewriter);
 /// The stages of a Compute or Loops node.
 Loops loops_of(const Node& node);
+/// Whether an element is just one of another tensor's.
+bool is_view(const Expr& value);
+/// Whether a node is a plain reduction by this operation, from its identity.
+bool folds_by(const Node& node, Op reducer);
+/// Of a node that is nothing but a routine; else null.
+const Routine* routine_of(const Node& node);
+bool is_attention(const Node& node);
 /// The symbols that a node binds.
 Exprs bound_symbols(const Node& node);
-/// Those of a Branch or a Repeat.
-std::span<const std::shared_ptr<const Graph>> subgraphs(const Node& node);
-void rewrite_subgraphs(Node& node, const std::function<Graph(Graph)>& rewriter);
 /// Whether a node calls a user's function. A Compute never does: one that would is made a Loops.
 bool has_effects(const Node& node);
 

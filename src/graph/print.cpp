@@ -1,3 +1,5 @@
+#include "graph/print.h"
+
 #include <fmt/core.h>
 
 #include <unordered_set>
@@ -27,28 +29,17 @@ class GraphPrinter {
   }
 
   std::string line(const Node& node, const std::string& indent, std::string& lines) {
-    const std::string inputs = join(node.inputs, [&](const Value& value) { return use(value, indent, lines); });
-    if (const auto* require = node.as<Require>()) return "require " + printer_.print(require->check[0]);
-    if (const auto* bind = node.as<Bind>()) {
-      const std::string symbol = printer_.print(bind->symbol);
-      return fmt::format("symbol {} = {}", symbol, printer_.print(bind->value));
-    }
+    const auto operand = [&](const Value& value) { return use(value, indent, lines); };
+    const std::string inputs = join(node.inputs, operand);
+    const ControlFlowText<Graph> parts{.results = [&] { return declare(node.outputs); },
+                                       .operand = operand,
+                                       .carried = [&](const Graph& inner) { return declare(inner.inputs); },
+                                       .body = [&](const Graph& inner) { return body(inner, indent); }};
+    if (const auto control = print_control_flow(node.definition, printer_, parts)) return *control;
+
     std::string text = declare(node.outputs) + " = ";
-    if (const auto* branch = node.as<Branch>()) {
-      text += "if " + printer_.print(branch->condition) + " ";
-      text += body(*branch->arms[0], indent);
-      return text + " else " + body(*branch->arms[1], indent);
-    }
-    if (const auto* repeat = node.as<Repeat>()) {
-      text += "loop " + printer_.print(repeat->iteration);
-      text += " in range(" + printer_.print(repeat->limit) + ") carrying (";
-      text += declare(repeat->body->inputs) + ") from (";
-      text += join(repeat->initial, [&](const Value& value) { return use(value, indent, lines); }) + ") ";
-      text += body(*repeat->body, indent);
-      return is_int(repeat->proceeds, 1) ? text : text + " while " + printer_.print(repeat->proceeds);
-    }
     const auto& elements = node.outputs[0].elements;
-    text += fmt::format("{}({})", node.op, node.inputs.empty() && elements ? printer_.print(*elements) : inputs);
+    text += fmt::format("{}({})", node.op.name(), node.inputs.empty() && elements ? printer_.print(*elements) : inputs);
     return node.attributes.empty() ? text : text + " " + str(node.attributes);
   }
 

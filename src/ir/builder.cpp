@@ -65,6 +65,12 @@ void Builder::range(const std::string& name, const Expr& first, const Expr& end,
   loop(name, end - start, LoopMark::Serial, [&](const Expr& step) { body(start + step); });
 }
 
+void Builder::sum_over(const std::string& name, const Expr& first, const Expr& end,
+                       const std::function<void(const Expr&)>& body) {
+  const Expr start = index(name + ".first", first);
+  loop(name, end - start, LoopMark::Reduction, [&](const Expr& step) { body(start + step); });
+}
+
 void Builder::when(const Expr& condition, const Body& then, const Body& otherwise) {
   const Stmt first = capture(then);
   add(if_then(condition, first, otherwise ? capture(otherwise) : Stmt()));

@@ -29,6 +29,9 @@ class Builder {
   void parallel(std::string name, const Expr& extent, const Expr& grain, const std::function<void(const Expr&)>& body);
   /// A serial loop over [first, end).
   void range(const std::string& name, const Expr& first, const Expr& end, const std::function<void(const Expr&)>& body);
+  /// The same, as a reduction: its body adds terms to sums.
+  void sum_over(const std::string& name, const Expr& first, const Expr& end,
+                const std::function<void(const Expr&)>& body);
   void repeat_while(const Expr& condition, const Body& body) { add(while_loop(condition, capture(body))); }
   void when(const Expr& condition, const Body& then, const Body& otherwise = {});
 

@@ -94,24 +94,6 @@ uint64_t integer_operation(Op op, DType t, uint64_t a, uint64_t b, uint64_t c) {
   }
 }
 
-Scalar dot(Op op, Scalar sum, Scalar a, Scalar b) {
-  if (op == Op::DotBFloat16) {
-    const auto half = [](Scalar s, int shift) {
-      return std::bit_cast<float>((std::bit_cast<uint32_t>(static_cast<float>(s.f)) << shift) & 0xffff0000);
-    };
-    return {.f = std::fma(half(a, 16), half(b, 16), std::fma(half(a, 0), half(b, 0), static_cast<float>(sum.f)))};
-  }
-  const auto term = [&](int shift) {
-    const int64_t left = a.i >> shift;
-    return (op == Op::DotSignedBytes ? static_cast<int8_t>(left) : left & 255) * static_cast<int8_t>(b.i >> shift);
-  };
-  for (int shift : {0, 16}) {
-    const int64_t pair = term(shift) + term(shift + 8);
-    sum.i += op == Op::DotBytesSaturating ? std::clamp<int64_t>(pair, -32768, 32767) : pair;
-  }
-  return normalize(DType::I32, sum);
-}
-
 template <class T>
 Scalar comparison(Op op, T a, T b) {
   switch (op) {
@@ -134,7 +116,6 @@ Scalar evaluate(Op op, DType operand, const Scalar* values) {
   const Scalar b = values[1];
   const Scalar c = values[2];
   if (op == Op::Select || op == Op::If) return a.i ? b : c;
-  if (op >= Op::DotBytes && op <= Op::DotBFloat16) return dot(op, a, b, c);
   if (is_comparison(op)) {
     if (is_float(operand)) return comparison(op, a.f, b.f);
     return operand == DType::U64 ? comparison<uint64_t>(op, a.i, b.i) : comparison(op, a.i, b.i);

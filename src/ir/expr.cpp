@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "ir/dot.h"
 #include "ir/evaluate.h"
 #include "ir/tiny_types.h"
 #include "support/bytes.h"
@@ -120,6 +121,7 @@ Expr with_args(const Expr& e, Exprs args) {
   if (e->op == Op::Cast) return cast(e->dtype, args[0]);
   if (e->op == Op::Bitcast) return bitcast(e->dtype, args[0]);
   if (e->op == Op::Check && is_int(args[0], 1)) return args[1];
+  if (e->op == Op::Dot) return dot(instruction_of(e), args[0], args[1], args[2]);
   if (e->op >= Op::Neg && e->op <= Op::If) return apply(e->op, std::move(args));
   ExprNode node = *e.get();
   node.args = std::move(args);
@@ -218,12 +220,16 @@ bool is_view_argument(const Expr& e) {
   return e->op == Op::Call && !e->callee && (e->text == Service::kView || e->text == Service::kWritableView);
 }
 
-Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details) {
+Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details, ErrorKind kind) {
   if (is_int(condition, 1)) return value;
   Exprs args = {condition, value};
   args.insert(args.end(), details.begin(), details.end());
-  return make_expr(
-      {.op = Op::Check, .dtype = value->dtype, .lanes = value->lanes, .args = args, .text = std::move(message)});
+  return make_expr({.op = Op::Check,
+                    .dtype = value->dtype,
+                    .lanes = value->lanes,
+                    .args = args,
+                    .text = std::move(message),
+                    .error_kind = kind});
 }
 
 Expr ramp(const Expr& base, const Expr& stride, int lanes) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "support/dtype.h"
+#include "support/error_kind.h"
 
 namespace treadle {
 
@@ -32,11 +33,7 @@ enum class Op : uint8_t {
   And, Or, Xor, Shl, Shr,              // Shift counts are taken modulo the width.
   Eq, Ne, Lt, Le,
   Fma,
-  // (sum, a, b), all 32 bits wide: adds the products of the parts of a and b.
-  DotBytes,            // Four unsigned bytes by four signed ones.
-  DotBytesSaturating,  // The same, but the sum of each pair of products is clamped to int16.
-  DotSignedBytes,      // Four signed bytes by four signed ones.
-  DotBFloat16,         // Two by two. Subnormal numbers may count as zero.
+  Dot,         // (sum, a, b): a dot-product instruction on the parts of two 32-bit words. See ir/dot.h.
   Select,      // (condition, a, b): may evaluate both.
   If,          // (condition, a, b): evaluates only the chosen one.
   // Vectors, which only lowering and the generators make.
@@ -105,10 +102,11 @@ struct ExprNode {
   int lanes = 1;
   Exprs args;
   Scalar value;      ///< Of a Const.
-  std::string text;  ///< The name of a Var or Call; the message of a Check.
+  std::string text;  ///< The name of a Var, a Call or the instruction of a Dot; the message of a Check.
   Buffer buffer;
   std::shared_ptr<const Callee> callee;
-  Sort sort = Sort::Data;  ///< Of a Var.
+  Sort sort = Sort::Data;                     ///< Of a Var.
+  ErrorKind error_kind = ErrorKind::General;  ///< Of a Check.
 
   // Derived when the node is made.
   uint64_t hash = 0;
@@ -133,14 +131,16 @@ struct BufferNode {
 
 /// The names that a Call may have.
 struct Service {
-  static constexpr const char* kThreads = "threads";        // () -> int64
-  static constexpr const char* kSegment = "segment";        // (number, bytes) -> pointer
-  static constexpr const char* kOutput = "output";          // (number, pointer to the shape) -> pointer
-  static constexpr const char* kCheckpoint = "checkpoint";  // (kernel, flops, bytes)
-  static constexpr const char* kPrefetch = "prefetch";      // (pointer): fetches toward L2, and never faults
-  static constexpr const char* kGrow = "grow";              // (number, bytes) -> pointer: a segment that keeps its data
-  static constexpr const char* kRandom = "random";          // () -> uint64: new bits in each call
-  static constexpr const char* kStream = "stream";          // (pointer, vector): an aligned store past the caches
+  static constexpr const char* kThreads = "threads";           // () -> int64
+  static constexpr const char* kCountBlocks = "count_blocks";  // As `count_blocks` in support/work_split.h.
+  static constexpr const char* kIsUneven = "is_uneven";        // (tasks) -> int64: as `is_uneven` there.
+  static constexpr const char* kSegment = "segment";           // (number, bytes) -> pointer
+  static constexpr const char* kOutput = "output";             // (number, pointer to the shape) -> pointer
+  static constexpr const char* kCheckpoint = "checkpoint";     // (kernel, flops, bytes)
+  static constexpr const char* kPrefetch = "prefetch";         // (pointer): fetches toward L2, and never faults
+  static constexpr const char* kGrow = "grow";      // (number, bytes) -> pointer: a segment that keeps its data
+  static constexpr const char* kRandom = "random";  // () -> uint64: new bits in each call
+  static constexpr const char* kStream = "stream";  // (pointer, vector): an aligned store past the caches
   // For a host that drives a GPU. Its segments and outputs are then in the GPU's memory.
   static constexpr const char* kLaunch = "launch";                 // (kernel, blocks, pointer to a word per argument)
   static constexpr const char* kCopy = "copy";                     // (to, from, bytes, abi::Direction)
@@ -186,7 +186,8 @@ Expr call(const char* service, DType dtype, Exprs args);
 Expr call(std::shared_ptr<const Callee> callee, DType dtype, Exprs args, int lanes = 1);
 Expr view_argument(const Buffer& buffer, Exprs starts, const Exprs& sizes, bool is_writable);
 bool is_view_argument(const Expr& e);
-Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details = {});
+Expr checked(const Expr& condition, const Expr& value, std::string message, const Exprs& details = {},
+             ErrorKind kind = ErrorKind::General);
 Expr ramp(const Expr& base, const Expr& stride, int lanes);
 Expr broadcast(const Expr& e, int lanes);
 Expr shuffle(const Expr& a, const Expr& b, int lanes, const std::function<int(int)>& pick);

@@ -3,11 +3,13 @@
 #include <bit>
 #include <cstring>
 
+#include "ir/dot.h"
 #include "ir/evaluate.h"
 #include "ir/printer.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/text.h"
+#include "support/work_split.h"
 
 namespace treadle {
 
@@ -44,6 +46,20 @@ std::vector<int64_t> Interpreter::evaluate(const Exprs& exprs) {
   return values;
 }
 
+/// The interpreter is one thread.
+Scalar Interpreter::evaluate_call(const Expr& e) {
+  const std::string service = e->callee ? "" : e->text;
+  if (service == Service::kRandom)
+    return {.i = static_cast<int64_t>(e->args.empty() ? random_bits() : evaluate(e[0]).i + draws_[e.get()]++)};
+  if (service == Service::kCountBlocks) {
+    const std::vector<int64_t> args = evaluate(e->args);
+    return {.i = count_blocks(static_cast<Split>(args[0]), {args[1], args[2], args[3]}, 1)};
+  }
+  if (service == Service::kThreads) return {.i = 1};
+  if (service == Service::kIsUneven || service == Service::kPrefetch) return {};
+  fail("the interpreter cannot call {}", e->text);
+}
+
 Scalar Interpreter::evaluate(const Expr& e) {
   if (e->lanes != 1 || e->op >= Op::Ramp) bug("the interpreter cannot run the vector expression {}", str(e));
   switch (e->op) {
@@ -55,15 +71,11 @@ Scalar Interpreter::evaluate(const Expr& e) {
     }
     case Op::Load: return read_scalar(e->dtype, locate(e->buffer, e->args, true), 0);
     case Op::Address: return {.i = std::bit_cast<int64_t>(locate(e->buffer, e->args, false))};
-    case Op::Call:
-      if (!e->callee && e->text == Service::kRandom)
-        return {.i = static_cast<int64_t>(e->args.empty() ? random_bits() : evaluate(e[0]).i + draws_[e.get()]++)};
-      if (e->callee || (e->text != Service::kThreads && e->text != Service::kPrefetch))
-        fail("the interpreter cannot call {}", e->text);
-      return {.i = 1};
+    case Op::Call: return evaluate_call(e);
     case Op::Check:
       if (evaluate(e[0]).i) return evaluate(e[1]);
-      throw Error(fill_message(e->text, evaluate(Exprs(e->args.begin() + 2, e->args.end())).data()));
+      throw Error(fill_message(e->text, evaluate(Exprs(e->args.begin() + 2, e->args.end())).data()), e->error_kind);
+    case Op::Dot: return evaluate(spelled_out(e));
     case Op::Cast: return convert(e[0]->dtype, e->dtype, evaluate(e[0]));
     case Op::Bitcast: {
       uint64_t bits = 0;

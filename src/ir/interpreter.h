@@ -30,6 +30,7 @@ class Interpreter {
     Bytes owned;
   };
 
+  Scalar evaluate_call(const Expr& e);
   char* locate(const Buffer& buffer, std::span<const Expr> indices, bool checked);
 
   std::unordered_map<uint64_t, Scalar> variables_;

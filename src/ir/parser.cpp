@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "ir/dot.h"
 #include "ir/syntax.h"
 #include "ir/verifier.h"
 #include "support/error.h"
@@ -372,6 +373,12 @@ class Parser {
       const auto [message, args] = text_and_operands();
       if (args.size() < 2) fail("check takes a message, a condition and a value");
       return checked(args[0], args[1], message, {args.begin() + 2, args.end()});
+    }
+    if (const MatrixInstruction* instruction = find_instruction(id)) {
+      const Exprs args = operands(3);
+      if (!std::ranges::all_of(args, [&](const Expr& arg) { return arg->lanes == args[0]->lanes; }))
+        fail("the operands of {} differ in their lanes", id);
+      return dot(*instruction, args[0], args[1], args[2]);
     }
     if (id == "address" || id == "masked") {
       const Exprs args = operands(id == "masked" ? 2 : 1);

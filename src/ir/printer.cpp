@@ -62,6 +62,7 @@ std::string Printer::print(const Expr& e, int outer_precedence) {
     case Op::Call:
       return fmt::format("call<{}>({}{}{})", str(e->dtype), quote(e->text), e->args.empty() ? "" : ", ",
                          print(e->args));
+    case Op::Dot: return fmt::format("{}({})", e->text, print(e->args));
     case Op::Check: return fmt::format("check({}, {})", quote(e->text), print(e->args));
     case Op::Cast: return fmt::format("cast<{}>({})", str(e->dtype), print(e[0]));
     case Op::Bitcast: return fmt::format("bitcast<{}>({})", str(e->dtype), print(e[0]));

@@ -51,7 +51,7 @@ Stmt code_of(const Stage& stage) {
 }
 
 Stmt code_of(const std::shared_ptr<const Routine>& routine) {
-  return routine ? nest(routine->axes, invoke("", routine->operands)) : Stmt();
+  return routine ? nest(axes_of(*routine), invoke("", operands_of(*routine))) : Stmt();
 }
 
 std::shared_ptr<const Reducer> Reducer::of(Op op, DType dtype) {

@@ -39,6 +39,12 @@ struct Stage {
   std::shared_ptr<const Reducer> reducer;  ///< If set, `body` does what its `update` does.
   Expr init_before;                        ///< The loop that `init` runs before, if not the first reduction.
   std::shared_ptr<const Routine> routine;
+
+  /// Its routine, if it has one of this kind.
+  template <class Kind>
+  const Kind* as() const {
+    return routine ? routine->as<Kind>() : nullptr;
+  }
 };
 
 struct StagedKernel {

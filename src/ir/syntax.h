@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "ir/stmt.h"
+#include "support/error.h"
 
 namespace treadle::syntax {
 
@@ -31,9 +32,6 @@ constexpr Operator kOperators[] = {
     {Op::Sinh, "sinh", 1}, {Op::Cosh, "cosh", 1}, {Op::Asinh, "asinh", 1}, {Op::Acosh, "acosh", 1},
     {Op::Atanh, "atanh", 1}, {Op::Asin, "asin", 1}, {Op::Acos, "acos", 1}, {Op::Atan, "atan", 1},
     {Op::Tan, "tan", 1}, {Op::Atan2, "atan2", 2},
-    {Op::DotBytes, "dot_bytes", 3}, {Op::DotBytesSaturating, "dot_bytes_saturating", 3},
-    {Op::DotSignedBytes, "dot_signed_bytes", 3},
-    {Op::DotBFloat16, "dot_bfloat16", 3},
     {Op::PopCount, "popcount", 1}, {Op::TrailingZeros, "trailing_zeros", 1},
     {Op::Shuffle, "shuffle", 0}, {Op::PackBits, "pack_bits", 1}, {Op::Compress, "compress", 2},
     {Op::ReduceAdd, "reduce_add", 1}, {Op::ReduceMul, "reduce_mul", 1},
@@ -42,6 +40,13 @@ constexpr Operator kOperators[] = {
 // clang-format on
 
 constexpr std::string_view text_of(Op op) { return std::ranges::find(kOperators, op, &Operator::op)->text; }
+
+/// By its name in the text.
+inline Op op_named(std::string_view name) {
+  const auto* found = std::ranges::find(kOperators, name, &Operator::text);
+  if (found == std::end(kOperators)) bug("no operation is named {}", name);
+  return found->op;
+}
 
 /// In the order of their enums.
 constexpr std::string_view kMarks[] = {"", "reduction", "serial"};

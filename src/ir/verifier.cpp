@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/dot.h"
 #include "ir/printer.h"
 #include "ir/syntax.h"
 #include "ir/visit.h"
@@ -15,7 +16,6 @@ namespace {
 bool is_defined_on(Op op, DType t) {
   if (op == Op::Select || op == Op::If) return true;
   if (t == DType::Pointer || is_tiny(t)) return false;
-  if (op >= Op::DotBytes && op <= Op::DotBFloat16) return t == (op == Op::DotBFloat16 ? DType::F32 : DType::I32);
   if ((op >= Op::Sqrt && op <= Op::Cos) || op == Op::Pow || op == Op::Atan2) return is_float(t);
   if (op == Op::Mod || op == Op::TruncDiv || op == Op::Shl || op == Op::Shr || op == Op::PopCount ||
       op == Op::TrailingZeros)
@@ -26,6 +26,13 @@ bool is_defined_on(Op op, DType t) {
 
 void require_type(const Expr& e, DType dtype, std::string_view role) {
   if (e->dtype != dtype) fail("{} must be {}, but {} is {}", role, str(dtype), str(e), str(e->dtype));
+}
+
+void verify_dot(const Expr& e) {
+  require_type(e[0], instruction_of(e).sum, "the sum of a dot product");
+  for (const Expr& word : {e[1], e[2]}) {
+    if (word->dtype != DType::I32 && word->dtype != DType::F32) fail("{} is not a 32-bit word", str(word));
+  }
 }
 
 class Verifier {
@@ -67,14 +74,18 @@ class Verifier {
       if (e->op == Op::Var && !visible_.contains(e->newest)) {
         fail("variable {} is not in scope{}", quote(e->text),
              names_.contains(e->text)
-                 ? ": it is a stranger to the kernel's own variable of that name, which only the kernel can give you"
+                 ? ": it is a different variable from the kernel's own of that name; take that one from the kernel"
                  : "");
       }
       if (e->buffer) check_access(e->buffer, e->op == Op::MaskedLoad ? Exprs{e[0]} : e->args);
       if (e->op == Op::Check) require_type(e[0], DType::Bool, "a condition");
       if (e->op == Op::Bitcast && size_of(e->dtype) * e->lanes != size_of(e[0]->dtype) * e[0]->lanes)
         fail("{} changes the size", str(e));
-      if (e->op >= Op::Neg && e->op <= Op::If) verify_operands(e->op, e->args);
+      if (e->op == Op::Dot) {
+        verify_dot(e);
+      } else if (e->op >= Op::Neg && e->op <= Op::If) {
+        verify_operands(e->op, e->args);
+      }
     });
   }
 

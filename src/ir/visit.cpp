@@ -120,10 +120,12 @@ Stage rewrite_exprs(Stage stage, const ExprRewriter& rewriter) {
   stage.reducer = rewrite_exprs(stage.reducer, rewriter);
   if (stage.routine) {
     Routine routine = *stage.routine;
-    for (Loop& axis : routine.axes) axis.extent = rewrite(axis.extent, rewriter);
-    for (Exprs* exprs : {&routine.operands, &routine.results, &routine.parameters})
-      *exprs = rewrite_all(*exprs, rewriter);
-    routine.reducer = rewrite_exprs(routine.reducer, rewriter);
+    const RoutineFields fields = fields_of(routine);
+    for (Loop* axis : fields.axes) axis->extent = rewrite(axis->extent, rewriter);
+    for (Expr* operand : fields.operands) *operand = rewrite(*operand, rewriter);
+    for (Expr* other : fields.others) *other = rewrite(*other, rewriter);
+    if (auto* scan = std::get_if<routines::Scan>(&routine.definition))
+      scan->reducer = rewrite_exprs(scan->reducer, rewriter);
     stage.routine = std::make_shared<const Routine>(std::move(routine));
   }
   return stage;
@@ -158,9 +160,9 @@ Stage Substitution::operator()(const Stage& stage) const {
 
 Routine with_new_axes(Routine routine) {
   Substitution renamed;
-  for (Loop& axis : routine.axes) {
-    const Expr fresh = variable(axis.var->text);
-    renamed.set(std::exchange(axis.var, fresh), fresh);
+  for (Loop* axis : fields_of(routine).axes) {
+    const Expr fresh = variable(axis->var->text);
+    renamed.set(std::exchange(axis->var, fresh), fresh);
   }
   return *renamed(Stage{.routine = std::make_shared<const Routine>(std::move(routine))}).routine;
 }

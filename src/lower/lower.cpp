@@ -30,6 +30,7 @@ constexpr Pass kLowering[] = {
     {"simplify", for_any_target<simplify_kernel>},
     {"vectorize", [](const Kernel& kernel, const Target& target) { return vectorize_loops(kernel, target.lanes()); }},
     {"cut-long-sums", for_any_target<cut_sums>},
+    {"spell-out-dots", spell_out_dots},
     {"widen-half-floats", for_any_target<widen_half_floats>},
     {"expand-math", for_any_target<expand_math>},
 };

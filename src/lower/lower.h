@@ -3,7 +3,7 @@
 // The passes from a scheduled kernel to the flat vector code that the code generator takes.
 
 #include "ir/launch.h"
-#include "support/target.h"
+#include "target/target.h"
 
 namespace treadle {
 
@@ -30,6 +30,9 @@ Kernel unroll_loops(const Kernel& kernel);
 /// Replaces each vectorized loop, of any extent, by full vectors of at most `lanes` and one masked vector for the
 /// rest. A loop whose body has no vector form (a check that differs by lane, a call) stays a plain loop.
 Kernel vectorize_loops(const Kernel& kernel, int lanes);
+
+/// Replaces each dot product that the CPU has no instruction for, at that number of lanes, by plain arithmetic.
+Kernel spell_out_dots(const Kernel& kernel, const Target& target);
 
 /// Computes on 16-bit floats by way of float32, rounding after each operation. Of the casts that involve them, only
 /// those between float16 and float32 remain.

@@ -7,7 +7,7 @@
 #include "arith/facts.h"
 #include "ir/builder.h"
 #include "ir/launch.h"
-#include "support/target.h"
+#include "target/target.h"
 
 namespace treadle {
 

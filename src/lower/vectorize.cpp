@@ -139,7 +139,7 @@ class Widener {
     if (e->op == Op::Check) {
       const Exprs details(args.begin() + 2, args.end());
       succeeded_ &= is_scalar(args[0]) && std::ranges::all_of(details, is_scalar);
-      return checked(args[0] | ~any_lane_on(), args[1], e->text, details);
+      return checked(args[0] | ~any_lane_on(), args[1], e->text, details, e->error_kind);
     }
     const bool all_scalar = std::ranges::all_of(args, is_scalar);
     succeeded_ &= e->op != Op::Call && (all_scalar || e->op != Op::Address);

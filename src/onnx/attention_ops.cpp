@@ -2,6 +2,7 @@
 
 #include "ir/printer.h"
 #include "onnx/call.h"
+#include "ops/activations.h"
 #include "ops/attention.h"
 #include "ops/creation.h"
 #include "ops/elementwise.h"
@@ -32,12 +33,6 @@ Value with_past(GraphBuilder& g, const Value& past, const Value& x) { return pas
 Value with_bias(GraphBuilder& g, const Value& scores, const Value& bias) {
   if (bias) require_broadcastable(g, bias, scores.shape());
   return sum_of(g, scores, bias);
-}
-
-/// If the logits are given, a key that they hide adds nothing, whatever its value holds.
-Value mixed(GraphBuilder& g, const Value& chances, const Value& values, const Value& logits = {}) {
-  const Value wide = astype(g, repeat_heads(g, values, chances.shape()[1]), chances.dtype());
-  return astype(g, logits ? masked_product(g, chances, wide, logits) : matmul(g, chances, wide), values.dtype());
 }
 
 Results import_attention(const Call& c) {
@@ -71,13 +66,13 @@ Results import_attention(const Call& c) {
   };
   bias = sum_of(g, bias, visibility_bias(g, scores, visibility));
   const Value logits = with_bias(g, capped, bias);
-  const Value chances = softmax(g, logits, {-1});
-  const Value result = zero_hidden_rows(g, mixed(g, chances, values, bias ? logits : Value()), bias);
+  const Value probabilities = softmax(g, logits, {-1});
+  const Value result = zero_hidden_rows(g, weighted_values(g, probabilities, values, bias ? logits : Value()), bias);
 
   const int64_t mode = c.integer("qk_matmul_output_mode", 0);
   if (mode < 0 || mode > 3) fail("qk_matmul_output_mode cannot be {}", mode);
   const Value shown = !c.wants(3) ? Value()
-                      : mode == 3 ? zero_hidden_rows(g, chances, bias)
+                      : mode == 3 ? zero_hidden_rows(g, probabilities, bias)
                       : mode == 2 ? logits
                       : mode == 1 ? capped
                                   : scores;
@@ -93,7 +88,7 @@ Results import_flex_attention(const Call& c) {
   };
   const Value scores = attention_scores(c.g, c[0], c[1], c.optional_real("scale"));
   const Value logits = modified("score_mod", astype(c.g, scores, c.dtype("softmax_precision", scores.dtype())));
-  return mixed(c.g, modified("prob_mod", softmax(c.g, logits, {-1})), c[2]);
+  return weighted_values(c.g, modified("prob_mod", softmax(c.g, logits, {-1})), c[2]);
 }
 
 /// `x` has its heads apart or not. The angles are for each token, or else looked up at `positions`.
@@ -102,12 +97,12 @@ Value rotary(const Call& c, const Value& x, const Value& positions, const Value&
   require_rank(cosines, positions ? 2 : 3);
   const Expr width = cosines.shape().back() * 2;
   if (const int64_t given = c.integer("rotary_embedding_dim", 0))
-    c.g.require(eq(width, given), "{} elements are to be turned, but the tables are for {}", {Expr(given), width});
+    c.g.require(eq(width, given), "{} elements are to be rotated, but the tables are for {}", {Expr(given), width});
   const auto angles = [&](const Value& table) { return positions ? take(c.g, table, positions, 0) : table; };
   const bool has_count = c.integer("num_heads", 0) != 0;
   const Value heads = x.rank() == 3 ? split_heads(c.g, x, has_count ? count(c, "num_heads") : x.shape()[2] / width) : x;
-  const Value turned = rotate(c.g, heads, angles(cosines), angles(sines), c.flag(flag));
-  return x.rank() == 3 ? join_heads(c.g, turned) : turned;
+  const Value rotated = rotary_embedding(c.g, heads, angles(cosines), angles(sines), c.flag(flag));
+  return x.rank() == 3 ? join_heads(c.g, rotated) : rotated;
 }
 
 Results import_runtime_rotary(const Call& c) {
@@ -161,7 +156,7 @@ Value runtime_attention(const Call& c, const Value& queries, const Value& keys, 
   if (c.flag("unidirectional")) bias = sum_of(c.g, bias, unidirectional_bias(c.g, scores, past));
   if (extra) bias = sum_of(c.g, widened(c.g, extra), bias);
   const Value logits = with_bias(c.g, scores, bias);
-  return join_heads(c.g, mixed(c.g, softmax(c.g, logits, {-1}), values, bias ? logits : Value()));
+  return join_heads(c.g, weighted_values(c.g, softmax(c.g, logits, {-1}), values, bias ? logits : Value()));
 }
 
 Results import_projected_attention(const Call& c) {
@@ -253,7 +248,7 @@ Value grouped_attention(const Call& c, const Values& parts, const Value& starts,
     bias = sum_of(g, widened(g, pad(g, extra, none, rest, number(extra.dtype(), 0))), bias);
   }
   const Value logits = with_bias(g, scores, bias);
-  Value result = mixed(g, softmax(g, logits, {-1}), parts[2], logits);
+  Value result = weighted_values(g, softmax(g, logits, {-1}), parts[2], logits);
   if (c.integer("smooth_softmax", -1) == 1 || c.optional(11)) result = with_sinks(c, result, logits);
   if (window < 0) return result;
   // A prompt's padding may be too far from the last key to see any.

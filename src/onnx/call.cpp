@@ -19,7 +19,8 @@ int64_t vector_length(const Call& c, const Value& value) {
   const auto length = as_int(c.g.facts().simplify(product(value.shape())));
   if (!length) c.shared.undecided.push_back(value);
   if (value.rank() > 1 || !length || *length > kLongestVector) {
-    fail("{} must be a short vector of fixed length, since ranks are fixed at compile time, but its shape is {}",
+    fail(ErrorKind::DynamicRank,
+         "{} must be a short vector of fixed length, since ranks are fixed at compile time, but its shape is {}",
          quote(value.name()), str(value.shape()));
   }
   return *length;

@@ -1,5 +1,6 @@
 #include "ir/tiny_types.h"
 #include "onnx/call.h"
+#include "ops/activations.h"
 #include "ops/creation.h"
 #include "ops/elementwise.h"
 #include "ops/movement.h"
@@ -68,25 +69,9 @@ Value cast_to(const Call& c, DType dtype) {
   return elementwise(c.g, "astype", {c[0]}, [&](const Exprs& e) { return to_tiny(dtype, e[0], rounding); });
 }
 
-Results import_bit_cast(const Call& c) {
-  const DType dtype = dtype_of(c.integer("to"));
-  if (bits_of(dtype) != bits_of(c[0].dtype())) fail("{} and {} differ in width", str(c[0].dtype()), str(dtype));
-  return elementwise(c.g, "bitcast", {c[0]}, [&](const Exprs& e) {
-    const Expr bits = e[0]->dtype == DType::Bool ? cast(DType::U8, e[0]) : e[0];
-    return dtype == DType::Bool ? ne(bitcast(DType::U8, bits), 0) : bitcast(dtype, bits);
-  });
-}
-
 Results import_bit_shift(const Call& c) {
   c.attribute("direction");
-  const bool goes_left = c.choice("direction", {"RIGHT", "LEFT"}) == 1;
-  require_integer(c[0]);
-  require_same_dtype({c[0], c[1]});
-  const int bits = bits_of(c[0].dtype());
-  return elementwise(c.g, "shift", {c[0], c[1]}, [&](const Exprs& e) {
-    const Expr emptied = !goes_left && is_signed(e[0]->dtype) ? e[0] >> (bits - 1) : number(e[0]->dtype, 0);
-    return select((e[1] >= 0) & (e[1] < bits), goes_left ? e[0] << e[1] : e[0] >> e[1], emptied);
-  });
+  return shift(c.g, c[0], c[1], c.choice("direction", {"RIGHT", "LEFT"}) == 1);
 }
 
 /// ONNX Runtime also lets the slope enlarge the input.
@@ -131,7 +116,7 @@ constexpr Importer kImporters[] = {
     {"Asinh", unary<Op::Asinh>},
     {"Atan", unary<Op::Atan>},
     {"Atanh", unary<Op::Atanh>},
-    {"BitCast", import_bit_cast},
+    {"BitCast", [](const Call& c) -> Results { return reinterpret(c.g, c[0], dtype_of(c.integer("to"))); }},
     {"BitShift", import_bit_shift},
     {"BitwiseAnd", binary<Op::And>},
     {"BitwiseNot", unary<Op::Not>},
@@ -209,11 +194,7 @@ constexpr Importer kImporters[] = {
     {"Swish", [](const Call& c) -> Results { return swish(c.g, c[0], c.real("alpha", 1)); }},
     {"Tan", unary<Op::Tan>},
     {"Tanh", unary<Op::Tanh>},
-    {"ThresholdedRelu",
-     [](const Call& c) -> Results {
-       return float_function(c.g, "threshold", c[0],
-                             [&](const Expr& x) { return select(x > c.real("alpha", 1), x, 0.0); });
-     }},
+    {"ThresholdedRelu", [](const Call& c) -> Results { return thresholded_relu(c.g, c[0], c.real("alpha", 1)); }},
     {"Where", [](const Call& c) -> Results { return where(c.g, c[0], c[1], c[2]); }},
     {"Xor", binary<Op::Xor>},
     {"com.microsoft.BiasGelu", [](const Call& c) -> Results { return gelu(c.g, biased(c), false); }},

@@ -2,6 +2,7 @@
 
 #include "ir/printer.h"
 #include "onnx/call.h"
+#include "ops/activations.h"
 #include "ops/creation.h"
 #include "ops/elementwise.h"
 #include "ops/gather.h"

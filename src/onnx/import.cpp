@@ -10,7 +10,6 @@
 namespace treadle::onnx {
 namespace {
 
-constexpr int64_t kNewestOpset = 29;
 /// A model is compiled for the value of an input only if that is as short as a list of axes.
 constexpr int64_t kLongestDecidingInput = 64;
 
@@ -310,11 +309,6 @@ std::map<std::string, std::vector<std::string>> ops_in(const ModelProto& model) 
   count_nodes(model);  // Bounds the recursion.
   list_ops(model, model.graph.nodes, ops, seen);
   return ops;
-}
-
-Values apply_op(GraphBuilder& g, const NodeProto& node, const Values& inputs) {
-  Shared shared;
-  return run_importer({g, shared, node, kNewestOpset, inputs});
 }
 
 Graph import_model(const ModelProto& model, const ImportOptions& options) {

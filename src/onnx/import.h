@@ -36,9 +36,6 @@ Graph import_model(const ModelProto& model, const ImportOptions& options = {});
 /// The nodes of each op that the model uses, apart from its own functions.
 std::map<std::string, std::vector<std::string>> ops_in(const ModelProto& model);
 
-/// Adds one op, of the newest opset, on tensors.
-Values apply_op(GraphBuilder& g, const NodeProto& node, const Values& inputs);
-
 /// The names of the supported ops, sorted.
 std::vector<std::string> supported_ops();
 

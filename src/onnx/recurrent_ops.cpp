@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "onnx/call.h"
+#include "ops/activations.h"
 #include "ops/creation.h"
 #include "ops/elementwise.h"
 #include "ops/gather.h"

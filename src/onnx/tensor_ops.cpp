@@ -68,7 +68,7 @@ Results import_reshape(const Call& c) {
   Expr cannot_copy = eq(product(x.shape()), 0);
   for (const Expr& size : exact) cannot_copy = cannot_copy & (size > 0);
   for (const Expr& assumption : assumptions) {
-    c.g.require(assumption | cannot_copy,
+    c.g.require(ErrorKind::DegenerateSize, assumption | cannot_copy,
                 "the new shape {} has a computed 0, which copies a dimension of {}; pin the sizes to compile for that",
                 {given, x.shape()});
   }

@@ -3,6 +3,7 @@
 #include "ir/builder.h"
 #include "ir/visit.h"
 #include "ops/elementwise.h"
+#include "ops/matmul.h"
 
 namespace treadle::ops {
 namespace {
@@ -10,9 +11,9 @@ namespace {
 Expr minus_infinity(DType dtype) { return identity_of(Op::Max, dtype); }
 
 /// A condition, free of `score`, under which `logit` is minus infinity for every finite score.
-Expr is_masked(const Expr& logit, const Expr& score) {
+Expr masked_where(const Expr& logit, const Expr& score) {
   const auto either = [](const Expr& a, const Expr& b) { return same(a, b) ? a : a | b; };
-  const auto operand = [&](size_t i) { return is_masked(logit[i], score); };
+  const auto operand = [&](size_t i) { return masked_where(logit[i], score); };
   const auto is_positive = [&](size_t i) { return logit[i]->op == Op::Const && logit[i]->value.f > 0; };
   if (!is_float(logit->dtype)) return false;
   if (!uses(logit, score)) return eq(logit, minus_infinity(logit->dtype));
@@ -20,7 +21,7 @@ Expr is_masked(const Expr& logit, const Expr& score) {
     case Op::Cast: return operand(0);
     case Op::Add:
     case Op::Min: return either(operand(0), operand(1));
-    case Op::Sub: return uses(logit[1], score) ? operand(0) : either(operand(0), is_masked(-logit[1], score));
+    case Op::Sub: return uses(logit[1], score) ? operand(0) : either(operand(0), masked_where(-logit[1], score));
     case Op::Mul: return is_positive(0) ? operand(1) : is_positive(1) ? operand(0) : false;
     case Op::Div: return is_positive(1) ? operand(0) : false;
     case Op::Select:
@@ -34,22 +35,12 @@ Expr is_masked(const Expr& logit, const Expr& score) {
 
 }  // namespace
 
-Attention::Attention(const Routine& routine)
-    : heads(routine.axes.begin(), routine.axes.end() - 4),
-      query(routine.axes.end()[-4]),
-      key(routine.axes.end()[-3]),
-      depth(routine.axes.end()[-2]),
-      width(routine.axes.back()),
-      q(routine.operands[0]),
-      k(routine.operands[1]),
-      v(routine.operands[2]),
-      hidden(is_masked(routine.operands[3], routine.parameters[0])),
-      logit(select(hidden, minus_infinity(DType::F32), routine.operands[3])),
-      score(routine.parameters[0]),
-      result(routine.results[0]),
-      zeroes_nan(is_int(routine.parameters[1], 1)) {}
+MaskedAttention::MaskedAttention(const routines::Attention& attention)
+    : routines::Attention(attention), is_masked(masked_where(attention.logit, attention.score)) {
+  logit = select(is_masked, minus_infinity(DType::F32), logit);
+}
 
-Expr Attention::normalized(const Expr& sum, const Expr& inverse) const {
+Expr MaskedAttention::normalized(const Expr& sum, const Expr& inverse) const {
   return select(eq(key.extent, 0) | (ne(inverse, inverse) & zeroes_nan), number(sum->dtype, 0), sum * inverse);
 }
 
@@ -64,23 +55,27 @@ Value masked_scores(GraphBuilder& g, const Value& scores, const Value& bias) {
 
 Value masked_product(GraphBuilder& g, const Value& weights, const Value& values, const Value& logits) {
   require_same_dtype({weights, values});
-  require_rank(weights, 4);
-  require_rank(values, 4);
-  const Exprs& shape = weights.shape();
-  g.require(eq(shape[3], values.shape()[2]), "cannot multiply {} by {}: {} != {}",
-            {shape, values.shape(), shape[3], values.shape()[2]});
-  const Exprs heads = broadcast_shapes(g, part(shape, 0, 2), part(values.shape(), 0, 2));
+  require_rank_at_least(weights, 2);
+  require_rank_at_least(values, 2);
+  const Expr& keys = weights.shape().back();
+  const Expr& value_keys = values.shape().end()[-2];
+  g.require(eq(keys, value_keys), "cannot multiply {} by {}: {} != {}",
+            {weights.shape(), values.shape(), keys, value_keys});
+  const Exprs weight_heads = part(weights.shape(), 0, -2);
+  const Exprs value_heads = part(values.shape(), 0, -2);
+  const Exprs heads = broadcast_shapes(g, weight_heads, value_heads);
+
   const auto term = [&](Indices i, Indices k) {
-    const Exprs at = joined(broadcast_indices(g, part(shape, 0, 2), heads, i), {i[2], k[0]});
-    const Expr value = values(joined(broadcast_indices(g, part(values.shape(), 0, 2), heads, i), {k[0], i[3]}));
+    const Exprs at = joined(broadcast_indices(g, weight_heads, heads, i), {i.end()[-2], k[0]});
+    const Expr value = values(joined(broadcast_indices(g, value_heads, heads, i), {k[0], i.back()}));
     return weights(at) * select(eq(logits(at), minus_infinity(logits.dtype())), 0.0, value);
   };
-  return g.reduce("matmul", joined(heads, {shape[2], values.shape()[3]}), Op::Add, {shape[3]}, term,
-                  {"b0", "b1", "i", "j", "k"});
+  return g.reduce({"matmul", {Trait::MatrixProduct}}, joined(heads, {weights.shape().end()[-2], values.shape().back()}),
+                  Op::Add, {keys}, term, matmul_loop_names(heads.size(), true, true));
 }
 
-Stage attention_stage(const Routine& routine) {
-  const Attention a(routine);
+Stage attention_stage(const routines::Attention& attention) {
+  const MaskedAttention a(attention);
   Builder b;
   const auto along = [&](Loop loop, LoopMark mark, const Builder::Body& body) {
     loop.mark = mark;
@@ -89,12 +84,12 @@ Stage attention_stage(const Routine& routine) {
   };
   const Expr zero = number(DType::F32, 0);
   const Expr weight = load(b.alloc("weights", DType::F32, {a.key.extent}), {a.key.var});
-  const Expr query = load(b.alloc("query", DType::F32, {a.depth.extent}), {a.depth.var});
-  const Expr sum = load(b.alloc("sums", DType::F32, {a.width.extent}), {a.width.var});
-  along(a.depth, LoopMark::Independent, [&] { b.set(query, a.q); });
+  const Expr query = load(b.alloc("query", DType::F32, {a.head_dim.extent}), {a.head_dim.var});
+  const Expr sum = load(b.alloc("sums", DType::F32, {a.value_dim.extent}), {a.value_dim.var});
+  along(a.head_dim, LoopMark::Independent, [&] { b.set(query, a.q); });
   b.loop(a.key, [&] {
     const Expr score = b.cell("score", zero);
-    along(a.depth, LoopMark::Reduction, [&] { b.set(score, score + query * a.k); });
+    along(a.head_dim, LoopMark::Reduction, [&] { b.set(score, score + query * a.k); });
     b.set(weight, Substitution(a.score, score)(a.logit));
   });
   const Expr highest = b.cell("highest", identity_of(Op::Max, DType::F32));
@@ -105,18 +100,18 @@ Stage attention_stage(const Routine& routine) {
   const Expr inverse = b.let("inverse", 1.0 / total);
   along(a.key, LoopMark::Independent, [&] { b.set(weight, a.normalized(weight, inverse)); });
   // A row whose keys are all hidden has no terms to show that its weights are NaN.
-  along(a.width, LoopMark::Independent, [&] { b.set(sum, a.normalized(zero, inverse)); });
+  along(a.value_dim, LoopMark::Independent, [&] { b.set(sum, a.normalized(zero, inverse)); });
   b.loop({a.key.var, a.key.extent, LoopMark::Reduction}, [&] {
-    b.when(~a.hidden, [&] { along(a.width, LoopMark::Independent, [&] { b.set(sum, sum + weight * a.v); }); });
+    b.when(~a.is_masked, [&] { along(a.value_dim, LoopMark::Independent, [&] { b.set(sum, sum + weight * a.v); }); });
   });
-  along(a.width, LoopMark::Independent, [&] { b.set(a.result, sum); });
+  along(a.value_dim, LoopMark::Independent, [&] { b.set(a.result, sum); });
 
   std::vector<Loop> loops = a.heads;
   loops.push_back(a.query);
   return {.name = a.result->buffer->name,
           .loops = loops,
           .body = b.finish(),
-          .routine = std::make_shared<const Routine>(with_new_axes(routine))};
+          .routine = std::make_shared<const Routine>(with_new_axes({attention}))};
 }
 
 }  // namespace treadle::ops

@@ -4,23 +4,12 @@
 
 namespace treadle::ops {
 
-/// The parts of a `Routine::Kind::Attention` by name.
-struct Attention {
-  explicit Attention(const Routine& routine);
+/// An attention with its mask worked out. Its `logit` is minus infinity wherever a key is masked, even if the score is
+/// infinite or NaN.
+struct MaskedAttention : routines::Attention {
+  explicit MaskedAttention(const routines::Attention& attention);
 
-  std::vector<Loop> heads;
-  Loop query;
-  Loop key;
-  Loop depth;
-  Loop width;
-  Expr q;
-  Expr k;
-  Expr v;
-  Expr hidden;  ///< Whether a mask makes the logit minus infinity. Then neither the key nor its value counts.
-  Expr logit;   ///< Minus infinity where it is hidden, even if the score is infinite or NaN.
-  Expr score;
-  Expr result;
-  bool zeroes_nan;
+  Expr is_masked;  ///< Whether a mask makes the logit minus infinity. Then neither the key nor its value counts.
 
   /// What is stored for the sum of the weighted values, given the reciprocal of the sum of the weights.
   Expr normalized(const Expr& sum, const Expr& inverse) const;
@@ -39,6 +28,6 @@ Value masked_scores(GraphBuilder& g, const Value& scores, const Value& bias);
 Value masked_product(GraphBuilder& g, const Value& weights, const Value& values, const Value& logits);
 
 /// The definition, query by query. It is also the fast form when there are too few queries to share their keys.
-Stage attention_stage(const Routine& routine);
+Stage attention_stage(const routines::Attention& attention);
 
 }  // namespace treadle::ops

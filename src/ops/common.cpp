@@ -99,8 +99,8 @@ void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape) 
   }
 }
 
-void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
-                 const Stmt& body, Routine routine) {
+void add_routine(GraphBuilder& g, const OpKind& op, const Values& outputs, std::vector<Loop> loops, const Stmt& body,
+                 Routine routine) {
   const Stage stage{.name = outputs[0].name(),
                     .loops = std::move(loops),
                     .body = body,
@@ -108,7 +108,7 @@ void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, 
   g.add_loops(op, outputs, {{stage}, {}});
 }
 
-Value table(GraphBuilder& g, const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
+Value table(GraphBuilder& g, const OpKind& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
             std::vector<int> order) {
   if (order.empty()) {
     order.resize(shape.size());

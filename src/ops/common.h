@@ -34,14 +34,14 @@ Exprs broadcast_indices(const GraphBuilder& g, const Exprs& from, const Exprs& t
 void require_broadcastable(GraphBuilder& g, const Value& x, const Exprs& shape);
 
 /// Adds a node that a generator can take as `routine`. Its definition is `body`, inside `loops`.
-void add_routine(GraphBuilder& g, const std::string& op, const Values& outputs, std::vector<Loop> loops,
-                 const Stmt& body, Routine routine);
+void add_routine(GraphBuilder& g, const OpKind& op, const Values& outputs, std::vector<Loop> loops, const Stmt& body,
+                 Routine routine);
 
 /// The stage that fills a declared value with zeros.
 Stage zero_stage(const Value& value);
 
 /// A Compute that is stored, with its axes in this order; by default row-major.
-Value table(GraphBuilder& g, const std::string& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
+Value table(GraphBuilder& g, const OpKind& op, const Exprs& shape, const std::function<Expr(Indices)>& element,
             std::vector<int> order = {});
 
 /// Requires exactly this shape.

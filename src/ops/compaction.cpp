@@ -7,6 +7,7 @@
 #include "ir/visit.h"
 #include "ops/gather.h"
 #include "ops/scan.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -33,31 +34,29 @@ Values pack_mask(GraphBuilder& g, const Value& x) {
 
   const std::vector<Loop> axes = make_loops("i", x.shape());
   add_routine(g, "pack_mask", {bits, counts}, {}, b.finish(),
-              {Routine::Kind::PackMask,
-               axes,
-               {cast(DType::Bool, x(vars_of(axes)))},
-               {address(bits.buffer, {0}), address(counts.buffer, {0})}});
+              {routines::PackMask{axes, cast(DType::Bool, x(vars_of(axes))), address(bits.buffer, {0}),
+                                  address(counts.buffer, {0})}});
   return {bits, counts};
 }
 
 /// Each result of the routine has the position in its run on the axis `along`.
-Stage compaction_stage(const std::string& name, const Routine& routine, size_t along) {
+Stage compaction_stage(const std::string& name, const routines::Compact& routine, size_t along) {
   std::vector<Loop> loops = routine.axes;
   for (Loop& loop : loops) loop.mark = LoopMark::Serial;
   const Expr position = linearize(vars_of(loops), extents_of(loops));
-  const Expr word = load(routine.parameters[0]->buffer, {position / kMaskWord});
+  const Expr word = load(routine.words->buffer, {position / kMaskWord});
   Builder b;
-  const Expr next = b.cell("next", load(routine.parameters[1]->buffer, {0}));
+  const Expr next = b.cell("next", load(routine.counts->buffer, {0}));
   b.add(nest(loops, b.capture([&] {
     b.when(ne((word >> cast(DType::U64, position % kMaskWord)) & 1, 0), [&] {
       for (size_t i = 0; i < routine.results.size(); ++i) {
         const Expr& start = routine.results[i];
-        b.store(start->buffer, replaced(start->args, static_cast<int>(along), next), routine.operands[i]);
+        b.store(start->buffer, replaced(start->args, static_cast<int>(along), next), routine.values[i]);
       }
       b.set(next, next + 1);
     });
   })));
-  return {.name = name, .body = b.finish(), .routine = std::make_shared<const Routine>(routine)};
+  return {.name = name, .body = b.finish(), .routine = std::make_shared<const Routine>(Routine{routine})};
 }
 
 int64_t count_nonzero(const Tensor& tensor) {
@@ -80,12 +79,12 @@ Value nonzero(GraphBuilder& g, const Value& x) {
   if (x.constant)
     g.bind("is_valid", g.checked(eq(counted, count), 0, "a hook changed the count of a constant mask"), Sort::Data);
   const Value result = g.declare("nonzero", DType::I64, {x.rank(), count});
-  Routine routine{.kind = Routine::Kind::Compact,
-                  .axes = make_loops("i", x.shape()),
-                  .parameters = {address(mask[0].buffer, {0}), address(mask[1].buffer, {0})}};
-  routine.operands = vars_of(routine.axes);
+  routines::Compact routine{.axes = make_loops("i", x.shape()),
+                            .words = address(mask[0].buffer, {0}),
+                            .counts = address(mask[1].buffer, {0})};
+  routine.values = vars_of(routine.axes);
   for (int axis = 0; axis < x.rank(); ++axis) routine.results.push_back(address(result.buffer, {axis, 0}));
-  g.add_loops("nonzero", {result}, {{compaction_stage("nonzero", routine, 1)}, {}});
+  g.add_loops({"nonzero", {Trait::Coordinates}}, {result}, {{compaction_stage("nonzero", routine, 1)}, {}});
   return result;
 }
 
@@ -154,7 +153,7 @@ Value repeat_slices(GraphBuilder& g, const Value& x, const Value& counts, int64_
                    [&](Indices i) { return x(replaced(i, along, sources({i[along]}))); });
 }
 
-std::optional<Stage> as_compaction(const Compute& compute, const Buffer& result, const Routine& coordinates,
+std::optional<Stage> as_compaction(const Compute& compute, const Buffer& result, const routines::Compact& coordinates,
                                    const Facts& facts) {
   const auto is_long = [](const Loop& axis) { return !is_int(axis.extent, 1); };
   const auto along = std::ranges::find_if(compute.axes, is_long);
@@ -163,16 +162,24 @@ std::optional<Stage> as_compaction(const Compute& compute, const Buffer& result,
   const Buffer& source = coordinates.results[0]->buffer;
   const Expr value = rewrite(compute.value, [&](const Expr& e) {
     const bool is_own = e->buffer == source && e[1].is(along->var) && as_int(e[0]) >= 0 &&
-                        as_int(e[0]) < std::ssize(coordinates.operands);
-    return is_own ? coordinates.operands[e[0]->value.i] : e;
+                        as_int(e[0]) < std::ssize(coordinates.values);
+    return is_own ? coordinates.values[e[0]->value.i] : e;
   });
   if (uses_any(value, vars_of(compute.axes)) || reads_buffer(value, source) ||
       !facts.proves_equal(along->extent, source->shape[1]))
     return std::nullopt;
-  Routine routine = coordinates;
-  routine.operands = {value};
+  routines::Compact routine = coordinates;
+  routine.values = {value};
   routine.results = {address(result, Exprs(compute.axes.size(), 0))};
   return compaction_stage(result->name, routine, along - compute.axes.begin());
+}
+
+std::span<const TableRow> compaction_rows() {
+  static constexpr TableRow kRows[] = {
+      row<compress>("compress"), row<mask_indices>("mask_indices"),   row<masked_select>("masked_select"),
+      row<nonzero>("nonzero"),   row<repeat_slices>("repeat_slices"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

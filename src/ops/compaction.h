@@ -19,7 +19,7 @@ Value repeat_slices(GraphBuilder& g, const Value& x, const Value& counts, int64_
 
 /// A Compute that gives a vector, and sees its position only through the coordinates that the routine of a `nonzero`
 /// made, as a compaction that needs no coordinates.
-std::optional<Stage> as_compaction(const Compute& compute, const Buffer& result, const Routine& coordinates,
+std::optional<Stage> as_compaction(const Compute& compute, const Buffer& result, const routines::Compact& coordinates,
                                    const Facts& facts);
 
 }  // namespace treadle::ops

@@ -1,5 +1,6 @@
 #include "ops/creation.h"
 
+#include "ops/table.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -40,5 +41,13 @@ Value arange(GraphBuilder& g, const Expr& start, const Expr& end, const Expr& st
 }
 
 Value vector_of(GraphBuilder& g, const Exprs& sizes) { return g.from_elements(sizes, DType::I64, {std::ssize(sizes)}); }
+
+std::span<const TableRow> creation_rows() {
+  static constexpr TableRow kRows[] = {
+      row<arange>("arange"),
+      row<full>("full"),
+  };
+  return kRows;
+}
 
 }  // namespace treadle::ops

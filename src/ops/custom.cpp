@@ -13,13 +13,14 @@ namespace treadle::ops {
 
 Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<Loop> reduction, const Exprs& terms,
                     const std::variant<std::monostate, Op, std::shared_ptr<const Reducer>>& reducer, const Expr& init) {
+  const OpKind kind("compute", {Trait::UserDefined});
   Stmt code = check_bounds(nest(axes, nest(reduction, invoke("", terms))), g.facts(), g.origin.place);
   const std::vector<Loop> loops = unnest(code, [](const Stmt&) { return true; });
   reduction.assign(loops.begin() + std::ssize(axes), loops.end());
   const auto* custom = std::get_if<std::shared_ptr<const Reducer>>(&reducer);
   if (custom && (*custom)->is_sum() && is_half(terms[0]->dtype))
-    return {astype(g, g.add_compute("compute", {axes, reduction, Op::Add, cast(DType::F32, code->args[0])}),
-                   terms[0]->dtype)};
+    return {
+        astype(g, g.add_compute(kind, {axes, reduction, Op::Add, cast(DType::F32, code->args[0])}), terms[0]->dtype)};
   if (terms.size() == 1) {
     Compute compute{axes, reduction, Op::Add, code->args[0], custom ? *custom : nullptr};
     if (const auto* op = std::get_if<Op>(&reducer)) compute.reducer = *op;
@@ -28,7 +29,7 @@ Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<
       unnest(checked, [](const Stmt&) { return true; });
       compute.init = checked->args[0];
     }
-    return {g.add_compute("compute", std::move(compute))};
+    return {g.add_compute(kind, std::move(compute))};
   }
   Values results;
   std::vector<Buffer> targets;
@@ -43,7 +44,7 @@ Values user_compute(GraphBuilder& g, const std::vector<Loop>& axes, std::vector<
                     name_shared_parts((*custom)->update(targets, at, code->args)),
                     {},
                     *custom};
-  g.add_loops("compute", results, {{stage}, {}});
+  g.add_loops(kind, results, {{stage}, {}});
   return results;
 }
 

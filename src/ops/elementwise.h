@@ -7,11 +7,11 @@
 namespace treadle::ops {
 
 /// `function` takes one element of each operand.
-Value elementwise(GraphBuilder& g, const std::string& name, const Values& operands,
+Value elementwise(GraphBuilder& g, const OpKind& kind, const Values& operands,
                   const std::function<Expr(const Exprs&)>& function);
 
 /// One of the IR's own operations, from `Neg` to `Fma`. An integer division by zero is an error.
-Value primitive(GraphBuilder& g, const std::string& name, Op op, const Values& operands);
+Value primitive(GraphBuilder& g, const OpKind& kind, Op op, const Values& operands);
 
 inline Value add(GraphBuilder& g, const Value& a, const Value& b) { return primitive(g, "add", Op::Add, {a, b}); }
 inline Value subtract(GraphBuilder& g, const Value& a, const Value& b) {
@@ -25,37 +25,24 @@ Value divide(GraphBuilder& g, const Value& a, const Value& b);
 /// The exponent may have any numeric dtype; the result has the base's.
 Value power(GraphBuilder& g, const Value& base, const Value& exponent);
 
-/// Exact, unless it overflows. A negative exponent rounds toward zero.
-Expr integer_power(const Expr& base, const Expr& exponent);
-/// log(1 + x) for x >= 0, accurate when x is small.
-Expr log1p(const Expr& x);
-
 /// In the dtype that its sums are formed in. It must be a float.
 Value widened(GraphBuilder& g, const Value& x);
 Value astype(GraphBuilder& g, const Value& x, DType dtype);
 Value where(GraphBuilder& g, const Value& condition, const Value& a, const Value& b);
 /// Either bound may be absent.
 Value clip(GraphBuilder& g, const Value& x, const Value& low, const Value& high);
-Value relu(GraphBuilder& g, const Value& x);
-Value prelu(GraphBuilder& g, const Value& x, const Value& slope);
 Value sign(GraphBuilder& g, const Value& x);
 Value isnan(GraphBuilder& g, const Value& x);
 Value isinf(GraphBuilder& g, const Value& x, bool negative = true, bool positive = true);
+
+/// The same bits, as another dtype of their width.
+Value reinterpret(GraphBuilder& g, const Value& x, DType dtype);
+/// A count that is negative, or at least the width, shifts every bit out.
+Value shift(GraphBuilder& g, const Value& x, const Value& counts, bool goes_left);
 
 // These take floats. They compute 16-bit ones in float32, and round once.
 Value float_function(GraphBuilder& g, const std::string& name, const Value& x,
                      const std::function<Expr(const Expr&)>& function);
 Value reciprocal(GraphBuilder& g, const Value& x);
-Value sigmoid(GraphBuilder& g, const Value& x);
-Value swish(GraphBuilder& g, const Value& x, double slope);
-/// scale * (x if it is positive, else alpha * (exp(x * slope) - 1))
-Value elu(GraphBuilder& g, const Value& x, double alpha, double scale, double slope);
-Value mish(GraphBuilder& g, const Value& x);
-Value softsign(GraphBuilder& g, const Value& x);
-Value softplus(GraphBuilder& g, const Value& x);
-Value leaky_relu(GraphBuilder& g, const Value& x, double slope);
-Value hard_sigmoid(GraphBuilder& g, const Value& x, double slope, double offset);
-Value hard_swish(GraphBuilder& g, const Value& x);
-Value gelu(GraphBuilder& g, const Value& x, bool tanh_approximation);
 
 }  // namespace treadle::ops

@@ -4,6 +4,7 @@
 #include "graph/tracking.h"
 #include "ir/printer.h"
 #include "ops/elementwise.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -65,6 +66,7 @@ Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::option
   if (reducer) require_comparable(x);
   if (is_half(x.dtype()) && (reducer == Op::Add || reducer == Op::Mul))
     return astype(g, scatter(g, widened(g, x), widened(g, updates), reducer, loops, from, to), x.dtype());
+  const OpKind kind("scatter", {Trait::Scatter});
   const Value result = g.declare("scatter", x.dtype(), x.shape());
   if (reducer && x.dtype() == DType::Bool && reducer <= Op::Mul) reducer = reducer == Op::Add ? Op::Or : Op::And;
   const std::vector<Loop> axes = make_loops("i", x.shape());
@@ -78,9 +80,9 @@ Value scatter(GraphBuilder& g, const Value& x, const Value& updates, std::option
     // Few updates clear only their own places, so that a scatter in place costs no more than they do.
     const Expr surplus = count_of(loops) - product(x.shape());
     const Stage clear_few = only_if(surplus < 0, {"scatter.clear", loops, {}, store(rests.buffer, to, 0)});
-    g.add_loops("scatter", {result, rests}, {{copy, clear_few, only_if(surplus >= 0, zero_stage(rests)), update}, {}});
+    g.add_loops(kind, {result, rests}, {{copy, clear_few, only_if(surplus >= 0, zero_stage(rests)), update}, {}});
   } else {
-    g.add_loops("scatter", {result}, {{copy, update}, {}});
+    g.add_loops(kind, {result}, {{copy, update}, {}});
   }
   return result;
 }
@@ -173,6 +175,14 @@ Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Va
   Exprs to;
   for (int axis = 0; axis < depth; ++axis) to.push_back(position(g, x, axis, indices, joined(pick, {axis})));
   return scatter(g, x, updates, reducer, loops, vars_of(loops), joined(to, vars_of(within)));
+}
+
+std::span<const TableRow> gather_rows() {
+  static constexpr TableRow kRows[] = {
+      row<gather_elements>("gather_elements"), row<gather_nd>("gather_nd"), row<scatter_elements>("scatter_elements"),
+      row<scatter_nd>("scatter_nd"),           row<take_at>("take_at"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

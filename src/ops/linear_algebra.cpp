@@ -6,6 +6,7 @@
 #include "ir/builder.h"
 #include "ir/printer.h"
 #include "ops/elementwise.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -156,6 +157,11 @@ Value determinant(GraphBuilder& g, const Value& x) {
   b.set(result(vars_of(loops)), cast(x.dtype(), value));
   g.add_loops("determinant", {result}, {{{"determinant", loops, {}, b.finish()}}, {}});
   return result;
+}
+
+std::span<const TableRow> linear_algebra_rows() {
+  static constexpr TableRow kRows[] = {row<determinant>("determinant")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -4,6 +4,7 @@
 
 #include "ir/printer.h"
 #include "ops/elementwise.h"
+#include "ops/table.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -17,9 +18,9 @@ Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType 
   require_rank_at_least(b, 1);
   const bool has_rows = a.rank() > 1;
   const bool has_columns = b.rank() > 1;
-  const Expr& depth = a.shape().back();
-  const Expr& b_depth = b.shape()[has_columns ? b.rank() - 2 : 0];
-  g.require(eq(depth, b_depth), "cannot multiply {} by {}: {} != {}", {a.shape(), b.shape(), depth, b_depth});
+  const Expr& a_inner = a.shape().back();
+  const Expr& b_inner = b.shape()[has_columns ? b.rank() - 2 : 0];
+  g.require(eq(a_inner, b_inner), "cannot multiply {} by {}: {} != {}", {a.shape(), b.shape(), a_inner, b_inner});
   const Exprs a_batch = part(a.shape(), 0, has_rows ? -2 : 0);
   const Exprs b_batch = part(b.shape(), 0, has_columns ? -2 : 0);
   const Exprs batch = broadcast_shapes(g, a_batch, b_batch);
@@ -27,19 +28,14 @@ Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType 
   Exprs shape = batch;
   if (has_rows) shape.push_back(a.shape()[a.rank() - 2]);
   if (has_columns) shape.push_back(b.shape().back());
-  std::vector<std::string> names;
-  for (size_t axis = 0; axis < batch.size(); ++axis) names.push_back("b" + std::to_string(axis));
-  if (has_rows) names.emplace_back("i");
-  if (has_columns) names.emplace_back("j");
-  names.emplace_back("k");
   return g.reduce(
-      "matmul", shape, Op::Add, {depth},
+      {"matmul", {Trait::MatrixProduct}}, shape, Op::Add, {a_inner},
       [&](Indices i, Indices k) {
         const Exprs in_a = joined(broadcast_indices(g, a_batch, batch, i), has_rows ? Exprs{i[batch.size()], k[0]} : k);
         const Exprs in_b = joined(broadcast_indices(g, b_batch, batch, i), has_columns ? Exprs{k[0], i.back()} : k);
         return cast(working, a(in_a)) * cast(working, b(in_b));
       },
-      names);
+      matmul_loop_names(batch.size(), has_rows, has_columns));
 }
 
 Value scaled(GraphBuilder& g, const Value& x, double factor) {
@@ -49,6 +45,15 @@ Value scaled(GraphBuilder& g, const Value& x, double factor) {
 }
 
 }  // namespace
+
+std::vector<std::string> matmul_loop_names(size_t batch_rank, bool has_rows, bool has_columns) {
+  std::vector<std::string> names;
+  for (size_t axis = 0; axis < batch_rank; ++axis) names.push_back("b" + std::to_string(axis));
+  if (has_rows) names.emplace_back("i");
+  if (has_columns) names.emplace_back("j");
+  names.emplace_back("k");
+  return names;
+}
 
 Value matmul(GraphBuilder& g, const Value& a, const Value& b, std::optional<DType> sum_dtype) {
   return astype(g, accumulate_product(g, a, b, sum_dtype.value_or(accumulator_type(a.dtype()))),
@@ -67,6 +72,11 @@ Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, doub
     });
   }
   return astype(g, result, a.dtype());
+}
+
+std::span<const TableRow> matmul_rows() {
+  static constexpr TableRow kRows[] = {row<matmul>("matmul")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -11,4 +11,7 @@ Value matmul(GraphBuilder& g, const Value& a, const Value& b, std::optional<DTyp
 /// alpha * a @ b + beta * c for a matrix `b`, rounded once. `c` may be absent.
 Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, double alpha, double beta);
 
+/// What schedules call the loops of a matrix product.
+std::vector<std::string> matmul_loop_names(size_t batch_rank, bool has_rows, bool has_columns);
+
 }  // namespace treadle::ops

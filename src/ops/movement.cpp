@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/printer.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -79,7 +80,7 @@ Value join_run(GraphBuilder& g, const Run& whole, int axis) {
     parts.push_back(join_run(g, run, axis));
     starts.push_back(g.facts().simplify(starts.back() + run.length));
   }
-  return g.compute("concatenate", replaced(parts[0].shape(), axis, whole.length),
+  return g.compute({"concatenate", {Trait::Concatenation}}, replaced(parts[0].shape(), axis, whole.length),
                    [&](Indices i) { return piece_of_concatenation(parts, starts, axis, i, 0, parts.size()); });
 }
 
@@ -132,8 +133,8 @@ Value squeeze(GraphBuilder& g, const Value& x, const std::optional<Ints>& axes) 
       continue;
     }
     if (!axes)
-      g.require(~is_one, "axis {} of {} is 1, but ranks are fixed at compile time; pin it or name the axes",
-                {axis, x.shape()});
+      g.require(ErrorKind::DynamicRank, ~is_one,
+                "axis {} of {} is 1, but ranks are fixed at compile time; pin it or name the axes", {axis, x.shape()});
     shape.push_back(x.shape()[axis]);
   }
   return reshape(g, x, shape);
@@ -226,6 +227,10 @@ Value slice(GraphBuilder& g, const Value& x, const std::vector<Span>& spans) {
   });
 }
 
+Value slice_axis(GraphBuilder& g, const Value& x, int64_t axis, const Expr& start, const Expr& end, const Expr& step) {
+  return slice(g, x, {{axis, g.to_index(start), g.to_index(end), g.to_index(step)}});
+}
+
 Value slice_at(GraphBuilder& g, const Value& x, const Expr& position) {
   return g.compute("step", part(x.shape(), 1), [&](Indices i) { return x(joined({position}, i)); });
 }
@@ -258,7 +263,7 @@ Value concatenate(GraphBuilder& g, const Values& parts, int64_t axis) {
     Expr fits = x.shape().size() == model.size();
     for (int other = 0; other < x.rank() && !is_int(fits, 0); ++other)
       fits = fits & (eq(x.shape()[other], model[other]) | (other == along));
-    g.require(fits, "cannot concatenate {} and {} on axis {}", {model, x.shape(), along});
+    g.require(ErrorKind::DegenerateSize, fits, "cannot concatenate {} and {} on axis {}", {model, x.shape(), along});
     if (!is_int(x.shape()[along], 0)) filled.push_back({x.shape()[along], x});
   }
   if (filled.size() <= 1) return filled.empty() ? parts[0] : filled[0].part;
@@ -276,7 +281,7 @@ Value pad(GraphBuilder& g, const Value& x, const Exprs& before, const Exprs& aft
     if (mode == PadMode::Constant || is_untouched(axis)) continue;
     g.require((kept(axis) > 0) | eq(shape[axis], 0), "axis {} of {} has no elements to pad with", {axis, x.shape()});
   }
-  return g.compute("pad", shape, [&](Exprs i) {
+  return g.compute({"pad", {Trait::Padding}}, shape, [&](Exprs i) {
     Expr inside = true;
     for (int axis = 0; axis < x.rank(); ++axis) {
       if (is_untouched(axis)) continue;
@@ -297,6 +302,23 @@ Value triangle(GraphBuilder& g, const Value& x, const Expr& diagonal, bool upper
     const Expr offset = i.back() - i[i.size() - 2];
     return select(upper ? offset >= diagonal : offset <= diagonal, x(i), number(x.dtype(), 0));
   });
+}
+
+std::span<const TableRow> movement_rows() {
+  static constexpr TableRow kRows[] = {
+      row<concatenate>("concatenate"),
+      row<expand>("expand"),
+      row<expand_dims>("expand_dims"),
+      row<pad>("pad"),
+      row<reshape>("reshape"),
+      row<slice_axis>("slice"),
+      row<split>("split"),
+      row<squeeze>("squeeze"),
+      row<tile>("tile"),
+      row<transpose>("transpose"),
+      row<triangle>("triangle"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

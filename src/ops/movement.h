@@ -30,6 +30,8 @@ struct Span {
   Expr step = 1;
 };
 Value slice(GraphBuilder& g, const Value& x, const std::vector<Span>& spans);
+/// One span, whose bounds may be any integers.
+Value slice_axis(GraphBuilder& g, const Value& x, int64_t axis, const Expr& start, const Expr& end, const Expr& step);
 /// `x[position]`, for a position that is known to be in range.
 Value slice_at(GraphBuilder& g, const Value& x, const Expr& position);
 Values split(GraphBuilder& g, const Value& x, int64_t axis, const Exprs& sizes);

@@ -6,6 +6,7 @@
 #include "ir/visit.h"
 #include "ops/compaction.h"
 #include "ops/sort.h"
+#include "ops/table.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -37,7 +38,7 @@ Value suppress(GraphBuilder& g, std::vector<Loop> axes, const Exprs& box, const 
     b.set(total, total + cast(DType::I64, kept(at)));
   });
   add_routine(g, "nms", {kept}, {axes.begin(), axes.end() - 1}, b.finish(),
-              {Routine::Kind::Suppress, axes, box, {address(kept.buffer, at)}, {threshold, most, count}});
+              {routines::Suppress{axes, box, address(kept.buffer, at), threshold, most, count}});
   return kept;
 }
 
@@ -114,6 +115,11 @@ Value nms_by_class(GraphBuilder& g, const Value& boxes, const Value& scores, con
   return g.compute("nms", {kept.shape()[1], 3}, [&](Indices i) {
     return if_else(i[1] < 2, kept({i[1], i[0]}), order({kept({0, i[0]}), kept({1, i[0]}), kept({2, i[0]})}));
   });
+}
+
+std::span<const TableRow> nms_rows() {
+  static constexpr TableRow kRows[] = {row<nms>("nms")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -5,6 +5,8 @@
 #include "ops/elementwise.h"
 #include "ops/movement.h"
 #include "ops/reduction.h"
+#include "ops/scalar.h"
+#include "ops/table.h"
 
 namespace treadle::ops {
 namespace {
@@ -92,7 +94,9 @@ Value deviations_times(GraphBuilder& g, const Value& x, const Moments& m, const 
 
 Value softmax(GraphBuilder& g, const Value& x, const Ints& axes) {
   const Value powers = primitive(g, "exp", Op::Exp, {minus_maximum(g, x, axes)});
-  return astype(g, primitive(g, "softmax", Op::Mul, {powers, reciprocal(g, reduce(g, Op::Add, powers, axes, true))}),
+  return astype(g,
+                primitive(g, {"softmax", {Trait::Softmax}}, Op::Mul,
+                          {powers, reciprocal(g, reduce(g, Op::Add, powers, axes, true))}),
                 x.dtype());
 }
 
@@ -105,7 +109,7 @@ Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes) {
   const Value maxima = sum_of("is_max", [](const Exprs& e) { return cast(e[0]->dtype, eq(e[0], 0.0)); });
   const Value rest = sum_of("exp", [](const Exprs& e) { return select(eq(e[0], 0.0), 0.0, apply(Op::Exp, e)); });
   const Value log_total =
-      elementwise(g, "log", {maxima, rest}, [](const Exprs& e) { return log1p(e[0] - 1.0 + e[1]); });
+      elementwise(g, "log", {maxima, rest}, [](const Exprs& e) { return scalar::log1p(e[0] - 1.0 + e[1]); });
   return astype(g, subtract(g, shifted, log_total), x.dtype());
 }
 
@@ -259,6 +263,15 @@ Value batch_norm(GraphBuilder& g, const Value& x, const Value& scale, const Valu
   const Value shift = subtract(g, per_channel(bias), multiply(g, per_channel(mean), factor));
   return g.compute("batch_norm", x.shape(),
                    [&](Indices i) { return cast(x.dtype(), cast(working, x(i)) * factor({i[1]}) + shift({i[1]})); });
+}
+
+std::span<const TableRow> normalization_rows() {
+  static constexpr TableRow kRows[] = {
+      row<batch_norm>("batch_norm"),   row<group_norm>("group_norm"), row<layer_norm>("layer_norm"),
+      row<log_softmax>("log_softmax"), row<moments>("moments"),       row<softmax>("softmax"),
+      row<standardize>("standardize"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -7,7 +7,7 @@
 
 namespace treadle::ops {
 
-/// It ends in a "softmax" node, which reads the "exp" of the "subtract" of a "max", and the reciprocal of their sum.
+/// Its last node multiplies exp(x - max(x)) by the reciprocal of the sum of those.
 Value softmax(GraphBuilder& g, const Value& x, const Ints& axes);
 Value log_softmax(GraphBuilder& g, const Value& x, const Ints& axes);
 
@@ -37,7 +37,7 @@ Values moments(GraphBuilder& g, const Value& x, const Ints& axes);
 
 Value log_sum_exp(GraphBuilder& g, const Value& x, const Ints& axes, bool keep_dims);
 
-/// With stored statistics, over axis 1. It ends in a "batch_norm" node that reads `x`, a scale and a shift.
+/// With stored statistics, over axis 1. Its last node is x * scale + shift, with one of each for a channel.
 Value batch_norm(GraphBuilder& g, const Value& x, const Value& scale, const Value& bias, const Value& mean,
                  const Value& variance, double epsilon);
 

@@ -96,7 +96,7 @@ Value dequantize(GraphBuilder& g, const Value& x, const Quantization& q, DType d
   const Reader scale = parameter(g, x, q.scale, q);
   const DType working = working_type(x.dtype());
   const Reader zero = zero_point(g, x, q, working);
-  return g.compute("dequantize", x.shape(), [&](Indices i) {
+  return g.compute({"dequantize", {Trait::Dequantize}}, x.shape(), [&](Indices i) {
     return cast(dtype, cast(DType::F32, cast(working, x(i)) - zero(i)) * cast(DType::F32, scale(i)));
   });
 }
@@ -123,7 +123,7 @@ Value centred(GraphBuilder& g, const Value& x, const Value& zero) {
   require_same_dtype({x, zero});
   if (zero) require_broadcastable(g, zero, x.shape());
   const Expr known = zero ? uniform_value(zero) : Expr(0);
-  return g.compute("dequantize", x.shape(), [&](Indices i) {
+  return g.compute({"dequantize", {Trait::Dequantize}}, x.shape(), [&](Indices i) {
     return cast(DType::I32, x(i)) -
            cast(DType::I32, known ? known : zero(broadcast_indices(g, zero.shape(), x.shape(), i)));
   });

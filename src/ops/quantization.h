@@ -19,13 +19,12 @@ struct Quantization {
 /// Rounds to nearest even, and saturates. The division is in `precision`.
 Value quantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype, DType precision = DType::F32);
 
-/// A "dequantize" node.
 Value dequantize(GraphBuilder& g, const Value& x, const Quantization& q, DType dtype = DType::F32);
 
 /// To uint8, by the range of `x` and 0. Returns the integers, the scale and the zero point.
 Values quantize_dynamically(GraphBuilder& g, const Value& x);
 
-/// `x` minus zero points that broadcast to it, in int32, as a "dequantize" node. They may be absent.
+/// `x` minus zero points that broadcast to it, in int32. They may be absent.
 Value centred(GraphBuilder& g, const Value& x, const Value& zero);
 
 /// `sums` times `factor`, which broadcasts to them, rounded and shifted to the dtype of the one `zero`.

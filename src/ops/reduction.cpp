@@ -2,6 +2,7 @@
 
 #include "ops/creation.h"
 #include "ops/elementwise.h"
+#include "ops/table.h"
 
 namespace treadle::ops {
 namespace {
@@ -127,6 +128,16 @@ Value arg_extremum(GraphBuilder& g, Op which, const Value& x, int64_t axis, bool
   stage.reducer = std::make_shared<const Reducer>(std::move(reducer));
   g.add_loops(name, {position}, {{stage}, {best}});
   return position;
+}
+
+std::span<const TableRow> reduction_rows() {
+  static constexpr TableRow kRows[] = {
+      row<arg_extremum>("arg_extremum"),
+      row<mean>("mean"),
+      row<norm>("norm"),
+      row<reduce>("reduce"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ir/printer.h"
+#include "ops/table.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -138,6 +139,14 @@ Value roi_align(GraphBuilder& g, const Value& x, const Value& rois, const Value&
     return cast(x.dtype(), sampling.takes_max ? select(eq(count, 0), number(working, 0), total(i))
                                               : total(i) * (1.0 / cast(working, max(count, 1))));
   });
+}
+
+std::span<const TableRow> roi_rows() {
+  static constexpr TableRow kRows[] = {
+      row<roi_align>("roi_align"),
+      row<roi_pool>("roi_pool"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

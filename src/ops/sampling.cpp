@@ -3,6 +3,7 @@
 #include "ir/printer.h"
 #include "ops/elementwise.h"
 #include "ops/movement.h"
+#include "ops/table.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -148,6 +149,11 @@ Value deform_conv(GraphBuilder& g, const Value& x, const Value& weight, const Va
   const Value columns = reshape(g, samples, joined({images, x.shape()[1] * taps}, places));
   return conv(g, columns, reshape(g, weight, joined({weight.shape()[0], weight.shape()[1] * taps}, Exprs(axes, 1))),
               bias, {}, groups);
+}
+
+std::span<const TableRow> sampling_rows() {
+  static constexpr TableRow kRows[] = {row<grid_sample>("grid_sample")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

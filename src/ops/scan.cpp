@@ -5,6 +5,8 @@
 #include "ir/builder.h"
 #include "ir/visit.h"
 #include "ops/elementwise.h"
+#include "ops/scalar.h"
+#include "ops/table.h"
 #include "support/error.h"
 
 namespace treadle::ops {
@@ -27,12 +29,9 @@ struct Scan {
 };
 
 Values add_scan(GraphBuilder& g, const Scan& scan) {
-  Routine routine{.kind = Routine::Kind::Scan,
-                  .axes = make_loops("i", scan.shape),
-                  .parameters = scan.results,
-                  .reducer = scan.combine};
+  routines::Scan routine{.axes = make_loops("i", scan.shape), .reducer = scan.combine, .outputs = scan.results};
   Loop& step = routine.axes[scan.along()] = {variable("k"), scan.shape[scan.along()], LoopMark::Serial};
-  routine.operands = scan.term(vars_of(routine.axes));
+  routine.terms = scan.term(vars_of(routine.axes));
   Values outputs;
   for (const Expr& result : scan.results) {
     outputs.push_back(g.declare(scan.name, result->dtype, scan.shape));
@@ -46,7 +45,7 @@ Values add_scan(GraphBuilder& g, const Scan& scan) {
   for (const Expr& member : carry->left)
     held.push_back(load(cells.emplace_back(b.alloc("held", member->dtype, {})), {}));
   b.loop(step, [&] {
-    Exprs terms = operands_for(*carry, routine.operands);
+    Exprs terms = operands_for(*carry, routine.terms);
     for (Expr& term : terms) term = b.let("term", term);
     b.add(if_then(eq(step.var, 0), Reducer::assign(cells, {}, terms), carry->update(cells, {}, terms)));
     const Substitution so_far(scan.combine->left, operands_for(*scan.combine, held));
@@ -54,7 +53,7 @@ Values add_scan(GraphBuilder& g, const Scan& scan) {
   });
   std::vector<Loop> others = routine.axes;
   others.erase(others.begin() + scan.along());
-  add_routine(g, scan.name, outputs, others, b.finish(), routine);
+  add_routine(g, scan.name, outputs, others, b.finish(), {routine});
   return outputs;
 }
 
@@ -122,7 +121,7 @@ Value log_cumsum_exp(GraphBuilder& g, const Value& x, int64_t axis) {
   const Expr b = variable("b", wide.dtype(), Sort::Data);
   // Two equal infinities have no difference.
   const Expr gap = select(eq(a, b), 0.0, -apply(Op::Abs, {a - b}));
-  const Reducer combine{{a}, {b}, {max(a, b) + log1p(apply(Op::Exp, {gap}))}};
+  const Reducer combine{{a}, {b}, {max(a, b) + scalar::log1p(apply(Op::Exp, {gap}))}};
   return astype(g, associative_scan(g, {wide}, std::make_shared<const Reducer>(combine), axis, false)[0], x.dtype());
 }
 
@@ -147,6 +146,16 @@ Value cumprod(GraphBuilder& g, const Value& x, int64_t axis, bool exclusive, boo
   const Expr rest = x.dtype() == DType::F64 ? power_of_two(clamp(a[1] - most, -1000, 1000)) : 1.0;
   scan.results = {cast(x.dtype(), a[0] * power_of_two(most) * rest)};
   return add_scan(g, scan)[0];
+}
+
+std::span<const TableRow> scan_rows() {
+  static constexpr TableRow kRows[] = {
+      row<associative_scan>("associative_scan"),
+      row<cumprod>("cumprod"),
+      row<cumsum>("cumsum"),
+      row<log_cumsum_exp>("log_cumsum_exp"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -8,6 +8,7 @@
 #include "ops/gather.h"
 #include "ops/movement.h"
 #include "ops/scan.h"
+#include "ops/table.h"
 
 namespace treadle::ops {
 namespace {
@@ -89,16 +90,16 @@ Value rank_keys(GraphBuilder& g, const Exprs& shape, int axis, const Expr& lengt
   const Exprs at = vars_of(rows);
   const Loop along = rows[axis];
   rows.erase(rows.begin() + axis);
-  Routine routine{Routine::Kind::Rank, rows, {key(at)}, {address(order.buffer, at)}, {count(at)}};
+  routines::Rank routine{rows, key(at), address(order.buffer, at), count(at)};
   routine.axes.push_back({along.var, along.extent, LoopMark::Serial});
 
   Builder b;
-  const Buffer keys = b.alloc("keys", routine.operands[0]->dtype, {along.extent});
-  b.loop(along, [&] { b.store(keys, {along.var}, routine.operands[0]); });
+  const Buffer keys = b.alloc("keys", routine.key->dtype, {along.extent});
+  b.loop(along, [&] { b.store(keys, {along.var}, routine.key); });
   const auto position = sort_positions(b, along.extent, [&](const Expr& k) { return load(keys, {k}); });
   b.loop("rank", count(at), LoopMark::Serial,
          [&](const Expr& rank) { b.store(order.buffer, replaced(at, axis, rank), position(rank)); });
-  add_routine(g, "sort", {order}, rows, b.finish(), routine);
+  add_routine(g, "sort", {order}, rows, b.finish(), {routine});
   return order;
 }
 
@@ -137,6 +138,14 @@ Values unique(GraphBuilder& g, const Value& x, int64_t axis, bool sorted) {
     firsts = permuted(g, firsts, by_first);
   }
   return {take(g, x, firsts, along), firsts, scatter_elements(g, order, order, groups, 0, {}), counts};
+}
+
+std::span<const TableRow> sort_rows() {
+  static constexpr TableRow kRows[] = {
+      row<topk>("topk"),
+      row<unique>("unique"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -2,6 +2,7 @@
 
 #include "ir/builder.h"
 #include "ops/elementwise.h"
+#include "ops/table.h"
 
 namespace treadle::ops {
 namespace {
@@ -28,14 +29,14 @@ void check_sparse(GraphBuilder& g, const Sparse& w) {
             {Exprs{w.block(0), w.block(1)}, w.shape});
   g.require(eq(w.indptr.shape()[0], rows + 1), "indptr must have {} entries, but it has {}",
             {rows + 1, w.indptr.shape()[0]});
-  const Value fall = g.reduce("check_indptr", {}, Op::Min, {rows}, [&](Indices, Indices k) {
+  const Value fall = g.reduce({"check_indptr", {Trait::ChecksIndices}}, {}, Op::Min, {rows}, [&](Indices, Indices k) {
     return select(w.indptr({k[0] + 1}) < w.indptr(k), k[0], kMaxSize);
   });
   // Without its sign, a negative column is larger than any other.
   const DType dtype = w.indices.dtype();
-  const Value highest = g.reduce("check_indices", {}, Op::Max, {stored}, [&](Indices, Indices k) {
-    return cast(dtype == DType::I32 ? DType::U32 : DType::U64, w.indices(k));
-  });
+  const Value highest =
+      g.reduce({"check_indices", {Trait::ChecksIndices}}, {}, Op::Max, {stored},
+               [&](Indices, Indices k) { return cast(dtype == DType::I32 ? DType::U32 : DType::U64, w.indices(k)); });
   const Expr column = cast(DType::I64, cast(dtype, highest({})));
   Expr verdict =
       g.checked(eq(stored, 0) | ((column >= 0) & (column < columns)), 0, "indices holds {}, but there are {} columns{}",
@@ -73,7 +74,7 @@ Values transpose_sparse(GraphBuilder& g, const Sparse& w) {
       b.set(t.data(t.weight_at(place, j, i)), w.data(w.weight_at(entry, i, j)));
     });
   });
-  g.add_loops("transpose_sparse", {t.data, t.indices, t.indptr},
+  g.add_loops({"transpose_sparse", {Trait::TrustsIndices}}, {t.data, t.indices, t.indptr},
               {{zero_stage(t.indptr), {"transposed", {}, {}, b.finish()}}, {}});
   return {t.data, t.indices, t.indptr};
 }
@@ -89,7 +90,7 @@ Value to_dense(GraphBuilder& g, const Sparse& w) {
       b.set(element, apply(dense.dtype() == DType::Bool ? Op::Or : Op::Add, {element, weight}));
     });
   });
-  g.add_loops("to_dense", {dense}, {{zero_stage(dense), {"dense", {}, {}, b.finish()}}, {}});
+  g.add_loops({"to_dense", {Trait::TrustsIndices}}, {dense}, {{zero_stage(dense), {"dense", {}, {}, b.finish()}}, {}});
   return astype(g, dense, w.data.dtype());
 }
 
@@ -108,14 +109,20 @@ Value sparse_sum(GraphBuilder& g, const std::string& op, const Exprs& shape, int
   compute.value = weight(entry, i[row_axis] % w.block(0), within) *
                   cast(working, dense(i, delinearize(w.column(entry) * w.block(1) + within, part(w.shape, 1))));
 
-  Routine routine{
-      Routine::Kind::SparseProduct,
-      make_loops("s", joined({w.indptr.shape()[0], w.indices.shape()[0], w.block(0), w.block(1)}, part(w.shape, 1)))};
-  const Exprs s = vars_of(routine.axes);
-  routine.operands = {w.start(s[0]), w.column(s[1]), weight(s[1], s[2], s[3]), cast(working, dense(i, part(s, 4)))};
-  routine.parameters = {i[row_axis]};
-  compute.routine = std::make_shared<const Routine>(std::move(routine));
-  return g.add_compute(op, std::move(compute));
+  const std::vector<Loop> s =
+      make_loops("s", joined({w.indptr.shape()[0], w.indices.shape()[0], w.block(0), w.block(1)}, part(w.shape, 1)));
+  routines::SparseRow r{.block_row = s[0],
+                        .entry = s[1],
+                        .row_in_block = s[2],
+                        .column_in_block = s[3],
+                        .columns = {s.begin() + 4, s.end()},
+                        .row = i[row_axis]};
+  r.first_entry = w.start(r.block_row.var);
+  r.block_column = w.column(r.entry.var);
+  r.weight = weight(r.entry.var, r.row_in_block.var, r.column_in_block.var);
+  r.dense = cast(working, dense(i, vars_of(r.columns)));
+  compute.routine = std::make_shared<const Routine>(Routine{std::move(r)});
+  return g.add_compute({op, {Trait::TrustsIndices}}, std::move(compute));
 }
 
 Value sparse_matmul(GraphBuilder& g, const Sparse& w, const Value& x, bool is_transposed) {
@@ -130,6 +137,16 @@ Value sparse_matmul(GraphBuilder& g, const Sparse& w, const Value& x, bool is_tr
       sparse_sum(g, "sparse_matmul", replaced(x.shape(), axis, w.shape[0]), axis, w, accumulator_type(x.dtype()),
                  [&](Indices i, Indices k) { return x(replaced(i, axis, k[0])); });
   return astype(g, sums, x.dtype());
+}
+
+std::span<const TableRow> sparse_rows() {
+  static constexpr TableRow kRows[] = {
+      row<check_sparse>("check_sparse"),
+      row<sparse_matmul>("sparse_matmul"),
+      row<to_dense>("to_dense"),
+      row<transpose_sparse>("transpose_sparse"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

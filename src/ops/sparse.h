@@ -19,6 +19,9 @@ struct Sparse {
   Exprs weight_at(const Expr& entry, const Expr& row, const Expr& column) const {
     return data.rank() == 1 ? Exprs{entry} : Exprs{entry, row, column};
   }
+
+  /// For the op table.
+  auto fields() { return std::tie(data, indices, indptr, shape); }
 };
 
 /// Fails the call unless the row pointers rise from 0 and every column is in range. The ops below rely on that.

@@ -2,12 +2,34 @@
 
 #include <algorithm>
 
+#include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
+#include "ops/normalization.h"
 #include "ops/reduction.h"
+#include "ops/table.h"
 
 namespace treadle::ops {
+namespace {
+
+/// `scale` may be null.
+Value scaled_products(GraphBuilder& g, const Value& queries, const Value& keys, const Expr& scale) {
+  require_float(queries);
+  require_rank_at_least(keys, 2);
+  const DType working = accumulator_type(queries.dtype());
+  const Value products = matmul(g, queries, move_axis(g, keys, -1, -2), working);
+  const Expr factor = scale ? scale : 1.0 / apply(Op::Sqrt, {cast(DType::F64, queries.shape().back())});
+  return elementwise(g, "scale", {products}, [&](const Exprs& e) { return e[0] * cast(working, factor); });
+}
+
+Value sum_values(GraphBuilder& g, const Value& probabilities, const Value& values, const Value& logits) {
+  const Value wide = astype(g, values, probabilities.dtype());
+  return astype(g, logits ? masked_product(g, probabilities, wide, logits) : matmul(g, probabilities, wide),
+                values.dtype());
+}
+
+}  // namespace
 
 Value split_heads(GraphBuilder& g, const Value& x, const Expr& heads) {
   require_rank(x, 3);
@@ -21,23 +43,43 @@ Value join_heads(GraphBuilder& g, const Value& x) {
 }
 
 Value repeat_heads(GraphBuilder& g, const Value& x, const Expr& heads) {
-  require_rank(x, 4);
-  const Expr& own = x.shape()[1];
+  require_rank_at_least(x, 3);
+  const int axis = x.rank() - 3;
+  const Expr& own = x.shape()[axis];
   if (g.facts().proves_equal(own, heads)) return x;
   g.require((own > 0) & eq(heads % own, 0), "{} heads cannot share those of {}", {heads, x.shape()});
   const Expr share = g.facts().simplify(heads / own);
-  return g.compute("repeat_heads", replaced(x.shape(), 1, heads),
-                   [&](Indices i) { return x(replaced(i, 1, i[1] / share)); });
+  return g.compute("repeat_heads", replaced(x.shape(), axis, heads),
+                   [&](Indices i) { return x(replaced(i, axis, i[axis] / share)); });
 }
 
 Value attention_scores(GraphBuilder& g, const Value& queries, const Value& keys, std::optional<double> scale) {
   require_rank(queries, 4);
-  require_float(queries);
-  const DType working = accumulator_type(queries.dtype());
-  const Value products =
-      matmul(g, queries, transpose(g, repeat_heads(g, keys, queries.shape()[1]), {0, 1, 3, 2}), working);
-  const Expr factor = scale ? Expr(*scale) : 1.0 / apply(Op::Sqrt, {cast(DType::F64, queries.shape()[3])});
-  return elementwise(g, "scale", {products}, [&](const Exprs& e) { return e[0] * cast(working, factor); });
+  require_rank(keys, 4);
+  return scaled_products(g, queries, repeat_heads(g, keys, queries.shape()[1]), scale ? Expr(*scale) : Expr());
+}
+
+Value weighted_values(GraphBuilder& g, const Value& probabilities, const Value& values, const Value& logits) {
+  require_rank(values, 4);
+  return sum_values(g, probabilities, repeat_heads(g, values, probabilities.shape()[1]), logits);
+}
+
+Value attention(GraphBuilder& g, const Value& queries, const Value& keys, const Value& values, const Value& mask,
+                bool is_causal, const Expr& scale, bool has_grouped_heads) {
+  require_rank_at_least(queries, has_grouped_heads ? 3 : 2);
+  const auto for_each_head = [&](const Value& x) {
+    return has_grouped_heads ? repeat_heads(g, x, queries.shape().end()[-3]) : x;
+  };
+  const Value scores = scaled_products(g, queries, for_each_head(keys), scale);
+  Value bias = mask ? as_bias(g, mask, scores.dtype()) : Value();
+  if (is_causal) {
+    const Value causal = visibility_bias(g, scores, {-1, 0, [](const Expr&) { return Expr(0); }});
+    bias = bias ? masked_scores(g, bias, causal) : causal;
+  }
+  const Value logits = bias ? masked_scores(g, scores, bias) : scores;
+  const Value result = sum_values(g, softmax(g, logits, {-1}), for_each_head(values), bias ? logits : Value());
+  // A causal mask alone leaves each query its first key.
+  return zero_hidden_rows(g, result, mask ? bias : Value());
 }
 
 Value soft_cap(GraphBuilder& g, const Value& x, double cap) {
@@ -55,9 +97,11 @@ Value visibility_bias(GraphBuilder& g, const Value& scores, const Visibility& v)
   if (v.back < 0 && v.ahead < 0 && !v.keys) return {};
   const Exprs& shape = scores.shape();
   const bool is_shared = !v.keys && !v.first(variable("batch"))->has_load;
-  return g.compute("visibility", {is_shared ? 1 : shape[0], 1, shape[2], shape[3]}, [&](Indices i) {
-    const Expr distance = v.first(i[0]) + i[2] - i[3];
-    Expr sees = v.keys ? i[3] < v.keys(i[0]) : true;
+  Exprs own = joined(Exprs(shape.size() - 2, 1), part(shape, -2));
+  if (!is_shared) own[0] = shape[0];
+  return g.compute("visibility", own, [&](Indices i) {
+    const Expr distance = v.first(i[0]) + i.end()[-2] - i.back();
+    Expr sees = v.keys ? i.back() < v.keys(i[0]) : true;
     if (v.back >= 0) sees = sees & (distance <= std::min(v.back, kMaxSize));
     if (v.ahead >= 0) sees = sees & (distance >= -std::min(v.ahead, kMaxSize));
     return select(sees, number(scores.dtype(), 0), identity_of(Op::Max, scores.dtype()));
@@ -71,7 +115,8 @@ Value zero_hidden_rows(GraphBuilder& g, const Value& x, const Value& bias) {
                      [&](const Exprs& e) { return select(eq(e[1], identity_of(Op::Max, bias.dtype())), 0.0, e[0]); });
 }
 
-Value rotate(GraphBuilder& g, const Value& x, const Value& cosines, const Value& sines, bool pairs_neighbours) {
+Value rotary_embedding(GraphBuilder& g, const Value& x, const Value& cosines, const Value& sines,
+                       bool pairs_neighbours) {
   require_rank(x, 4);
   require_rank(cosines, 3);
   require_float(x);
@@ -79,9 +124,9 @@ Value rotate(GraphBuilder& g, const Value& x, const Value& cosines, const Value&
   const Expr& pairs = cosines.shape()[2];
   const Exprs angles = {x.shape()[0], x.shape()[2], pairs};
   require_broadcastable(g, cosines, angles);
-  g.require(pairs * 2 <= x.shape()[3], "cannot turn {} pairs of each head of {}", {pairs, x.shape()});
+  g.require(pairs * 2 <= x.shape()[3], "cannot rotate {} pairs of each head of {}", {pairs, x.shape()});
   const DType working = accumulator_type(x.dtype());
-  const auto turned = [&](Indices i, const Expr& pair, const Expr& partner, const Expr& sign) {
+  const auto rotated = [&](Indices i, const Expr& pair, const Expr& partner, const Expr& sign) {
     const Exprs at = broadcast_indices(g, cosines.shape(), angles, {i[0], i[2], pair});
     return cast(x.dtype(),
                 cast(working, x(i)) * cast(working, cosines(at)) +
@@ -90,10 +135,15 @@ Value rotate(GraphBuilder& g, const Value& x, const Value& cosines, const Value&
   return table(g, "rotate", x.shape(), [&](Indices i) {
     const Expr& d = i[3];
     const Expr value = pairs_neighbours
-                           ? turned(i, d / 2, d + 1 - d % 2 * 2, d % 2 * 2 - 1)
-                           : if_else(d < pairs, turned(i, d, d + pairs, -1), turned(i, d - pairs, d - pairs, 1));
+                           ? rotated(i, d / 2, d + 1 - d % 2 * 2, d % 2 * 2 - 1)
+                           : if_else(d < pairs, rotated(i, d, d + pairs, -1), rotated(i, d - pairs, d - pairs, 1));
     return if_else(d < pairs * 2, value, x(i));
   });
+}
+
+std::span<const TableRow> transformer_rows() {
+  static constexpr TableRow kRows[] = {row<attention>("attention")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

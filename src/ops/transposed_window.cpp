@@ -5,6 +5,7 @@
 #include "ir/printer.h"
 #include "ops/elementwise.h"
 #include "ops/movement.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -113,6 +114,14 @@ Value fold_columns(GraphBuilder& g, const Value& columns, const Exprs& sizes, co
                     columns({i[0], i[1] * product(taps) + linearize(tap, taps), linearize(position, positions)}));
       });
   return astype(g, sums, columns.dtype());
+}
+
+std::span<const TableRow> transposed_window_rows() {
+  static constexpr TableRow kRows[] = {
+      row<conv_transpose>("conv_transpose"),
+      row<fold_columns>("fold_columns"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

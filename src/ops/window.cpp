@@ -5,6 +5,7 @@
 #include "ir/printer.h"
 #include "ops/elementwise.h"
 #include "ops/movement.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -56,8 +57,8 @@ struct Geometry {
         after.push_back(total - before[axis]);
       }
       const Expr may_be_empty = (length > 0) & window.may_exceed_input;
-      g.require((count > 0) | (eq(count, 0) & may_be_empty), "the window {} does not fit the input {}",
-                {to_exprs(size), x.shape()});
+      g.require(ErrorKind::DegenerateSize, (count > 0) | (eq(count, 0) & may_be_empty),
+                "the window {} does not fit the input {}", {to_exprs(size), x.shape()});
       positions.push_back(g.facts().simplify(count));
       const bool may_overhang = window.ceil_mode || window.may_exceed_input;
       overhang.push_back(may_overhang ? max((count - 1) * stride + reach - length - before[axis] - after[axis], 0) : 0);
@@ -147,7 +148,8 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
   const Value filter = is_depthwise ? transpose(g, weight, channels_last) : weight;
   const DType working = sum_dtype.value_or(accumulator_type(x.dtype()));
   const Value sums = g.reduce(
-      "conv", joined({x.shape()[0], outputs}, geometry.positions), Op::Add, part(weight.shape(), 1),
+      {"conv", {Trait::Convolution}}, joined({x.shape()[0], outputs}, geometry.positions), Op::Add,
+      part(weight.shape(), 1),
       [&](Indices i, Indices k) {
         const Expr channel = groups == 1 ? k[0] : i[1] / (outputs / groups) * group_inputs + k[0];
         return cast(working, padded(geometry.source(i, channel, part(k, 1)))) *
@@ -225,6 +227,15 @@ Value average_pool(GraphBuilder& g, const Value& x, const Window& window, bool c
     }
     return cast(x.dtype(), total(i) / cast(total.dtype(), count));
   });
+}
+
+std::span<const TableRow> window_rows() {
+  static constexpr TableRow kRows[] = {
+      row<average_pool>("average_pool"), row<conv>("conv"),
+      row<max_pool>("max_pool"),         row<max_pool_positions>("max_pool_positions"),
+      row<sparse_conv>("sparse_conv"),   row<sum_pool>("sum_pool"),
+  };
+  return kRows;
 }
 
 }  // namespace treadle::ops

@@ -23,6 +23,9 @@ struct Window {
 
   /// From the first tap to past the last, of a completed window.
   int64_t reach(size_t axis) const { return ((size[axis] - 1) * dilations[axis]) + 1; }
+
+  /// For the op table.
+  auto fields() { return std::tie(size, strides, dilations, pads, ceil_mode); }
 };
 
 /// The window with all its lists filled in and checked.

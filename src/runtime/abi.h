@@ -7,7 +7,7 @@
 
 namespace treadle::abi {
 
-constexpr uint32_t kAbiVersion = 2;
+constexpr uint32_t kAbiVersion = 3;
 constexpr const char* kEntryName = "treadle_main";
 /// Of a launch: CUDA's limit on the first axis of a grid, which is the only one used.
 constexpr int64_t kMostBlocks = INT32_MAX;
@@ -69,6 +69,14 @@ struct Table {
   Status (*poll)(Context*);
   /// How often the seeded random op with this number has run before, since the model was loaded.
   uint64_t (*count_draw)(Context*, int64_t number);
+
+  // Since version 3.
+
+  /// As `fail`, with an `ErrorKind`.
+  void (*fail_as)(Context*, const char* message, const int64_t* values, int64_t kind);
+  /// These two are the functions of support/work_split.h, for the threads of this call.
+  int64_t (*count_blocks)(Context*, int64_t split, int64_t items, int64_t largest_block, int64_t tasks_per_block);
+  int64_t (*is_uneven)(Context*, int64_t tasks);
 };
 
 /// The part of a call's context that generated code may read.

@@ -55,8 +55,8 @@ void check_inputs(const Signature& signature, std::span<const TensorView> inputs
       const auto [input, first_axis] = first_use(signature, dimension.name);
       const int64_t bound = inputs[input].shape[first_axis];
       if (bound == given.shape[axis]) continue;
-      fail("input {}: dimension {} is {} here, but {} in input {}", quote(expected.name), quote(dimension.name),
-           given.shape[axis], bound, quote(signature.inputs[input].name));
+      fail(ErrorKind::DimensionMismatch, "input {}: dimension {} is {} here, but {} in input {}", quote(expected.name),
+           quote(dimension.name), given.shape[axis], bound, quote(signature.inputs[input].name));
     }
   }
 }

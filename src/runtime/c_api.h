@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/image.h"
+#include "runtime/format/image.h"
 #include "support/error.h"
 #include "support/tensor.h"
 

@@ -4,11 +4,12 @@
 #include <cstring>
 #include <utility>
 
-#include "runtime/forks.h"
 #include "runtime/scratch.h"
+#include "runtime/threads/forks.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/text.h"
+#include "support/work_split.h"
 
 namespace treadle {
 namespace {
@@ -97,6 +98,13 @@ struct Services {
   }
 
   static int64_t threads(abi::Context* context) { return self(context).pool_->threads(); }
+
+  static int64_t count_blocks(abi::Context* context, int64_t split, int64_t items, int64_t largest_block,
+                              int64_t tasks_per_block) {
+    return treadle::count_blocks(static_cast<Split>(split), {items, largest_block, tasks_per_block}, threads(context));
+  }
+
+  static int64_t is_uneven(abi::Context* context, int64_t tasks) { return treadle::is_uneven(tasks, threads(context)); }
 
   static uint64_t random(abi::Context* /*context*/) { return random_bits(); }
 
@@ -193,8 +201,12 @@ struct Services {
     });
   }
 
+  static void fail_as(abi::Context* context, const char* message, const int64_t* values, int64_t kind) {
+    status_of(context, [&] { throw Error(fill_message(message, values), static_cast<ErrorKind>(kind)); });
+  }
+
   static void fail(abi::Context* context, const char* message, const int64_t* values) {
-    status_of(context, [&] { throw Error(fill_message(message, values)); });
+    fail_as(context, message, values, static_cast<int64_t>(ErrorKind::General));
   }
 
   static void pass_checkpoint(Context& c, int64_t kernel, int64_t flops, int64_t bytes) {
@@ -227,9 +239,10 @@ struct Services {
     return status_of(context, [&] { self(context).call_->externals->call_back(number, words, result); });
   }
 
-  static constexpr abi::Table kTable = {parallel,   threads,        scratch,        release, segment,   output, fail,
-                                        checkpoint, function,       callback,       grow,    random,    launch, copy,
-                                        clear,      device_scratch, device_weights, poll,    count_draw};
+  static constexpr abi::Table kTable = {parallel,   threads,    scratch,      release,        segment,        output,
+                                        fail,       checkpoint, function,     callback,       grow,           random,
+                                        launch,     copy,       clear,        device_scratch, device_weights, poll,
+                                        count_draw, fail_as,    count_blocks, is_uneven};
 };
 
 uint64_t DrawCounts::next(int64_t op) {

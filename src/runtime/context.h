@@ -12,9 +12,9 @@
 
 #include "runtime/abi.h"
 #include "runtime/externals.h"
-#include "runtime/gpu.h"
+#include "runtime/gpu/gpu.h"
 #include "runtime/recycler.h"
-#include "runtime/thread_pool.h"
+#include "runtime/threads/thread_pool.h"
 
 namespace treadle {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "runtime/signature.h"
+#include "runtime/format/signature.h"
 #include "support/tensor.h"
 
 namespace treadle {

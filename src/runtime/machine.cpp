@@ -7,7 +7,8 @@
 #include <fstream>
 #include <set>
 
-#include "runtime/affinity.h"
+#include "runtime/threads/affinity.h"
+#include "support/file.h"
 #include "support/fork_guard.h"
 
 namespace treadle {
@@ -88,5 +89,7 @@ int usable_cpus() {
   const int cores = cores_in_affinity_mask();
   return std::min(cores, cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(cores));
 }
+
+bool is_checking_mode() { return environment("TREADLE_POISON") == "1"; }
 
 }  // namespace treadle

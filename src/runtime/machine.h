@@ -21,4 +21,7 @@ int64_t usable_memory();
 /// How many threads this process can keep busy: the physical cores in its affinity mask, within its cgroup's quota.
 int usable_cpus();
 
+/// Whether TREADLE_POISON=1 asks for the checking mode, which driver/poison.h describes.
+bool is_checking_mode();
+
 }  // namespace treadle

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "runtime/arguments.h"
-#include "runtime/forks.h"
+#include "runtime/gpu/transfers.h"
 #include "runtime/machine.h"
-#include "runtime/transfers.h"
+#include "runtime/threads/forks.h"
 #include "support/error.h"
 #include "support/file.h"
 #include "support/text.h"
@@ -31,7 +31,7 @@ Model::Model(Image image, const Resources& resources, std::vector<Callback> call
     : image_(std::move(image)),
       threads_(checked_threads(resources.threads)),
       memory_limit_(checked_memory_limit(resources.memory_limit, signature().device)),
-      poisons_(environment("TREADLE_POISON") == "1"),
+      poisons_(is_checking_mode()),
       recycler_(std::make_shared<Recycler>(2 * signature().outputs.size())),
       pool_(ThreadPool::shared(threads_)) {
   if (!missing_from_cpu(signature()).empty()) return;

@@ -3,8 +3,8 @@
 #include <span>
 
 #include "runtime/context.h"
-#include "runtime/image.h"
-#include "runtime/library.h"
+#include "runtime/format/image.h"
+#include "runtime/format/library.h"
 #include "runtime/recycler.h"
 #include "support/tensor.h"
 

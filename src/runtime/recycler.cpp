@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/forks.h"
+#include "runtime/threads/forks.h"
 
 namespace treadle {
 

@@ -4,17 +4,30 @@
 
 #include <stdexcept>
 
+#include "support/error_kind.h"
+
 namespace treadle {
 
 /// Any failure that input can cause. The message names the place and the cause in the user's terms.
 class Error : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit Error(const std::string& message, ErrorKind kind = ErrorKind::General)
+      : std::runtime_error(message), kind_(kind) {}
+
+  ErrorKind kind() const { return kind_; }
+
+ private:
+  ErrorKind kind_;
 };
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> text, Args&&... args) {
   throw Error(fmt::format(text, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void fail(ErrorKind kind, fmt::format_string<Args...> text, Args&&... args) {
+  throw Error(fmt::format(text, std::forward<Args>(args)...), kind);
 }
 
 /// Reports a broken invariant of Treadle itself.
@@ -35,7 +48,7 @@ decltype(auto) at_place(const std::string& place, Work&& work) {
   try {
     return work();
   } catch (const Error& error) {
-    fail("{}: {}", place, error.what());
+    fail(error.kind(), "{}: {}", place, error.what());
   }
 }
 

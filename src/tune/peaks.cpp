@@ -5,6 +5,7 @@
 
 #include "driver/evaluator.h"
 #include "ir/builder.h"
+#include "support/cpu.h"
 #include "support/error.h"
 #include "tune/clock.h"
 

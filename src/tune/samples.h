@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "graph/graph.h"
-#include "runtime/signature.h"
+#include "runtime/format/signature.h"
 
 namespace treadle::tune {
 

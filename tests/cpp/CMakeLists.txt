@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(treadle_tests ${sources})
 target_link_libraries(treadle_tests PRIVATE layer_driver GTest::gmock GTest::gtest_main)
+target_include_directories(treadle_tests PRIVATE .)
 add_test(NAME treadle_tests COMMAND treadle_tests)

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "runtime/cuda_driver.h"
+#include "runtime/gpu/cuda_driver.h"
 
 namespace treadle::cuda {
 namespace {

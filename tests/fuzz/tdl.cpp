@@ -2,7 +2,7 @@
 
 #include "fuzzing.h"
 #include "runtime/arguments.h"
-#include "runtime/image.h"
+#include "runtime/format/image.h"
 #include "support/hash.h"
 
 void treadle::fuzz(const Bytes& bytes) {

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import tdl
 import treadle as td
-from treadle import _arrays, _runtime
+from treadle import _runtime
+from treadle._running.arrays import EXTRA_DTYPES, numpy_dtype
 
 ROOT = Path(__file__).resolve().parents[2]
 IS_X86 = os.uname().machine == "x86_64"
@@ -74,7 +75,7 @@ def run_saved(example, data, arrays):
             arguments += [folder / f"in{i}", ",".join(map(str, array.shape))]
         results = []
         for line, (_, dtype, *_) in zip(example(arguments), _runtime.Image.from_bytes(data).outputs, strict=True):
-            stored = f"u{_arrays.numpy_dtype(dtype).itemsize}" if dtype in _arrays.EXTRA_DTYPES else dtype
+            stored = f"u{numpy_dtype(dtype).itemsize}" if dtype in EXTRA_DTYPES else dtype
             shape = [int(size) for size in line.split(" ")[0].split(",") if size]
             results.append(np.fromfile(folder / f"{len(results)}.bin", stored).reshape(shape))
         return results

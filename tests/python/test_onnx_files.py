@@ -151,7 +151,7 @@ def test_a_loop_cannot_stack_sequences():
 
 
 def test_an_op_of_ones_own(monkeypatch):
-    monkeypatch.setattr("treadle._custom_ops._importers", {})
+    monkeypatch.setattr("treadle._onnx.custom_ops._importers", {})
     source = parsed(
         'g (float[n, 3] x) => (float[n, 3] y, float[m] z) { r = Relu(x) y, z = own.Scale<by = [1.0, 2.0, 3.0]>(r, "") }'
     )
@@ -207,7 +207,7 @@ def test_the_backend_runs_one_node():
 
 
 def test_compare_names_the_first_node_that_differs(monkeypatch):
-    monkeypatch.setattr("treadle._custom_ops._importers", {})
+    monkeypatch.setattr("treadle._onnx.custom_ops._importers", {})
     source = model_of(
         [node("Exp", "b", name="last"), node("Sin", "x", "a"), node("Tanh", "a", "b", name="odd")], {"x": (9,)}
     )

@@ -66,14 +66,14 @@ def test_an_onnx_file_reaches_the_nodes(is_external, address, tmp_path):
 
 
 def test_nodes_that_do_not_match_time_nothing(address, tmp_path, monkeypatch):
-    from treadle import _cluster
+    from treadle._tuning import cluster
 
     with pytest.raises(td.Error, match=r"no node of the Ray cluster has 2 CPUs .*127.0.0.1 \(it has 1 CPUs\)"):
         tune(tmp_path / "records.jsonl", "slow", "fast", threads=2, ray_address=address)
     with pytest.raises(td.Error, match="give an ONNX model, or a function that returns the graph"):
         tune(tmp_path / "records.jsonl", "slow", "fast", source=graph(), threads=1, ray_address=address)
     tuner = os.getpid()
-    monkeypatch.setattr(_cluster, "_this_cpu", lambda: "abacus" if os.getpid() == tuner else "slide rule")
+    monkeypatch.setattr(cluster, "_this_cpu", lambda: "abacus" if os.getpid() == tuner else "slide rule")
     with pytest.raises(td.Error, match=r'of the kind "abacus": 127.0.0.1 \(its CPU is "slide rule"\)'):
         tune(tmp_path / "records.jsonl", "slow", "fast", threads=1, ray_address=address)
 

@@ -14,6 +14,8 @@ import treadle as td
 import tune_block_sparse
 from deployed import ROOT
 from treadle import _compiler
+from treadle._compiling.options import Options
+from treadle._tuning.job import Job
 
 import onnx
 from support import assert_close, model_of, node, normal
@@ -330,7 +332,7 @@ def test_every_option_of_every_generator_is_right(width, path):
     """The tuner would hide a wrong one."""
     inputs = {"x": normal(1, 32, 13, width), "tokens": normal(2, 3 * width, 48)}
     pins = {"w": width, "n": 3 * width} if width > 5 else {}
-    bench = td._tune.Job(network, (pins, {}), ("native", "float32", None, None, (), None), inputs, None, None).bench()
+    bench = Job(network, Options(dims=pins), inputs).bench()
     knobs, rng = bench.knobs, random.Random(width)
     assert {"tile", "winograd", "neighbours", "query_block", "skips_zeros"} <= {
         n for own in knobs.values() for n in own

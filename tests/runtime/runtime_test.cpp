@@ -7,7 +7,7 @@
 
 #include "runtime/context.h"
 #include "runtime/machine.h"
-#include "runtime/thread_pool.h"
+#include "runtime/threads/thread_pool.h"
 
 namespace treadle {
 namespace {

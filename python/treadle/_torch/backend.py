@@ -10,16 +10,17 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule, Node
 
-from treadle import _ops
-from treadle._compile import compile
+from treadle._compiling.graphs import compile_graph
+from treadle._compiling.options import Options
 from treadle._error import Error
 from treadle._model import Model
+from treadle._ops import movement
+from treadle._running.arrays import FreedStorageError, stored_bytes
 from treadle._torch import weights
 from treadle._torch.boundary import Layout, Replay, Symbols, relaid_results, strided_views_of_arguments
 from treadle._torch.convert import Conversion, decompositions, require_supported, to_constant
 from treadle._torch.guards import guard_storage
 from treadle._torch.interpolate import keeping_interpolation_whole
-from treadle._torch.memory import FreedStorageError, stored_bytes
 
 # Weights that have changed this often become inputs, which is slower, but needs no more compiles.
 _MOST_CHANGES = 2
@@ -84,10 +85,10 @@ class _Program:
         self._fed += self._views
         conversion.run(module, [values[node] for node in self._placeholders], given=self._views)
         values = {node: conversion.values[node] for node in self._computed}
-        values |= {node: _ops.transpose(values[node], layout.order) for node, layout in self._layouts.items()}
+        values |= {node: movement.transpose(values[node], layout.order) for node, layout in self._layouts.items()}
         outputs = {f"{node.name}.result": value for node, value in values.items()}
         # A graph needs an output, even if it is run only for its checks.
-        return compile(conversion.graph(outputs or {"nothing": 0}), **options)
+        return compile_graph(conversion.graph(outputs or {"nothing": 0}), Options(**options))
 
     def _hash_weights(self, arguments: list[Any]) -> int:
         return weights.fingerprint([(name, arguments[i]) for name, i in self._fixed], self._threads)
@@ -143,7 +144,7 @@ class _LazyProgram:
         except Error as error:
             raise _CannotCompileError(error) from error
 
-    def _is_fixed(self, node: Node, weight: Any) -> bool:
+    def _is_fixed(self, node: Node, weight: object) -> bool:
         if self._changes >= _MOST_CHANGES or not isinstance(weight, torch.Tensor) or not weight.is_cpu:
             return False
         if not all(isinstance(size, int) for size in node.meta["val"].shape):
@@ -176,7 +177,7 @@ class _WithFallback:
             reason = error
         for node, argument in zip(self._module.graph.find_nodes(op="placeholder"), arguments, strict=True):
             if isinstance(argument, torch.Tensor) and argument.layout == torch.strided:
-                stored_bytes(argument, node.name)
+                stored_bytes(argument, f'"{node.name}"')
         if isinstance(reason, _CannotCompileError):
             self._compiled = None
         # If the arguments are at fault, this raises the exception that eager mode does.
@@ -198,7 +199,7 @@ def backend(
 
     written: set[int] = set()
 
-    def compile_graph(graph: GraphModule, _: Any) -> _LazyProgram:
+    def compile_forward(graph: GraphModule, _: object) -> _LazyProgram:
         require_supported(graph)
         metadata = torch._guards.TracingContext.get().fw_metadata
         changed = {i for i, info in enumerate(metadata.input_info) if info.mutates_data}
@@ -211,7 +212,9 @@ def backend(
 
     try:
         with keeping_interpolation_whole():
-            compiled = aot_autograd(fw_compiler=compile_graph, decompositions=decompositions())(module, example_inputs)
+            compiled = aot_autograd(fw_compiler=compile_forward, decompositions=decompositions())(
+                module, example_inputs
+            )
     except RestartAnalysis:
         raise
     except Exception as error:

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle import _math, _ops
-from treadle._compute import compute, loops, reduce_axis
 from treadle._error import Error
-from treadle._expr import Expr, to_expr
-from treadle._stmt import alloc, let, loop, when
-from treadle._tensor import Tensor, constant
+from treadle._graphs.expr import Expr, to_expr
+from treadle._graphs.tensor import Tensor, constant
+from treadle._graphs.view import View
+from treadle._kernels.builder import alloc, let, loop, when
+from treadle._kernels.compute import compute, loops, reduce_axis
+from treadle._ops import creation, elementwise, reduction
 from treadle._torch.table import element_of, require
-from treadle._view import View
 
 _DIGIT_BITS = 16
 _DIGIT_MASK = 2**_DIGIT_BITS - 1
@@ -50,12 +50,13 @@ def _sign_bit(digits: Tensor) -> Any:
 def _resized(digits: Tensor, count: int) -> Tensor:
     last = len(digits) - 1
     result: Tensor = compute(
-        count, lambda i: _math.where(i <= last, digits[_math.minimum(i, last)], _sign_bit(digits) * _DIGIT_MASK)
+        count,
+        lambda i: elementwise.where(i <= last, digits[elementwise.minimum(i, last)], _sign_bit(digits) * _DIGIT_MASK),
     )
     return result
 
 
-def _negated_if(condition: Any, digits: Tensor) -> Tensor:
+def _negated_if(condition: Tensor | Expr, digits: Tensor) -> Tensor:
     """`condition` is 0 or 1."""
     return _carried(digits * (1 - 2 * condition))
 
@@ -71,15 +72,15 @@ class BigInteger:
         if isinstance(value, int):
             return BigInteger(constant([value >> _DIGIT_BITS * i & _DIGIT_MASK for i in range(count)]), most)
         shifts = constant([min(_DIGIT_BITS * i, 63) for i in range(count)])
-        return BigInteger((_ops.full((), value, "int64") >> shifts) & _DIGIT_MASK, most)
+        return BigInteger((creation.full((), value, "int64") >> shifts) & _DIGIT_MASK, most)
 
     def sign(self) -> Expr:
-        return element_of(_math.where(_sign_bit(self.digits) != 0, -1, _math.sign(self.digits.max())))
+        return element_of(elementwise.where(_sign_bit(self.digits) != 0, -1, elementwise.sign(self.digits.max())))
 
     def to_int64(self) -> Expr:
         low = self.digits[:_INT64_DIGITS]
         if self.most >= 2**63:
-            fits = _ops.all(_resized(low, len(self.digits)) == self.digits)
+            fits = reduction.all(_resized(low, len(self.digits)) == self.digits)
             require(element_of(fits), "an integer that is given to a tensor, or returned, does not fit 64 bits")
         return element_of((low << constant([_DIGIT_BITS * i for i in range(_INT64_DIGITS)])).sum())
 
@@ -94,7 +95,7 @@ class BigInteger:
 def _product(a: Tensor, b: Tensor) -> Tensor:
     def column(i: Expr) -> Any:
         k = reduce_axis(i + 1)
-        return _ops.sum(a[k] * b[i - k], k)
+        return reduction.sum(a[k] * b[i - k], k)
 
     return _carried(compute(len(a), column))
 
@@ -125,10 +126,10 @@ def _divide_magnitudes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _floor_divide(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """As Python's `divmod`."""
-    require(element_of(_ops.any(b)), "integer division by zero")
+    require(element_of(reduction.any(b)), "integer division by zero")
     a_sign, b_sign = _sign_bit(a), _sign_bit(b)
     quotient, rest = _divide_magnitudes(_negated_if(a_sign, a), _negated_if(b_sign, b))
-    rounds_down = (a_sign ^ b_sign) * _math.sign(rest.max())
+    rounds_down = (a_sign ^ b_sign) * elementwise.sign(rest.max())
     one = constant([1] + [0] * (len(a) - 1))
     return (
         _negated_if(a_sign ^ b_sign, quotient + one * rounds_down),
@@ -145,8 +146,8 @@ _OPERATIONS: dict[Callable[..., Any], Callable[[Tensor, Tensor], Tensor]] = {
     operator.and_: operator.and_,
     operator.or_: operator.or_,
     operator.xor: operator.xor,
-    _math.maximum: lambda a, b: _math.where(_sign_bit(_carried(a - b)) != 0, b, a),
-    _math.minimum: lambda a, b: _math.where(_sign_bit(_carried(a - b)) != 0, a, b),
+    elementwise.maximum: lambda a, b: elementwise.where(_sign_bit(_carried(a - b)) != 0, b, a),
+    elementwise.minimum: lambda a, b: elementwise.where(_sign_bit(_carried(a - b)) != 0, a, b),
 }
 
 

@@ -15,8 +15,9 @@ from torch.fx import GraphModule, Node
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from treadle._running.arrays import span
 from treadle._torch import sizes
-from treadle._torch.memory import axis_order, base_of, expression_of, is_view, span
+from treadle._torch.memory import axis_order, base_of, expression_of, is_view
 
 aten = torch.ops.aten
 

@@ -6,18 +6,22 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from treadle._compile import compile
-from treadle._tensor import Tensor
+from treadle._compiling.graphs import compile_graph
+from treadle._compiling.options import Options
+from treadle._graphs.tensor import Tensor
 from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of
 
 
-def beside_pytorch(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> list[Any]:
+def beside_pytorch(
+    source: object, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+) -> list[tuple[str, str, str, object, object]]:
     """For each tensor that a node makes: the node's name and op, the tensor's name, and both results."""
     args, kwargs = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, (args, kwargs))
     trace = export(source, args, kwargs, None)
     program = trace.program
     conversion, leaves, results = convert(trace, {})
     graph = graph_of(trace, conversion, leaves, results)
+    assert graph._structure
     feeds = graph._structure.inputs(args, kwargs)
     nodes = [
         n
@@ -25,10 +29,12 @@ def beside_pytorch(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
         if n.op == "call_function" and isinstance(conversion.values[n], Tensor) and n.users
     ]
     ours = (
-        compile(conversion.graph({n.name: conversion.values[n] for n in nodes}), **options).run(feeds) if nodes else {}
+        compile_graph(conversion.graph({n.name: conversion.values[n] for n in nodes}), options).run(feeds)
+        if nodes
+        else {}
     )
     last = [node for node in program.graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
-    finals = dict(zip(last, compile(graph, **options).run(feeds).values(), strict=True))
+    finals = dict(zip(last, compile_graph(graph, options).run(feeds).values(), strict=True))
     interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
     with torch.no_grad():
         interpreter.run(

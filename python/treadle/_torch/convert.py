@@ -3,21 +3,22 @@
 import functools
 import operator
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
 
-from treadle import _dtypes, _math, _ops
+from treadle import _dtypes
 from treadle._error import Error
-from treadle._expr import to_expr
-from treadle._graph import Graph
-from treadle._step import Step, needed_steps, open_step
-from treadle._tensor import Tensor, constant, input, use_exprs
-from treadle._torch import integers, interpolate, layers, pointwise, reductions, sizes, strided, tensors  # noqa: F401
-from treadle._torch.memory import stored_bytes
+from treadle._graphs.expr import Expr, to_expr
+from treadle._graphs.graph import Graph
+from treadle._graphs.step import Step, needed_steps, open_step
+from treadle._graphs.tensor import Tensor, constant, input, use_exprs
+from treadle._ops import creation, elementwise, reduction
+from treadle._running.arrays import stored_bytes
+from treadle._torch import integers, interpolate, networks, pointwise, reductions, sizes, strided, tensors  # noqa: F401
 from treadle._torch.table import CONVERTERS, current_conversion, current_node, element_of, number, require
 
 _READING_OPS = (
@@ -27,7 +28,7 @@ _READING_OPS = (
 )
 
 
-def converter_for(target: Any) -> Any:
+def converter_for(target: object) -> Any:
     if not isinstance(target, torch._ops.OpOverload):
         return sizes.FUNCTIONS.get(target)
     name = str(target)
@@ -36,7 +37,7 @@ def converter_for(target: Any) -> Any:
 
 
 @functools.cache
-def decompositions() -> dict[Any, Any]:
+def decompositions() -> dict[torch._ops.OpOverload, Callable[..., object]]:
     """PyTorch's own, for all that has no converter: those to Core ATen, and where there is none, any other."""
     table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
     return {
@@ -46,11 +47,11 @@ def decompositions() -> dict[Any, Any]:
     }
 
 
-def _is_random(op: Any) -> bool:
+def _is_random(op: torch._ops.OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose()
 
 
-def _by_schema(node: Any) -> list[Any]:
+def _by_schema(node: Node) -> list[Any]:
     """A node's arguments in the order of its schema, with the defaults filled in."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return list(node.args)
@@ -74,7 +75,7 @@ def _settled(result: Any, example: Any) -> Any:
         raise Error(
             f"this case is not supported: its result would have the shape {result.shape}, not {tuple(example.shape)}"
         )
-    return _math.astype(result, _dtypes.dtype_name(example.dtype))
+    return elementwise.astype(result, _dtypes.dtype_name(example.dtype))
 
 
 def to_constant(tensor: torch.Tensor, name: str) -> Tensor:
@@ -83,7 +84,7 @@ def to_constant(tensor: torch.Tensor, name: str) -> Tensor:
         raise Error(f'"{name}" is on the meta device, so it has no values; load the weights first')
     if tensor.layout != torch.strided:
         return constant(tensor.detach().to_dense(), name=name)
-    stored_bytes(tensor, name)
+    stored_bytes(tensor, f'"{name}"')
     return constant(tensor.detach().clone(), name=name)
 
 
@@ -100,7 +101,7 @@ def _require_dense(results: Iterable[Node]) -> None:
             raise Error(f'node "{node.name}": a {layout} result is not supported; return its to_dense()')
 
 
-def require_supported(module: Any) -> None:
+def require_supported(module: torch.fx.GraphModule) -> None:
     missing: dict[str, str] = {}
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
@@ -148,7 +149,7 @@ class Conversion:
                 self._labels.setdefault(str(size), symbol_names.get(str(size), f"{name}.shape[{axis}]"))
         return self.inputs[-1]
 
-    def symbol(self, example: Any) -> Any:
+    def symbol(self, example: torch.SymInt) -> Any:
         """What stands for a symbolic number, if it is a dimension of an input."""
         return self._symbols.get(example.node.expr)
 
@@ -156,7 +157,7 @@ class Conversion:
         """A size, stride or offset of one of the trace's tensors."""
         return size if isinstance(size, int) else integers.narrowed(sizes.from_sympy(size.node.expr, self._symbols))
 
-    def assume(self, ranges: dict[Any, Any], guards: Iterable[sympy.Basic], least: int) -> None:
+    def assume(self, ranges: dict[sympy.Expr, Any], guards: Iterable[sympy.Basic], least: int) -> None:
         """Checks what the trace took for granted. PyTorch's default range, from 2, stands for one from `least`."""
         for size, value in list(self._symbols.items()):
             # A dimension such as 2 * n gives n its value, if no other does.
@@ -195,10 +196,10 @@ class Conversion:
             )
             for size, other in zip(a.shape, b.shape, strict=True):
                 require(size == other, message)
-            require(element_of(_ops.all((a == b) | ((a != a) & (b != b)))), message)
+            require(element_of(reduction.all((a == b) | ((a != a) & (b != b)))), message)
         self._checks.append(step)
 
-    def run(self, module: Any, arguments: Sequence[Any], given: Collection[Node] = ()) -> list[Any]:
+    def run(self, module: torch.fx.GraphModule, arguments: Sequence[Any], given: Collection[Node] = ()) -> list[Any]:
         """The nodes in `given` have their `values` already."""
         remaining = iter(arguments)
         for node in module.graph.nodes:
@@ -218,17 +219,17 @@ class Conversion:
         results = {}
         for name, x in outputs.items():
             with open_step("output", name):
-                results[name] = x if isinstance(x, Tensor) else _ops.full((), number(integers.narrowed(x)))
+                results[name] = x if isinstance(x, Tensor) else creation.full((), number(integers.narrowed(x)))
         return Graph._wrap(Graph._assemble(self.inputs, results, self._checks, {}))
 
-    def _resolve(self, value: Any, narrows: bool) -> Any:
+    def _resolve(self, value: object, narrows: bool) -> Any:
         if isinstance(value, tuple | list):
             return [self._resolve(item, narrows) for item in value]
         if not isinstance(value, Node):
             return value
         return integers.narrowed(self.values[value]) if narrows else self.values[value]
 
-    def _convert(self, node: Any) -> Any:
+    def _convert(self, node: Node) -> Any:
         if node.target is operator.getitem:
             result = self.values[node.args[0]][node.args[1]]
             if result is None and node.users:
@@ -264,8 +265,17 @@ class Conversion:
         elif isinstance(example, torch.SymInt) and example.node.expr.is_Symbol:
             self._symbols.setdefault(example.node.expr, result)
 
-    def _branch(self, node: Any, condition: Any, then: Any, otherwise: Any, operands: list[Any]) -> list[Tensor]:
-        condition = element_of(_math.astype(condition, "bool")) if isinstance(condition, Tensor) else to_expr(condition)
+    def _branch(
+        self,
+        node: Node,
+        condition: Tensor | Expr | bool,
+        then: torch.fx.GraphModule,
+        otherwise: torch.fx.GraphModule,
+        operands: list[Any],
+    ) -> list[Tensor]:
+        condition = (
+            element_of(elementwise.astype(condition, "bool")) if isinstance(condition, Tensor) else to_expr(condition)
+        )
         arms, outer_steps = [], []
         for module in (then, otherwise):
             first, checks, self._checks = Step().serial, self._checks, []

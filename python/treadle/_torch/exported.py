@@ -16,10 +16,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 
 from treadle._error import Error, quoted
-from treadle._graph import Graph
+from treadle._graphs.graph import Graph
+from treadle._running.arrays import stored_bytes
 from treadle._torch import sizes, small_sizes
 from treadle._torch.convert import Conversion, decompositions, require_supported, to_constant
-from treadle._torch.memory import addresses_storage, axis_order, example_of, is_dense, stored_bytes
+from treadle._torch.memory import addresses_storage, axis_order, example_of, is_dense
 from treadle._torch.structure import Leaf, Structure
 
 
@@ -35,7 +36,7 @@ class Trace:
     addresses_storage: bool
 
 
-def _as_module(function: Any) -> Any:
+def _as_module(function: object) -> torch.nn.Module:
     if isinstance(function, torch.nn.Module):
         return function
     if not callable(function):
@@ -60,13 +61,13 @@ def _separate(example: torch.Tensor) -> torch.Tensor:
 
 
 def _trace_module(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object
 ) -> tuple[ExportedProgram, ExportedProgram, list[sympy.Basic], int]:
     """The program before and after its decomposition, the conditions on sizes that it relies on, and the least size."""
     examples = [("an example", x) for x in pytree.tree_leaves((args, kwargs))]
     for name, x in [*module.named_parameters(), *module.named_buffers(), *examples]:
         if isinstance(x, torch.Tensor) and x.layout == torch.strided:
-            stored_bytes(x, name)
+            stored_bytes(x, f'"{name}"')
     # The graph's inputs follow the order of the keywords.
     kwargs = {name: kwargs[name] for name in inspect.signature(module.forward).parameters if name in kwargs} | kwargs
     if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
@@ -110,7 +111,7 @@ def _guards(program: ExportedProgram, conditions: list[sympy.Basic], is_from_two
     ]
 
 
-def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Trace:
+def export(source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object) -> Trace:
     is_exported = isinstance(source, ExportedProgram)
     conditions: list[sympy.Basic] = []
     positional: tuple[str, ...] = ()
@@ -118,7 +119,7 @@ def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_s
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore", FutureWarning)
-            if is_exported:
+            if isinstance(source, ExportedProgram):
                 whole = source
                 program = whole.run_decompositions(dict(decompositions()))
             else:
@@ -138,18 +139,18 @@ def export(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_s
     return Trace(program, guards, least, positional, _twins(whole), addresses_storage(whole.graph_module))
 
 
-def placeholders(program: Any) -> Iterator[tuple[Any, Any]]:
+def placeholders(program: ExportedProgram) -> Iterator[tuple[torch.export.graph_signature.InputSpec, Node]]:
     return zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
 
 
-def weight_of(program: Any, spec: Any) -> Any:
+def weight_of(program: ExportedProgram, spec: torch.export.graph_signature.InputSpec) -> torch.Tensor:
     weight = program.state_dict.get(spec.target, program.constants.get(spec.target))
     if not isinstance(weight, torch.Tensor):
         raise Error(f'"{spec.target}" is not a tensor, so it cannot be a part of a compiled model')
     return weight
 
 
-def _symbol_names(program: Any, dynamic_shapes: Any) -> dict[str, str]:
+def _symbol_names(program: ExportedProgram, dynamic_shapes: object) -> dict[str, str]:
     """The names of the `Dim`s, by those of their symbols."""
     if not isinstance(dynamic_shapes, dict | tuple | list) or not program.example_inputs:
         return {}
@@ -169,7 +170,7 @@ def _symbol_names(program: Any, dynamic_shapes: Any) -> dict[str, str]:
     return names
 
 
-def _parameters(program: Any) -> list[str]:
+def _parameters(program: ExportedProgram) -> list[str]:
     positional, named = program.call_spec.in_spec.children()
     known = program.module_call_graph[0].signature.forward_arg_names or []
     return [known[i] if i < len(known) else f"args[{i}]" for i in range(positional.num_children)] + list(named.context)
@@ -184,7 +185,7 @@ def _input_leaf(node: Node, checks_layout: bool) -> Leaf:
     return Leaf(node.name, order=tuple(order), offset=example_of(example.storage_offset()))
 
 
-def _output_leaf(name: str, argument: Any, node: Any) -> Leaf:
+def _output_leaf(name: str, argument: object, node: Node) -> Leaf:
     if isinstance(argument, ConstantArgument):
         return Leaf(None, argument.value)
     if not isinstance(argument, TensorArgument):
@@ -212,7 +213,7 @@ def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, lis
     return conversion, leaves, conversion.run(program.graph_module, arguments)
 
 
-def import_module(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Graph:
+def import_module(source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object) -> Graph:
     trace = export(source, args, kwargs, dynamic_shapes)
     return graph_of(trace, *convert(trace, _symbol_names(trace.program, dynamic_shapes)))
 

@@ -4,6 +4,8 @@ TorchDynamo guards on shapes and strides. It does not on storage offsets, which 
 arguments share storage, which decides who sees a write in place.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any

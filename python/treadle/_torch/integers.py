@@ -7,11 +7,11 @@ overflow, as a hash is, becomes a `BigInteger`.
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from treadle import _indexing, _math
-from treadle._expr import Expr, to_expr
-from treadle._step import open_step
+from treadle._graphs.expr import Expr, to_expr
+from treadle._graphs.step import open_step
+from treadle._ops import elementwise, indexing
 from treadle._torch import big_integers
 from treadle._torch.big_integers import BigInteger
 from treadle._torch.table import require
@@ -21,6 +21,9 @@ INT64_LIMIT = 2**63
 _LIKELY_SIZE = 2**15
 # A float64 estimate below this proves that the exact value fits int64.
 _SAFE_ESTIMATE = float(2**63 - 2**13)
+
+
+Integer: TypeAlias = int | Expr | BigInteger
 
 
 class Bounds(NamedTuple):
@@ -42,33 +45,33 @@ def with_bounds(value: Expr, likely: int, most: int) -> Expr:
         return result
 
 
-def is_integer(x: Any) -> bool:
+def is_integer(x: object) -> bool:
     return isinstance(x, int | BigInteger) or (isinstance(x, Expr) and x.dtype in ("int64", "bool"))
 
 
-def _bounds(x: Any) -> Bounds:
+def _bounds(x: Integer) -> Bounds:
     if isinstance(x, _Bounded):
         return x.bounds
     if isinstance(x, Expr):
-        return Bounds(_LIKELY_SIZE, _indexing.FAR)
+        return Bounds(_LIKELY_SIZE, indexing.FAR)
     most = x.most if isinstance(x, BigInteger) else abs(x)
     return Bounds(most, most)
 
 
-def narrowed(x: Any) -> Any:
+def narrowed(x: Integer) -> Any:
     """As an operand of a tensor op, where PyTorch too needs an integer to fit 64 bits."""
     return x.to_int64() if isinstance(x, BigInteger) else x
 
 
-def to_float(x: Any) -> Expr:
+def to_float(x: Integer | float) -> Expr:
     return x.to_float64() if isinstance(x, BigInteger) else to_expr(x, "float64")
 
 
-def _widened(x: Any) -> BigInteger:
+def _widened(x: Integer) -> BigInteger:
     return x if isinstance(x, BigInteger) else BigInteger.of(x, _bounds(x).most)
 
 
-def _is_big(x: Any) -> bool:
+def _is_big(x: Integer) -> bool:
     return isinstance(x, BigInteger) or (isinstance(x, int) and not -INT64_LIMIT <= x < INT64_LIMIT)
 
 
@@ -86,8 +89,8 @@ _BOUNDS: dict[Callable[..., Any], Callable[[int, int], int]] = {
     operator.and_: _bitwise_bound,
     operator.or_: _bitwise_bound,
     operator.xor: _bitwise_bound,
-    _math.maximum: max,
-    _math.minimum: max,
+    elementwise.maximum: max,
+    elementwise.minimum: max,
 }
 
 
@@ -100,10 +103,10 @@ def _result_bound(function: Callable[..., Any], a: int, b: int, constant: int | 
     return _BOUNDS[function](a, b)
 
 
-def combine(function: Callable[..., Any], a: Any, b: Any) -> Any:
+def combine(function: Callable[..., Any], a: Integer, b: Integer) -> Any:
     """`function` is one of those in `_BOUNDS`."""
     if isinstance(a, int) and isinstance(b, int):
-        return {_math.maximum: max, _math.minimum: min}.get(function, function)(a, b)
+        return {elementwise.maximum: max, elementwise.minimum: min}.get(function, function)(a, b)
     a, b = (to_expr(x, "int64") if isinstance(x, Expr) else x for x in (a, b))
     constant = b if isinstance(b, int) else None
     likely, most = (_result_bound(function, *pair, constant) for pair in zip(_bounds(a), _bounds(b), strict=True))
@@ -121,7 +124,7 @@ def _require_int64(estimate: Expr) -> None:
     require(abs(estimate) < _SAFE_ESTIMATE, "an integer that is computed from sizes does not fit 64 bits")
 
 
-def compare(function: Callable[..., Any], a: Any, b: Any) -> Any:
+def compare(function: Callable[..., Any], a: Integer, b: Integer) -> Any:
     if _is_big(a) or _is_big(b):
         return function(_widened(combine(operator.sub, a, b)).sign(), 0)
     return function(a, b)
@@ -140,18 +143,18 @@ def power(base: Any, exponent: Any) -> Any:
     return with_bounds(base**exponent, _LIKELY_SIZE, INT64_LIMIT)
 
 
-def shift_left(a: Any, count: Any) -> Any:
+def shift_left(a: Integer, count: Integer) -> Any:
     return combine(operator.mul, a, power(2, count))
 
 
-def shift_right(a: Any, count: Any) -> Any:
+def shift_right(a: Integer, count: Integer) -> Any:
     if isinstance(count, int) or _is_big(a):
         return combine(operator.floordiv, a, power(2, count))
     require(narrowed(count) >= 0, "the count of a shift is negative")
-    return with_bounds(a >> _math.minimum(narrowed(count), 63), *_bounds(a))
+    return with_bounds(a >> elementwise.minimum(narrowed(count), 63), *_bounds(a))
 
 
-def choose(condition: Any, a: Any, b: Any) -> Any:
+def choose(condition: bool | Expr, a: Integer, b: Integer) -> Any:
     if _is_big(a) or _is_big(b):
         return combine(operator.add, b, combine(operator.mul, combine(operator.sub, a, b), condition))
-    return with_bounds(_math.where(condition, a, b), *map(max, _bounds(a), _bounds(b)))
+    return with_bounds(elementwise.where(condition, narrowed(a), narrowed(b)), *map(max, _bounds(a), _bounds(b)))

@@ -4,7 +4,7 @@ PyTorch's decompositions place samples otherwise than those kernels do, so the o
 by itself, through small tables of positions and weights, in the kernels' own precision.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -14,10 +14,10 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 
-from treadle import _math, _ops
-from treadle._compute import compute
-from treadle._expr import Expr, to_expr
-from treadle._tensor import Tensor, constant
+from treadle._graphs.expr import Expr, to_expr
+from treadle._graphs.tensor import Tensor, constant
+from treadle._kernels.compute import compute
+from treadle._ops import creation, elementwise, movement
 from treadle._torch.memory import is_dense
 from treadle._torch.table import as_tensor, converts, current_node, require
 
@@ -35,7 +35,7 @@ _CUBIC_SLOPE = -0.75
 _SMALL_IMAGE = 128
 
 
-def _with_sizes(op: Any, x: torch.Tensor, size: Any, *rest: Any) -> Any:
+def _with_sizes(op: torch._ops.OpOverloadPacket, x: torch.Tensor, size: list[int] | None, *rest: Any) -> torch.Tensor:
     """The overload that takes a size or scales, in terms of the one that takes both."""
     *aligns, scales = rest
     sizes = upsample_compute_output_size(x.shape, size, scales)
@@ -64,12 +64,12 @@ def keeping_interpolation_whole() -> Iterator[None]:
             overload._dispatch_cache.clear()
 
 
-def _step(length: Any, size: Any, scale: float | None, dtype: str) -> Any:
+def _step(length: int | Expr, size: int | Expr, scale: float | None, dtype: str) -> Any:
     """The distance in the source between two neighbours in the result."""
     return to_expr(1 / scale, dtype) if scale else to_expr(length, dtype) / to_expr(size, dtype)
 
 
-def _axes(x: Tensor, sizes: list[Any], scales: Any) -> list[tuple[int, Any, Any, float | None]]:
+def _axes(x: Tensor, sizes: list[Any], scales: Sequence[float | None]) -> list[tuple[int, Any, Any, float | None]]:
     """Each with its length, its new size and its scale. The last comes first, as in PyTorch."""
     axes = list(zip(range(2, x.ndim), x.shape[2:], sizes, scales, strict=True))
     for axis, length, size, _ in axes:
@@ -78,7 +78,7 @@ def _axes(x: Tensor, sizes: list[Any], scales: Any) -> list[tuple[int, Any, Any,
 
 
 def _element(x: Tensor, index: tuple[Expr, ...], axis: int, positions: Tensor) -> Any:
-    return x[(*index[:axis], _math.clip(positions[index[axis]], 0, x.shape[axis] - 1), *index[axis + 1 :])]
+    return x[(*index[:axis], elementwise.clip(positions[index[axis]], 0, x.shape[axis] - 1), *index[axis + 1 :])]
 
 
 def _takes_channels_last_kernel(x: Tensor, sizes: list[Any]) -> Any:
@@ -92,10 +92,10 @@ def _nearest(is_exact: bool, x: Tensor, sizes: list[Any], *scales: float | None)
     dtype = "float64" if x.dtype == "float64" else "float32"
     picks = {}
     for axis, length, size, scale in _axes(x, sizes, scales):
-        i = _ops.arange(size)
+        i = creation.arange(size)
         step, narrow_step = (_step(length, size, scale, precision) for precision in (dtype, "float32"))
         if is_exact:
-            source = _math.maximum((as_tensor(i, dtype) + 0.5) * step - 0.5, 0)
+            source = elementwise.maximum((as_tensor(i, dtype) + 0.5) * step - 0.5, 0)
             general = as_tensor(source, "float64") + 0.5
             special = (as_tensor(i, "float64") + 0.5) * to_expr(narrow_step, "float64")
         else:
@@ -103,42 +103,44 @@ def _nearest(is_exact: bool, x: Tensor, sizes: list[Any], *scales: float | None)
         general, special = (as_tensor(as_tensor(place, "float32"), "int64") for place in (general, special))
         if not is_exact:
             # This kernel ignores the scale of an axis that keeps its size, or doubles it.
-            special = _math.where(size == length, i, _math.where(size == 2 * length, i // 2, special))
-        picks[axis] = _math.where(is_channels_last, special, general)
+            special = elementwise.where(size == length, i, elementwise.where(size == 2 * length, i // 2, special))
+        picks[axis] = elementwise.where(is_channels_last, special, general)
 
     def element(*i: Expr) -> Any:
-        return x[(*i[:2], *(_math.clip(picks[axis][i[axis]], 0, x.shape[axis] - 1) for axis in range(2, x.ndim)))]
+        return x[(*i[:2], *(elementwise.clip(picks[axis][i[axis]], 0, x.shape[axis] - 1) for axis in range(2, x.ndim)))]
 
     result: Tensor = compute((*x.shape[:2], *sizes), element)
     return result
 
 
 def _cubic_weights(t: Tensor) -> list[Tensor]:
-    def near(d: Any) -> Any:
+    def near(d: Tensor) -> Any:
         return ((_CUBIC_SLOPE + 2) * d - (_CUBIC_SLOPE + 3)) * d * d + 1
 
-    def far(d: Any) -> Any:
+    def far(d: Tensor) -> Any:
         return ((_CUBIC_SLOPE * d - 5 * _CUBIC_SLOPE) * d + 8 * _CUBIC_SLOPE) * d - 4 * _CUBIC_SLOPE
 
     return [far(t + 1), near(t), near(1 - t), far(2 - t)]
 
 
-def _taps(is_cubic: bool, length: Any, size: Any, aligns: bool, scale: float | None, dtype: str) -> list[Tap]:
-    i = as_tensor(_ops.arange(size), dtype)
+def _taps(
+    is_cubic: bool, length: int | Expr, size: int | Expr, aligns: bool, scale: float | None, dtype: str
+) -> list[Tap]:
+    i = as_tensor(creation.arange(size), dtype)
     if aligns:
-        source = i * _step(length - 1, _math.maximum(size - 1, 1), None, dtype)
+        source = i * _step(length - 1, elementwise.maximum(size - 1, 1), None, dtype)
     else:
         source = (i + 0.5) * _step(length, size, scale, dtype) - 0.5
     if not is_cubic:
         # A linear filter copies an axis that keeps its size, whatever the scale.
-        source = _math.where(size == length, i, _math.maximum(source, 0))
-    first = _math.minimum(as_tensor(_math.floor(as_tensor(source, "float32")), "int64"), length - 1)
-    t = _math.clip(source - as_tensor(first, dtype), 0, 1)
+        source = elementwise.where(size == length, i, elementwise.maximum(source, 0))
+    first = elementwise.minimum(as_tensor(elementwise.floor(as_tensor(source, "float32")), "int64"), length - 1)
+    t = elementwise.clip(source - as_tensor(first, dtype), 0, 1)
     weights = _cubic_weights(t) if is_cubic else [1 - t, t]
-    return [(_math.clip(first + k, 0, length - 1), weight) for k, weight in enumerate(weights, -int(is_cubic))]
+    return [(elementwise.clip(first + k, 0, length - 1), weight) for k, weight in enumerate(weights, -int(is_cubic))]
 
 
-def _filtered(x: Tensor, axis: int, size: Any, taps: list[Tap]) -> Tensor:
+def _filtered(x: Tensor, axis: int, size: int | Expr, taps: list[Tap]) -> Tensor:
     def element(*i: Expr) -> Any:
         first, *rest = (_element(x, i, axis, positions) * weights[i[axis]] for positions, weights in taps)
         return sum(rest, first)
@@ -151,15 +153,15 @@ def _in_fixed_point(taps: list[Tap]) -> tuple[list[Tap], Tensor]:
     """With weights of 16 bits, and the number of bits after their point. Taps at one position are merged first."""
     running = [taps[0][1]]
     for (before, _), (position, weight) in pairwise(taps):
-        running.append(weight + _math.where(position == before, running[-1], 0))
-    largest = _ops.stack(running).max()
+        running.append(weight + elementwise.where(position == before, running[-1], 0))
+    largest = movement.stack(running).max()
     candidates = constant([2.0**bits for bits in range(1, 23)], "float64")
     bits = (largest * candidates + 0.5 < 2**15).sum()
     merged = []
     for k, (position, _) in enumerate(taps):
-        weight = running[k] if k + 1 == len(taps) else _math.where(position == taps[k + 1][0], 0, running[k])
+        weight = running[k] if k + 1 == len(taps) else elementwise.where(position == taps[k + 1][0], 0, running[k])
         scaled = weight * as_tensor(1 << bits, "float64")
-        merged.append((position, as_tensor(scaled + _math.where(scaled < 0, -0.5, 0.5), "int32")))
+        merged.append((position, as_tensor(scaled + elementwise.where(scaled < 0, -0.5, 0.5), "int32")))
     return merged, as_tensor(bits, "int32")
 
 
@@ -173,9 +175,9 @@ def _interpolate(is_cubic: bool, x: Tensor, sizes: list[Any], aligns: bool, *sca
             continue
         # Bytes are rounded after each axis, and an axis that keeps its size is copied.
         taps, bits = _in_fixed_point(_taps(is_cubic, length, size, aligns, scale, dtype))
-        rounded = _math.clip((_filtered(x, axis, size, taps) + (1 << (bits - 1))) >> bits, 0, 255)
-        copied = _filtered(x, axis, size, [(_ops.arange(size), _ops.ones(size, "int32"))])
-        x = _math.where(size == length, copied, rounded)
+        rounded = elementwise.clip((_filtered(x, axis, size, taps) + (1 << (bits - 1))) >> bits, 0, 255)
+        copied = _filtered(x, axis, size, [(creation.arange(size), creation.ones(size, "int32"))])
+        x = elementwise.where(size == length, copied, rounded)
     return x
 
 

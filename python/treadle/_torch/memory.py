@@ -1,13 +1,10 @@
 """What a trace says about memory: which tensors are views of which, and how their elements are laid out."""
 
 import operator
-from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
-
-from treadle._error import Error
 
 aten = torch.ops.aten
 
@@ -69,23 +66,3 @@ def is_dense(tensor: torch.Tensor, order: list[int]) -> bool:
             return example_of(tensor.numel()) == 0
         step *= size
     return True
-
-
-def span(shape: Any, strides: Any) -> int:
-    """How many elements of storage lie from a tensor's first element to its last."""
-    return 0 if 0 in shape else 1 + int(sum(map(operator.mul, shape, strides)) - sum(strides))
-
-
-def stored_bytes(tensor: torch.Tensor, name: str) -> int:
-    """The size of a dense tensor's span. It is an error if the storage no longer holds that."""
-    count = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
-    needed, held = (int(tensor.storage_offset()) + count) * tensor.itemsize, tensor.untyped_storage().nbytes()
-    if count and held < needed:
-        raise FreedStorageError(
-            f'"{name}" needs {needed} bytes of storage, but has {held}: it was freed or shrunk; load its data again'
-        )
-    return int(count * tensor.itemsize)
-
-
-class FreedStorageError(Error):
-    """PyTorch's own kernels crash on such a tensor, so the back end must not leave it to them."""

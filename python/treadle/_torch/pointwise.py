@@ -1,5 +1,7 @@
 """Ops on matching elements."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable
@@ -8,55 +10,63 @@ from typing import Any
 
 import numpy as np
 
-from treadle import _dtypes, _math, _ops, nn
+from treadle import _dtypes
 from treadle._error import Error
-from treadle._expr import Expr, apply
-from treadle._tensor import Tensor
-from treadle._torch.table import as_dtype, as_tensor, choose, converts, elementwise, onnx_op, result_dtype, widened
+from treadle._graphs.apply import apply_op
+from treadle._graphs.expr import Expr, apply
+from treadle._graphs.tensor import Tensor
+from treadle._ops import creation, elementwise, layers
+from treadle._torch.table import as_dtype, as_tensor, choose, converts, map_elements, result_dtype, widened
 
 
 def _truncate(x: Expr) -> Expr:
-    return choose(x < 0, _math.ceil(x), _math.floor(x))
+    return choose(x < 0, elementwise.ceil(x), elementwise.floor(x))
 
 
 def _is_negative(x: Expr) -> Any:
     """By the sign bit."""
-    return _math.bitcast(x, f"int{np.dtype(x.dtype).itemsize * 8}") < 0
+    return elementwise.bitcast(x, f"int{np.dtype(x.dtype).itemsize * 8}") < 0
 
 
 def _fmod(a: Expr, b: Expr) -> Expr:
-    return apply("trunc_mod", a, b if a.dtype in _dtypes.FLOATS else _math._divisor(a, b))
+    return apply("trunc_mod", a, b if a.dtype in _dtypes.FLOATS else elementwise.checked_divisor(a, b))
 
 
 def _power(a: Expr, b: Expr) -> Any:
     exponent = b._expr.value if b.op == "const" else None
-    return _math.sqrt(a) if exponent == 0.5 else 1 / _math.sqrt(a) if exponent == -0.5 else _math.power(a, b)
+    return (
+        elementwise.sqrt(a)
+        if exponent == 0.5
+        else 1 / elementwise.sqrt(a)
+        if exponent == -0.5
+        else elementwise.power(a, b)
+    )
 
 
 def _hypotenuse(a: Expr, b: Expr) -> Expr:
     """No square overflows, and an infinite side wins over NaN."""
-    long, short = _math.maximum(abs(a), abs(b)), _math.minimum(abs(a), abs(b))
-    length = choose(long == 0, 0, long * _math.sqrt((short / long) ** 2 + 1))
+    long, short = elementwise.maximum(abs(a), abs(b)), elementwise.minimum(abs(a), abs(b))
+    length = choose(long == 0, 0, long * elementwise.sqrt((short / long) ** 2 + 1))
     return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": lambda x: x if x.dtype == "bool" else abs(x),
     "neg": operator.neg,
-    "sign sgn": lambda x: x if x.dtype == "bool" else choose(x != x, 0, _math.sign(x)),
-    "sigmoid": _math.sigmoid,
-    "reciprocal": _math.reciprocal,
-    "floor": _math.floor,
-    "ceil": _math.ceil,
-    "round.default prims.round": _math.round,
+    "sign sgn": lambda x: x if x.dtype == "bool" else choose(x != x, 0, elementwise.sign(x)),
+    "sigmoid": elementwise.sigmoid,
+    "reciprocal": elementwise.reciprocal,
+    "floor": elementwise.floor,
+    "ceil": elementwise.ceil,
+    "round.default prims.round": elementwise.round,
     "trunc": _truncate,
-    "rsqrt": lambda x: 1 / _math.sqrt(x),
-    "exp2": lambda x: _math.power(as_dtype(2, x.dtype), x),
-    "log2": lambda x: _math.log(x) * (1 / math.log(2)),
-    "log10": lambda x: _math.log(x) * (1 / math.log(10)),
-    "relu": nn.relu,
-    "silu": lambda x: x / (_math.exp(-x) + 1),
-    "hardtanh": _math.clip,
+    "rsqrt": lambda x: 1 / elementwise.sqrt(x),
+    "exp2": lambda x: elementwise.power(as_dtype(2, x.dtype), x),
+    "log2": lambda x: elementwise.log(x) * (1 / math.log(2)),
+    "log10": lambda x: elementwise.log(x) * (1 / math.log(10)),
+    "relu": layers.relu,
+    "silu": lambda x: x / (elementwise.exp(-x) + 1),
+    "hardtanh": elementwise.clip,
     "leaky_relu": lambda x, slope: choose(x > 0, x, x * slope),
     "elu": lambda x, alpha, scale, inner: choose(x > 0, x, apply("expm1", x * inner) * alpha) * scale,
     "mul prims.mul": operator.mul,
@@ -65,8 +75,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "remainder": operator.mod,
     "fmod": _fmod,
     "pow": _power,
-    "maximum max.other clamp_min": _math.maximum,
-    "minimum min.other clamp_max": _math.minimum,
+    "maximum max.other clamp_min": elementwise.maximum,
+    "minimum min.other clamp_max": elementwise.minimum,
     "fmax": lambda a, b: choose((a > b) | (b != b), a, b),
     "fmin": lambda a, b: choose((a < b) | (b != b), a, b),
     "hypot": _hypotenuse,
@@ -79,69 +89,71 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _LIBRARY = "sqrt exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc lgamma"
 _TESTS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "isnan": _math.isnan,
+    "isnan": elementwise.isnan,
     "isinf": lambda x: abs(x) == math.inf if x.dtype in _dtypes.FLOATS else x != x,
     "signbit": lambda x: _is_negative(as_dtype(x, "float64")),
 }
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
-    return _truncate(a / b) if a.dtype in _dtypes.FLOATS else apply("trunc_div", a, _math._divisor(a, b))
+    return _truncate(a / b) if a.dtype in _dtypes.FLOATS else apply("trunc_div", a, elementwise.checked_divisor(a, b))
 
 
-def _test(function: Callable[..., Any], *operands: Any) -> Tensor:
-    return elementwise(function, *operands, dtype=_math.common_dtype(operands))
+def _test(function: Callable[..., Any], *operands: Tensor | float | Expr) -> Tensor:
+    return map_elements(function, *operands, dtype=elementwise.common_dtype(operands))
 
 
 def _register() -> None:
     for names, function in (_FUNCTIONS | {name: partial(apply, name) for name in _LIBRARY.split()}).items():
-        converts(names)(partial(elementwise, function))
+        converts(names)(partial(map_elements, function))
     for name, function in _TESTS.items():
         converts(name)(partial(_test, function))
     for name, own in {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}.items():
-        converts(f"logical_{name}")(partial(elementwise, getattr(operator, own), dtype="bool"))
+        converts(f"logical_{name}")(partial(map_elements, getattr(operator, own), dtype="bool"))
     converts("add")(partial(_add, operator.add))
     converts("sub")(partial(_add, operator.sub))
-    converts("bitwise_left_shift __lshift__")(partial(_shift, "LEFT"))
-    converts("bitwise_right_shift __rshift__")(partial(_shift, "RIGHT"))
+    converts("bitwise_left_shift __lshift__")(partial(_shift, True))
+    converts("bitwise_right_shift __rshift__")(partial(_shift, False))
 
 
-def _add(combine: Callable[..., Any], a: Any, b: Any, alpha: Any) -> Tensor:
+def _add(
+    combine: Callable[..., Any], a: Tensor | float | Expr, b: Tensor | float | Expr, alpha: Tensor | float | Expr
+) -> Tensor:
     if not isinstance(alpha, Expr) and alpha == 1:
-        return elementwise(combine, a, b)
-    return elementwise(lambda a, b, alpha: combine(a, b * alpha), a, b, alpha)
+        return map_elements(combine, a, b)
+    return map_elements(lambda a, b, alpha: combine(a, b * alpha), a, b, alpha)
 
 
-def _shift(direction: str, a: Any, b: Any) -> Any:
-    return onnx_op("BitShift", widened(a), widened(b), direction=direction)
+def _shift(goes_left: bool, a: Tensor | float | Expr, b: Tensor | float | Expr) -> Tensor:
+    return apply_op("shift", widened(a), widened(b), goes_left)
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
-def _divide(a: Any, b: Any, mode: str | None) -> Tensor:
-    return elementwise({None: operator.truediv, "floor": operator.floordiv, "trunc": _quotient}[mode], a, b)
+def _divide(a: Tensor | float | Expr, b: Tensor | float | Expr, mode: str | None) -> Tensor:
+    return map_elements({None: operator.truediv, "floor": operator.floordiv, "trunc": _quotient}[mode], a, b)
 
 
 @converts("clamp")
-def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
-    x = x if low is None else elementwise(_math.maximum, x, low)
-    return x if high is None else elementwise(_math.minimum, x, high)
+def _clamp(x: Tensor, low: Tensor | float | Expr | None, high: Tensor | float | Expr | None) -> Tensor:
+    x = x if low is None else map_elements(elementwise.maximum, x, low)
+    return x if high is None else map_elements(elementwise.minimum, x, high)
 
 
 @converts("where.self")
-def _where(condition: Tensor, a: Any, b: Any) -> Any:
-    return _math.where(condition, as_tensor(a, result_dtype()), as_tensor(b, result_dtype()))
+def _where(condition: Tensor, a: Tensor | float | Expr, b: Tensor | float | Expr) -> Any:
+    return elementwise.where(condition, as_tensor(a, result_dtype()), as_tensor(b, result_dtype()))
 
 
 @converts("gelu")
 def _gelu(x: Tensor, approximate: str) -> Tensor:
-    return nn.gelu(x, approximate=approximate == "tanh")
+    return layers.gelu(x, approximate=approximate == "tanh")
 
 
 @converts("native_dropout")
-def _dropout(x: Tensor, chance: float, is_training: bool | None) -> Any:
+def _dropout(x: Tensor, chance: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
     if is_training is not False and chance > 0:
         raise Error("dropout in training mode is not supported; call eval() on the module")
-    return x, _ops.ones(x.shape, "bool")
+    return x, creation.ones(x.shape, "bool")
 
 
 _register()

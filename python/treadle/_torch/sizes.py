@@ -4,18 +4,20 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch.fx import Node
 
-from treadle import _indexing, _math, _ops
 from treadle._error import Error
-from treadle._expr import Expr, apply, to_expr
+from treadle._graphs.expr import Expr, apply, to_expr
+from treadle._ops import creation, elementwise, indexing
 from treadle._torch import integers
 from treadle._torch.integers import is_integer, to_float
 from treadle._torch.table import current_node, require
+
+Number: TypeAlias = integers.Integer | float
 
 
 def _is_size_argument(user: Node, number: Node) -> bool:
@@ -52,12 +54,12 @@ def new_integer(value: Expr, node: Node) -> Expr:
     """The value of `node`, an integer that comes from data or from a float. A size must be in the range of sizes."""
     if not _serves_as_size(node):
         return integers.with_bounds(to_expr(value, "int64"), integers.INT64_LIMIT, integers.INT64_LIMIT)
-    require(abs(to_float(value)) <= _indexing.FAR, "an integer that serves as a size must be within 2^47")
+    require(abs(to_float(value)) <= indexing.FAR, "an integer that serves as a size must be within 2^47")
     return as_size(value)
 
 
 def as_size(value: Expr) -> Expr:
-    return _indexing.size_from(_ops.full((), to_expr(value, "int64")))
+    return indexing.size_from(creation.full((), to_expr(value, "int64")))
 
 
 def _integer(rounding: Callable[[Expr], Expr], x: Any) -> Any:
@@ -73,7 +75,7 @@ def _integer(rounding: Callable[[Expr], Expr], x: Any) -> Any:
 def _round(x: Any, digits: int | None = None) -> Any:
     if digits is not None:
         raise Error("rounding a symbolic number to digits is not supported")
-    return _integer(_math.round, x)
+    return _integer(elementwise.round, x)
 
 
 def _binary(function: Callable[..., Any], on_integers: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -107,12 +109,12 @@ def _negative(x: Any) -> Any:
 
 
 def _absolute(x: Any) -> Any:
-    return integers.combine(_math.maximum, x, _negative(x)) if is_integer(x) else abs(to_float(x))
+    return integers.combine(elementwise.maximum, x, _negative(x)) if is_integer(x) else abs(to_float(x))
 
 
 def _choose(condition: Any, a: Any, b: Any) -> Any:
     if not all(map(is_integer, (a, b))):
-        return _math.where(condition, to_float(a), to_float(b))
+        return elementwise.where(condition, to_float(a), to_float(b))
     return integers.choose(condition, a, b)
 
 
@@ -131,18 +133,18 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     operator.neg: _negative,
     operator.abs: _absolute,
     operator.pos: lambda x: x,
-    math.floor: partial(_integer, _math.floor),
-    math.ceil: partial(_integer, _math.ceil),
+    math.floor: partial(_integer, elementwise.floor),
+    math.ceil: partial(_integer, elementwise.ceil),
     math.trunc: partial(_integer, to_expr),
     round: _round,
     torch.sym_int: partial(_integer, to_expr),
     torch.sym_float: to_float,
-    torch.sym_not: _math.logical_not,
-    torch.sym_max: _arithmetic(_math.maximum),
-    torch.sym_min: _arithmetic(_math.minimum),
+    torch.sym_not: elementwise.logical_not,
+    torch.sym_max: _arithmetic(elementwise.maximum),
+    torch.sym_min: _arithmetic(elementwise.minimum),
     torch.sym_ite: _choose,
     torch.sym_sum: lambda terms: reduce(FUNCTIONS[operator.add], terms),
-    torch._sym_sqrt: lambda x: _math.sqrt(to_float(x)),
+    torch._sym_sqrt: lambda x: elementwise.sqrt(to_float(x)),
 }
 
 # By the name of a SymPy class. One that has more than two arguments is folded.

@@ -2,15 +2,17 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from treadle import _indexing, _ops
-from treadle._compute import compute
 from treadle._error import Error
-from treadle._tensor import Tensor
+from treadle._graphs.expr import Expr
+from treadle._graphs.tensor import Tensor
+from treadle._kernels.compute import compute
+from treadle._ops import indexing, movement
 from treadle._torch.memory import axis_order, is_dense, is_view
 from treadle._torch.table import as_tensor, converts, current_conversion, current_node, require
 
@@ -43,11 +45,11 @@ def _in_storage_order(node: Node) -> Tensor:
     if not _has_no_gaps(node):
         raise Error("its operand has gaps in memory, which a compiled model does not have")
     x: Tensor = current_conversion.get().values[node]
-    ordered: Tensor = _ops.transpose(x, axis_order(node.meta["val"]))
+    ordered: Tensor = movement.transpose(x, axis_order(node.meta["val"]))
     return ordered.flatten()
 
 
-def _positions(base: Node, shape: list[Any], strides: list[Any], offset: Any) -> Any:
+def _positions(base: Node, shape: list[Any], strides: list[Any], offset: int | Expr | None) -> Callable[..., Any]:
     """A function from an index of the view to a position among the elements of `base`."""
     start = _traced(_operand().meta["val"].storage_offset()) if offset is None else offset
     start = start - _traced(base.meta["val"].storage_offset())
@@ -58,7 +60,7 @@ def _positions(base: Node, shape: list[Any], strides: list[Any], offset: Any) ->
 
 
 @converts("as_strided")
-def _as_strided(x: Tensor, shape: list[Any], strides: list[Any], offset: Any) -> Any:
+def _as_strided(x: Tensor, shape: list[Any], strides: list[Any], offset: int | Expr | None) -> Any:
     """It may reach all of the storage, so this reads the earliest tensor without gaps that `x` is a view of."""
     base = node = _operand()
     while is_view(node):
@@ -70,8 +72,10 @@ def _as_strided(x: Tensor, shape: list[Any], strides: list[Any], offset: Any) ->
 
 
 @converts("as_strided_scatter")
-def _as_strided_scatter(x: Tensor, source: Tensor, shape: list[Any], strides: list[Any], offset: Any) -> Any:
+def _as_strided_scatter(
+    x: Tensor, source: Tensor, shape: list[Any], strides: list[Any], offset: int | Expr | None
+) -> Any:
     order = axis_order(_operand().meta["val"])
     positions = compute(shape, _positions(_operand(), shape, strides, offset)).flatten()
-    storage = _indexing.scatter_elements(_in_storage_order(_operand()), positions, as_tensor(source, x.dtype).flatten())
-    return _ops.transpose(storage.reshape([x.shape[axis] for axis in order]), [*map(order.index, range(x.ndim))])
+    storage = indexing.scatter_elements(_in_storage_order(_operand()), positions, as_tensor(source, x.dtype).flatten())
+    return movement.transpose(storage.reshape([x.shape[axis] for axis in order]), [*map(order.index, range(x.ndim))])

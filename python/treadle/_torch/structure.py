@@ -13,7 +13,7 @@ from treadle._error import Error, quoted
 from treadle._torch.memory import is_dense
 
 
-def _are_same(a: Any, b: Any) -> bool:
+def _are_same(a: object, b: object) -> bool:
     """2 is not 2.0, nor is 0.0 the same as -0.0, but NaN is itself."""
     if isinstance(a, float) and isinstance(b, float):
         return a.hex() == b.hex()
@@ -31,7 +31,7 @@ class Leaf:
     order: tuple[int, ...] | None = None  # Of an input's axes in memory, if the module calls `as_strided`.
     offset: int = 0  # Then also where the input starts in its storage.
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         if self.name is None and not _are_same(value, self.value):
             raise Error(f"the model was traced with the argument {self.value!r}, and cannot take {value!r} for it")
         if self.order is None or not isinstance(value, torch.Tensor) or value.ndim != len(self.order):

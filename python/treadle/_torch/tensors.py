@@ -1,15 +1,18 @@
 """Ops that make, rearrange or index tensors."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from treadle import _dtypes, _indexing, _math, _ops, _scan
-from treadle._compute import compute
-from treadle._expr import Expr, to_shape
-from treadle._tensor import Tensor
+from treadle import _dtypes
+from treadle._graphs.apply import apply_op, apply_op_list
+from treadle._graphs.expr import Expr, to_shape
+from treadle._graphs.tensor import Tensor
+from treadle._kernels.compute import compute
+from treadle._ops import creation, elementwise, indexing, movement, scans
 from treadle._torch import sizes
 from treadle._torch.table import (
     along,
@@ -20,7 +23,6 @@ from treadle._torch.table import (
     converts,
     current_node,
     element_of,
-    onnx_op,
     require,
     result_dtype,
     strict_indices,
@@ -28,17 +30,17 @@ from treadle._torch.table import (
 
 
 @converts("alias clone detach _to_copy lift_fresh lift_fresh_copy to_dense _to_dense prims.convert_element_type")
-def _same(x: Tensor, *_: Any) -> Tensor:
+def _same(x: Tensor, *_: object) -> Tensor:
     return x
 
 
 @converts("_assert_tensor_metadata sym_constrain_range_for_size sym_constrain_range")
-def _nothing(*_: Any) -> None:
+def _nothing(*_: object) -> None:
     """Ranges come again as assertions."""
 
 
 @converts("_assert_scalar")
-def _assert(condition: Any, message: str) -> None:
+def _assert(condition: bool | Expr, message: str) -> None:
     require(condition, message)
 
 
@@ -52,7 +54,7 @@ def item(x: Tensor) -> Expr:
     """Python's floats are float64."""
     if x.dtype in _dtypes.INTEGERS:
         return sizes.new_integer(element_of(x), current_node.get())
-    return element_of(_math.astype(x, "float64") if x.dtype in _dtypes.FLOATS else x)
+    return element_of(elementwise.astype(x, "float64") if x.dtype in _dtypes.FLOATS else x)
 
 
 @converts("sym_size.int")
@@ -66,94 +68,97 @@ def count_of(x: Tensor) -> Any:
 
 
 @converts("full")
-def _full(shape: Any, value: Any, *_: Any) -> Tensor:
-    return _ops.full(shape, as_dtype(value, result_dtype()))
+def _full(shape: Sequence[int | Expr], value: float | Expr, *_: object) -> Tensor:
+    return creation.full(shape, as_dtype(value, result_dtype()))
 
 
 @converts("empty empty_strided empty_permuted")
-def _empty(shape: Any, *_: Any) -> Tensor:
-    return _ops.zeros(shape, result_dtype())
+def _empty(shape: Sequence[int | Expr], *_: object) -> Tensor:
+    return creation.zeros(shape, result_dtype())
 
 
 converts("scalar_tensor")(partial(_full, ()))
 
 
 @converts("full_like fill copy")
-def _fill(x: Tensor, value: Any, *_: Any) -> Tensor:
-    return _ops.broadcast_to(as_tensor(value, result_dtype()), x.shape)
+def _fill(x: Tensor, value: Tensor | float | Expr, *_: object) -> Tensor:
+    return movement.broadcast_to(as_tensor(value, result_dtype()), x.shape)
 
 
 @converts("arange.start_step")
-def _arange(start: Any, end: Any, step: Any, *_: Any) -> Tensor:
+def _arange(start: float | Expr, end: float | Expr, step: float | Expr, *_: object) -> Tensor:
     if result_dtype() == "int64":
         start, end, step = (as_dtype(bound, "int64") for bound in (start, end, step))
-    return _ops.arange(start, end, step, result_dtype())
+    return creation.arange(start, end, step, result_dtype())
 
 
 @converts("prims.iota")
-def _iota(length: Any, start: Any, step: Any, *_: Any) -> Any:
-    return _ops.arange(length) * step + start
+def _iota(length: int | Expr, start: int | Expr, step: int | Expr, *_: object) -> Any:
+    return creation.arange(length) * step + start
 
 
-converts("view.default _unsafe_view")(_ops.reshape)
-converts("permute")(_ops.transpose)
-converts("unsqueeze")(_ops.expand_dims)
-converts("repeat")(_ops.tile)
-converts("tril")(_ops.tril)
-converts("triu")(_ops.triu)
+converts("view.default _unsafe_view")(movement.reshape)
+converts("permute")(movement.transpose)
+converts("unsqueeze")(movement.expand_dims)
+converts("repeat")(movement.tile)
+converts("tril")(movement.tril)
+converts("triu")(movement.triu)
 
 
 @converts("view.dtype")
-def _reinterpret(x: Tensor, _: Any) -> Any:
-    numbers = "float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 _ _ bfloat16"
-    return onnx_op("BitCast", x, to=numbers.split().index(result_dtype()) + 1)
+def _reinterpret(x: Tensor, _: object) -> Tensor:
+    return apply_op("reinterpret", x, result_dtype())
 
 
 @converts("squeeze.dim squeeze.dims")
-def _squeeze(x: Tensor, dims: Any) -> Tensor:
+def _squeeze(x: Tensor, dims: int | list[int]) -> Tensor:
     """The trace has settled which of them are 1."""
     before = current_node.get().args[0].meta["val"].shape
     named = {axis_of(x, dim) for dim in (dims if isinstance(dims, list) else [dims])} if x.ndim else set()
     ones = [axis for axis in named if torch.fx.experimental.symbolic_shapes.statically_known_true(before[axis] == 1)]
     for axis in named.difference(ones):
         require(x.shape[axis] != 1, f"axis {axis} is 1 here, but was not when the model was traced")
-    return _ops.squeeze(x, ones)
+    return movement.squeeze(x, ones)
 
 
 @converts("expand")
-def _expand(x: Tensor, shape: list[Any], _: bool) -> Tensor:
+def _expand(x: Tensor, shape: list[int | Expr], _: bool) -> Tensor:
     own = [1] * (len(shape) - x.ndim) + list(x.shape)
-    return _ops.broadcast_to(x, [b if isinstance(a, int) and a == -1 else a for a, b in zip(shape, own, strict=True)])
+    return movement.broadcast_to(
+        x, [b if isinstance(a, int) and a == -1 else a for a, b in zip(shape, own, strict=True)]
+    )
 
 
 @converts("prims.broadcast_in_dim")
-def _broadcast_in_dim(x: Tensor, shape: list[Any], places: list[int]) -> Tensor:
-    return _ops.broadcast_to(_ops.expand_dims(x, [axis for axis in range(len(shape)) if axis not in places]), shape)
+def _broadcast_in_dim(x: Tensor, shape: list[int | Expr], places: list[int]) -> Tensor:
+    return movement.broadcast_to(
+        movement.expand_dims(x, [axis for axis in range(len(shape)) if axis not in places]), shape
+    )
 
 
 @converts("cat")
 def _concatenate(parts: list[Tensor], dim: int) -> Tensor:
     # An empty vector may stand among tensors of any rank.
     rank = max(part.ndim for part in parts)
-    return _ops.concatenate([as_tensor(part, result_dtype()) for part in parts if part.ndim == rank], dim)
+    return movement.concatenate([as_tensor(part, result_dtype()) for part in parts if part.ndim == rank], dim)
 
 
 @converts("split_with_sizes")
-def _split(x: Tensor, lengths: list[Any], dim: int) -> Any:
-    return _ops.run("split", "split", x, dim, to_shape(lengths))
+def _split(x: Tensor, lengths: list[int | Expr], dim: int) -> list[Tensor]:
+    return apply_op_list("split", x, dim, to_shape(lengths))
 
 
 @converts("slice.Tensor")
-def _slice(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
+def _slice(x: Tensor, dim: int, start: int | Expr | None, end: int | Expr | None, step: int | Expr) -> Any:
     return x[along(axis_of(x, dim), slice(start, end, step))]
 
 
 @converts("select.int")
-def _select(x: Tensor, dim: int, index: Any) -> Tensor:
+def _select(x: Tensor, dim: int, index: int | Expr) -> Tensor:
     size = x.shape[dim]
     require((index >= -size) & (index < size), f"the index of a selection on axis {dim} is out of range")
     start = index + size * (index < 0)
-    return _ops.squeeze(_slice(x, dim, start, start + 1, 1), dim)
+    return movement.squeeze(_slice(x, dim, start, start + 1, 1), dim)
 
 
 @converts("flip prims.rev")
@@ -167,12 +172,12 @@ def _diagonal(x: Tensor, offset: int, first: int, second: int) -> Any:
     axes = [axis_of(x, first), axis_of(x, second)]
     x = x.transpose([axis for axis in range(x.ndim) if axis not in axes] + axes)
     row, column = max(-offset, 0), max(offset, 0)
-    length = _math.maximum(_math.minimum(x.shape[-2] - row, x.shape[-1] - column), 0)
+    length = elementwise.maximum(elementwise.minimum(x.shape[-2] - row, x.shape[-1] - column), 0)
     return compute((*x.shape[:-2], length), lambda *i: x[(*i[:-1], i[-1] + row, i[-1] + column)])
 
 
 @converts("unfold")
-def _unfold(x: Tensor, dim: int, size: Any, step: Any) -> Any:
+def _unfold(x: Tensor, dim: int, size: int | Expr, step: int | Expr) -> Any:
     if x.ndim == 0:
         return x.reshape(1)[:size]
     dim = axis_of(x, dim)
@@ -180,13 +185,13 @@ def _unfold(x: Tensor, dim: int, size: Any, step: Any) -> Any:
     return compute(shape, lambda *i: x[(*i[:dim], i[dim] * step + i[-1], *i[dim + 1 : -1])])
 
 
-def _pad(mode: str, x: Tensor, pads: list[Any], value: Any = 0) -> Tensor:
+def _pad(mode: str, x: Tensor, pads: list[Any], value: float | Expr = 0) -> Tensor:
     pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
     if mode == "constant":
-        return _ops.pad(x, pairs, constant_values=as_dtype(value, x.dtype))
+        return movement.pad(x, pairs, constant_values=as_dtype(value, x.dtype))
     # PyTorch pads before it crops.
-    grown = _ops.pad(x, [tuple(_math.maximum(pad, 0) for pad in pair) for pair in pairs], mode)
-    return _ops.pad(grown, [tuple(_math.minimum(pad, 0) for pad in pair) for pair in pairs])
+    grown = movement.pad(x, [tuple(elementwise.maximum(pad, 0) for pad in pair) for pair in pairs], mode)
+    return movement.pad(grown, [tuple(elementwise.minimum(pad, 0) for pad in pair) for pair in pairs])
 
 
 converts("constant_pad_nd")(partial(_pad, "constant"))
@@ -195,43 +200,45 @@ converts("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, 
 
 
 @converts("slice_scatter")
-def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
+def _slice_scatter(
+    x: Tensor, source: Tensor, dim: int, start: int | Expr | None, end: int | Expr | None, step: int | Expr
+) -> Any:
     dim, source = axis_of(x, dim), as_tensor(source, x.dtype)
-    first = 0 if start is None else _math.clip(start + x.shape[dim] * (start < 0), 0, x.shape[dim])
+    first = 0 if start is None else elementwise.clip(start + x.shape[dim] * (start < 0), 0, x.shape[dim])
 
-    def element(*i: Any) -> Any:
+    def element(*i: Expr) -> Any:
         place = (i[dim] - first) // step
         is_new = (i[dim] >= first) & ((i[dim] - first) % step == 0) & (place < source.shape[dim])
-        return _math.where(is_new, source[(*i[:dim], place, *i[dim + 1 :])], x[i])
+        return elementwise.where(is_new, source[(*i[:dim], place, *i[dim + 1 :])], x[i])
 
     return compute(x.shape, element)
 
 
 @converts("select_scatter")
-def _select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Any:
-    return _slice_scatter(x, _ops.expand_dims(source, axis_of(x, dim)), dim, index, None, 1)
+def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int | Expr) -> Any:
+    return _slice_scatter(x, movement.expand_dims(source, axis_of(x, dim)), dim, index, None, 1)
 
 
 @converts("diagonal_scatter")
 def _diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Any:
     row, column = axis_of(x, first), axis_of(x, second)
 
-    def element(*i: Any) -> Any:
+    def element(*i: Expr) -> Any:
         rest = [index for axis, index in enumerate(i) if axis not in (row, column)]
-        new = as_dtype(source[(*rest, _math.minimum(i[row], i[column]))], x.dtype)
-        return _math.where(i[column] - i[row] == offset, new, x[i])
+        new = as_dtype(source[(*rest, elementwise.minimum(i[row], i[column]))], x.dtype)
+        return elementwise.where(i[column] - i[row] == offset, new, x[i])
 
     return x if _is_empty(source) else compute(x.shape, element)
 
 
 @converts("index_select")
 def _index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    return _indexing.take(at_least_1d(x), strict_indices(at_least_1d(indices)), dim)
+    return indexing.take(at_least_1d(x), strict_indices(at_least_1d(indices)), dim)
 
 
 @converts("embedding")
-def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return _indexing.take(table, strict_indices(indices), 0)
+def _embedding(table: Tensor, indices: Tensor, *_: object) -> Tensor:
+    return indexing.take(table, strict_indices(indices), 0)
 
 
 def _is_empty(x: Tensor) -> bool:
@@ -241,18 +248,18 @@ def _is_empty(x: Tensor) -> bool:
 @converts("gather")
 def _gather(x: Tensor, dim: int, indices: Tensor, _: bool) -> Tensor:
     if _is_empty(indices):
-        return _ops.zeros(indices.shape, x.dtype)
-    return _indexing.gather_elements(at_least_1d(x), strict_indices(at_least_1d(indices)), dim)
+        return creation.zeros(indices.shape, x.dtype)
+    return indexing.gather_elements(at_least_1d(x), strict_indices(at_least_1d(indices)), dim)
 
 
 @converts("scatter")
-def _scatter(x: Tensor, dim: int, indices: Tensor, source: Any, how: str | None = None) -> Tensor:
+def _scatter(x: Tensor, dim: int, indices: Tensor, source: Tensor | float | Expr, how: str | None = None) -> Tensor:
     if _is_empty(indices):
         return x
     indices, source = strict_indices(at_least_1d(indices)), as_tensor(source, x.dtype)
-    updates = source[tuple(map(slice, indices.shape))] if source.ndim else _ops.broadcast_to(source, indices.shape)
+    updates = source[tuple(map(slice, indices.shape))] if source.ndim else movement.broadcast_to(source, indices.shape)
     names = {"multiply": "mul", "prod": "mul", "sum": "add", "mean": "add", "amax": "max", "amin": "min"}
-    return _indexing.scatter_elements(at_least_1d(x), indices, updates, dim, reduction=names.get(str(how), how))
+    return indexing.scatter_elements(at_least_1d(x), indices, updates, dim, reduction=names.get(str(how), how))
 
 
 converts("scatter_add")(partial(_scatter, how="add"))
@@ -260,22 +267,22 @@ converts("scatter_add")(partial(_scatter, how="add"))
 
 @converts("scatter_reduce.two")
 def _scatter_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, how: str, includes_own: bool) -> Any:
-    counts = _scatter(_ops.zeros(x.shape, "int64"), dim, indices, 1, "add").reshape(x.shape)
+    counts = _scatter(creation.zeros(x.shape, "int64"), dim, indices, 1, "add").reshape(x.shape)
     # For an extreme, any of the updates will do as a start.
     blank = _scatter(x, dim, indices, {"sum": 0, "mean": 0, "prod": 1}.get(how, source)).reshape(x.shape)
     result = _scatter(x if includes_own else blank, dim, indices, source, how).reshape(x.shape)
     if how != "mean":
         return result
-    counts = as_tensor(counts + 1 if includes_own else _math.maximum(counts, 1), x.dtype)
+    counts = as_tensor(counts + 1 if includes_own else elementwise.maximum(counts, 1), x.dtype)
     return result / counts if x.dtype in _dtypes.FLOATS else result // counts
 
 
-def _index_key(indices: list[Any]) -> tuple[Any, ...]:
+def _index_key(indices: list[Tensor | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if i is None else as_tensor(i, "bool") if i.dtype == "uint8" else i for i in indices)
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
-def _index(x: Tensor, indices: list[Any]) -> Any:
+def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
     return x[_index_key(indices)]
 
 
@@ -283,35 +290,35 @@ def _index(x: Tensor, indices: list[Any]) -> Any:
 def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulates: bool) -> Any:
     key, values = _index_key(indices), as_tensor(values, x.dtype)
     if len(key) == 1 and key[0].dtype == "bool" and values.ndim == 0:
-        mask = _ops.expand_dims(key[0], list(range(key[0].ndim, x.ndim)))
-        return _math.where(mask, x + values if accumulates else values, x)
-    places = _ops.arange(count_of(x)).reshape(x.shape)[key]
-    updates = _ops.broadcast_to(values.reshape(values.shape[max(values.ndim - places.ndim, 0) :]), places.shape)
+        mask = movement.expand_dims(key[0], list(range(key[0].ndim, x.ndim)))
+        return elementwise.where(mask, x + values if accumulates else values, x)
+    places = creation.arange(count_of(x)).reshape(x.shape)[key]
+    updates = movement.broadcast_to(values.reshape(values.shape[max(values.ndim - places.ndim, 0) :]), places.shape)
     how = "add" if accumulates else None
-    return _indexing.scatter_elements(x.flatten(), places.flatten(), updates.flatten(), reduction=how).reshape(x.shape)
+    return indexing.scatter_elements(x.flatten(), places.flatten(), updates.flatten(), reduction=how).reshape(x.shape)
 
 
 @converts("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
-    chosen = _math.where(mask, True, _ops.zeros(x.shape, "bool"))
+    chosen = elementwise.where(mask, True, creation.zeros(x.shape, "bool"))
     # The first element of the padded source is for the places that are not chosen.
-    places = _scan.cumsum(chosen).reshape(chosen.shape) * chosen
-    return _math.where(chosen, _indexing.take(_ops.pad(source.flatten(), (1, 0)), places), x)
+    places = scans.cumsum(chosen).reshape(chosen.shape) * chosen
+    return elementwise.where(chosen, indexing.take(movement.pad(source.flatten(), (1, 0)), places), x)
 
 
-converts("masked_select")(_indexing.masked_select)
+converts("masked_select")(indexing.masked_select)
 
 
 @converts("nonzero")
 def _nonzero(x: Tensor) -> Any:
-    return _indexing.nonzero(at_least_1d(x)).T[:, : x.ndim]
+    return indexing.nonzero(at_least_1d(x)).T[:, : x.ndim]
 
 
 @converts("repeat_interleave.Tensor")
-def _repeat_interleave(counts: Tensor, _: Any) -> Tensor:
-    return _indexing.repeat(_ops.arange(counts.shape[0]), counts)
+def _repeat_interleave(counts: Tensor, _: object) -> Tensor:
+    return indexing.repeat(creation.arange(counts.shape[0]), counts)
 
 
 @converts("resize")
-def _resize(x: Tensor, shape: list[Any], _: Any) -> Tensor:
-    return _ops.pad(x.flatten(), (0, math.prod(shape) - count_of(x))).reshape(shape)
+def _resize(x: Tensor, shape: list[Any], _: object) -> Tensor:
+    return movement.pad(x.flatten(), (0, math.prod(shape) - count_of(x))).reshape(shape)

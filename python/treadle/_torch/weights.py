@@ -10,7 +10,8 @@ import torch
 from torch.fx import Node
 
 from treadle import _runtime
-from treadle._torch.memory import is_view, stored_bytes
+from treadle._running.arrays import stored_bytes
+from treadle._torch.memory import is_view
 
 aten = torch.ops.aten
 
@@ -45,5 +46,5 @@ def fingerprint(weights: Iterable[tuple[str, torch.Tensor]], threads: int) -> in
     """A hash of these tensors' contents. Their shapes and strides are left to TorchDynamo's guards."""
     parts = [(name, part) for name, weight in weights for part in _dense_parts(weight)]
     return _runtime.checksum_of_ranges(
-        [(part.const_data_ptr(), stored_bytes(part, name)) for name, part in parts], threads
+        [(part.const_data_ptr(), stored_bytes(part, f'"{name}"')) for name, part in parts], threads
     )

@@ -1,0 +1,131 @@
+"""The options of `td.compile`, and their form for the compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from treadle._error import Error, as_integer, as_path
+from treadle._graphs.expr import kernel_scope
+from treadle._graphs.tensor import Tensor
+from treadle._kernels.calls import callee_of
+from treadle._kernels.kernel import Kernel
+from treadle._kernels.schedule import Schedule
+from treadle._model import Resources
+from treadle._native import native
+from treadle._running.devices import cuda_homes
+
+Path: TypeAlias = str | os.PathLike[str]
+ScheduleFunction: TypeAlias = Callable[[Schedule], object]
+Schedules: TypeAlias = ScheduleFunction | Mapping[Any, ScheduleFunction] | None
+Passes: TypeAlias = Iterable[Callable[[Kernel], Kernel]]
+Hooks: TypeAlias = Mapping[Any, Callable[[NDArray[Any]], object] | str] | None
+
+
+def _by_name(functions: object, what: str, *also: type) -> dict[str, Any]:
+    if not isinstance(functions, Mapping) or not all(callable(f) or isinstance(f, also) for f in functions.values()):
+        raise Error(f"{what} must be a dict from tensors' names to functions, not {functions!r}")
+    return {key.name if isinstance(key, Tensor) else str(key): function for key, function in functions.items()}
+
+
+def _scheduler(
+    for_all: ScheduleFunction | None, by_name: dict[str, ScheduleFunction], has_gpu: bool
+) -> Callable[[native.Schedule], native.Schedule]:
+    def run(kernel: native.Schedule) -> native.Schedule:
+        schedule = Schedule(kernel, has_gpu)
+        for function in [for_all] if for_all else [f for name, f in by_name.items() if name in schedule.stages]:
+            function(schedule)
+        return schedule._schedule
+
+    return run
+
+
+def _pass(function: Callable[[Kernel], Kernel]) -> tuple[str, Callable[[native.Kernel], native.Stmt]]:
+    name = getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", repr(function))
+    if not callable(function):
+        raise Error(f"a pass must be a function, not {function!r}")
+
+    def run(kernel: native.Kernel) -> native.Stmt:
+        try:
+            with kernel_scope():
+                result = function(Kernel(kernel))
+        except Exception as error:
+            raise Error(
+                f'the pass "{name}" raised {type(error).__name__} on kernel "{kernel.name}": {error}'
+            ) from error
+        if not isinstance(result, Kernel):
+            raise Error(f'the pass "{name}" must return a td.ir.Kernel, but it returned {type(result).__name__}')
+        return result._kernel.body
+
+    return name, run
+
+
+class Pins(NamedTuple):
+    """The sizes that a caller fixes: symbols, and whole inputs."""
+
+    dims: dict[str, int]
+    shapes: dict[str, list[int]]
+
+
+def pins_of(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Pins:
+    def items(pins: object, what: str) -> Iterable[tuple[str, Any]]:
+        if pins is not None and not (isinstance(pins, Mapping) and all(isinstance(name, str) for name in pins)):
+            raise Error(f"{what} must be a dict with names for keys, not {pins!r}")
+        return pins.items() if pins else ()
+
+    def sizes(name: str, shape: object) -> list[int]:
+        if not hasattr(shape, "__iter__"):
+            raise Error(f'the shape of "{name}" must be a sequence of sizes, not {shape!r}')
+        return [as_integer(size, f'each size in the shape of "{name}"') for size in shape]
+
+    return Pins(
+        {name: as_integer(size, f'dimension "{name}"') for name, size in items(dims, "dims")},
+        {name: sizes(name, shape) for name, shape in items(shapes, "shapes")},
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `td.compile`, as the user gave them."""
+
+    target: str = "native"
+    dims: Mapping[str, int] | None = None
+    shapes: Mapping[str, Sequence[int]] | None = None
+    precision: str = "float32"
+    weights: str | None = None
+    threads: int | None = None
+    memory_limit: int | None = None
+    schedule: Schedules = None
+    passes: Passes = ()
+    hooks: Hooks = None
+    tuning: Path | None = None
+
+    def pins(self) -> Pins:
+        return pins_of(self.dims, self.shapes)
+
+    def resources(self) -> Resources:
+        return Resources(self.threads, self.memory_limit)
+
+    def for_compiler(self) -> tuple[native.Options, bool]:
+        """The native options, and whether they hold any of the user's code."""
+        target, schedule = str(self.target), self.schedule
+        for_all = schedule if callable(schedule) else None
+        by_name = {} if schedule is None or for_all else _by_name(schedule, "schedule, unless it is a function,")
+        scheduler = _scheduler(for_all, by_name, native.has_gpu(target)) if for_all or by_name else None
+
+        if not isinstance(self.passes, Iterable):
+            raise Error(f"passes must be a list of functions, not {self.passes!r}")
+        passes = [_pass(function) for function in self.passes]
+        hooks = _by_name({} if self.hooks is None else self.hooks, "hooks", str)
+        callees = {name: callee_of(function, False) for name, function in hooks.items()}
+
+        weights = "" if self.weights is None else str(self.weights) or '""'
+        homes = cuda_homes() if "cuda" in target else []
+        options = native.Options(target, scheduler, list(by_name), passes, callees, str(self.precision), weights, homes)
+        if self.tuning is not None:
+            options.use_records(as_path(self.tuning))
+        return options, bool(scheduler or passes or callees)

@@ -1,0 +1,1 @@
+"""The values that a graph is built from: expressions, views and tensors."""

@@ -1,0 +1,1 @@
+"""The functions on tensors, with NumPy's names. A module for each family."""

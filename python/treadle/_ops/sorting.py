@@ -1,0 +1,52 @@
+"""Ops that put elements in order. All are stable, NaN is above every number, and the two zeros are equal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle._graphs.apply import apply_op_list
+from treadle._graphs.expr import Size
+from treadle._graphs.step import open_step
+from treadle._graphs.tensor import Tensor, TensorLike, to_tensor
+from treadle._ops.indexing import along, size_from
+from treadle._ops.movement import reshape
+
+
+def topk(x: TensorLike, k: Size | Tensor, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` greatest or least elements along an axis, in order, and their positions. `k` may be a tensor."""
+    with open_step("topk"):
+        tensor, axis = along(x, axis)
+        values, positions = apply_op_list("topk", tensor, size_from(k), axis, bool(largest))
+        return values, positions
+
+
+def _in_order(op: str, x: TensorLike, axis: int | None, descending: bool) -> tuple[Tensor, Tensor]:
+    with open_step(op):
+        tensor, axis = along(x, axis)
+        return topk(tensor, tensor.shape[axis], axis, largest=descending)
+
+
+def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    return _in_order("sort", x, axis, descending)[0]
+
+
+def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    return _in_order("argsort", x, axis, descending)[1]
+
+
+def unique(
+    x: TensorLike,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+) -> Any:
+    """The different elements, or slices of an axis, in ascending order. The other results are NumPy's."""
+    with open_step("unique"):
+        x = to_tensor(x)
+        values, index, inverse, counts = apply_op_list("unique", *along(x, axis), True)
+        inverse = reshape(inverse, x.shape) if axis is None else inverse
+        more = [
+            t for t, wanted in [(index, return_index), (inverse, return_inverse), (counts, return_counts)] if wanted
+        ]
+        return (values, *more) if more else values

@@ -1,0 +1,1 @@
+"""What a compiled model needs around a call: arrays, devices and callbacks."""

@@ -1,0 +1,156 @@
+#include "codegen/llvm/codegen.h"
+
+#include <llvm-c/Analysis.h>
+#include <llvm-c/ErrorHandling.h>
+#include <llvm-c/Target.h>
+#include <llvm-c/TargetMachine.h>
+#include <llvm-c/Transforms/PassBuilder.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <mutex>
+#include <set>
+
+#include "codegen/llvm/builder.h"
+#include "ir/visit.h"
+#include "runtime/abi.h"
+#include "support/error.h"
+#include "support/file.h"
+#include "support/fork_guard.h"
+#include "support/text.h"
+
+namespace treadle {
+namespace {
+
+/// Kernels arrive vectorized and unrolled, so this short list gives O3's speed in a quarter of its time.
+constexpr const char* kPasses =
+    "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm),gvn)";
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, void (*)(Handle)>;
+
+std::string take_message(char* message) {
+  const Owned<char*> owned(message, LLVMDisposeMessage);
+  return message ? message : "";
+}
+
+void initialize_llvm() {
+  LLVMInitializeX86TargetInfo();
+  LLVMInitializeX86Target();
+  LLVMInitializeX86TargetMC();
+  LLVMInitializeX86AsmPrinter();
+  LLVMInitializeAArch64TargetInfo();
+  LLVMInitializeAArch64Target();
+  LLVMInitializeAArch64TargetMC();
+  LLVMInitializeAArch64AsmPrinter();
+}
+
+/// The time of LLVM's usual register allocator grows with the square of the values that are alive at once. So the host
+/// program of a model with many hundreds of inputs gets the simple one, which adds a few cycles to each step.
+LLVMCodeGenOptLevel effort_for(const Kernel& kernel) {
+  constexpr int64_t kMostValues = 1000;
+  const auto values = std::ranges::count_if(
+      statements_of(kernel.body), [](const Stmt& s) { return s->kind == StmtKind::Let && s->args[0]->op == Op::Load; });
+  return kernel.name == abi::kEntryName && values > kMostValues ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
+}
+
+Owned<LLVMTargetMachineRef> target_machine(const Target& target, const std::string& features,
+                                           LLVMCodeGenOptLevel effort) {
+  static std::once_flag once;
+  std::call_once(once, initialize_llvm);
+  LLVMTargetRef back_end = nullptr;
+  char* message = nullptr;
+  if (LLVMGetTargetFromTriple(target.triple.c_str(), &back_end, &message)) fail("LLVM: {}", take_message(message));
+  return {LLVMCreateTargetMachine(back_end, target.triple.c_str(), target.cpu.c_str(), features.c_str(), effort,
+                                  LLVMRelocPIC, LLVMCodeModelDefault),
+          LLVMDisposeTargetMachine};
+}
+
+void optimize(LLVMModuleRef module, LLVMTargetMachineRef machine) {
+  char* message = nullptr;
+  const bool broken = LLVMVerifyModule(module, LLVMReturnStatusAction, &message);
+  if (const std::string text = take_message(message); broken) bug("invalid LLVM IR: {}", text);
+  const Owned<LLVMPassBuilderOptionsRef> options(LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
+  if (LLVMErrorRef error = LLVMRunPasses(module, kPasses, machine, options.get())) {
+    bug("LLVM: {}", Owned<char*>(LLVMGetErrorMessage(error), LLVMDisposeErrorMessage).get());
+  }
+}
+
+std::string generate(const Kernel& kernel, const Target& target, CodeFormat format, const std::string& features) {
+  const ForkGuard guard;
+  const auto machine = target_machine(target, features, effort_for(kernel));
+  const LlvmBuilder builder(kernel.name, target);
+  LLVMSetTarget(builder.module(), target.triple.c_str());
+  LLVMSetModuleDataLayout(
+      builder.module(),
+      Owned<LLVMTargetDataRef>(LLVMCreateTargetDataLayout(machine.get()), LLVMDisposeTargetData).get());
+  emit_kernel(builder, kernel);
+  optimize(builder.module(), machine.get());
+  if (format == CodeFormat::Llvm) return take_message(LLVMPrintModuleToString(builder.module()));
+
+  char* message = nullptr;
+  LLVMMemoryBufferRef buffer = nullptr;
+  const LLVMCodeGenFileType type = format == CodeFormat::Object ? LLVMObjectFile : LLVMAssemblyFile;
+  if (LLVMTargetMachineEmitToMemoryBuffer(machine.get(), builder.module(), type, &message, &buffer))
+    bug("LLVM: {}", take_message(message));
+  const Owned<LLVMMemoryBufferRef> owned(buffer, LLVMDisposeMemoryBuffer);
+  return {LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer)};
+}
+
+/// LLVM ends the process when it cannot select an intrinsic, so a child process tries first.
+void try_in_child(const std::function<void()>& work, const std::string& intrinsics, const Target& target) {
+  const Descriptor log(memfd_create("treadle-log", MFD_CLOEXEC));
+  const pid_t child = log.get() < 0 ? -1 : fork();
+  if (child == 0) {
+    dup2(log.get(), STDERR_FILENO);
+    // The exit handlers belong to the parent. The alarm ends a child that was born holding another thread's lock.
+    LLVMInstallFatalErrorHandler([](const char* reason) { _exit(write_all(STDERR_FILENO, reason) ? 1 : 2); });
+    for (int signal_number : {SIGSEGV, SIGABRT, SIGALRM}) std::signal(signal_number, SIG_DFL);
+    alarm(60);
+    try {
+      work();
+    } catch (const std::exception& error) {
+      _exit(write_all(STDERR_FILENO, error.what()) ? 1 : 2);
+    }
+    _exit(0);
+  }
+  int status = 0;
+  while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (child < 0) fail("cannot start a process to try {} in: {}", intrinsics, errno_text());
+  std::string said(300, '\0');
+  said.resize(std::max<ssize_t>(pread(log.get(), said.data(), said.size(), 0), 0));
+  if (status == 0 && said.empty()) return;
+  if (const size_t start = said.find("invalid LLVM IR: "); start != std::string::npos) said.erase(0, start);
+  fail("LLVM cannot compile {} for {}; check the types, and name the CPU features that it needs ({})", intrinsics,
+       target.name, said.substr(0, said.find('\n')));
+}
+
+}  // namespace
+
+std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat format) {
+  std::set<std::string> intrinsics;
+  visit_exprs(kernel.body, [&](const Expr& e) {
+    if (!e->callee || e->callee->kind != Callee::Kind::Intrinsic) return;
+    if (LLVMLookupIntrinsicID(e->text.data(), e->text.size()) == 0) fail("LLVM has no intrinsic {}", quote(e->text));
+    intrinsics.insert(e->text);
+  });
+  const std::string enabled =
+      join(features_needed(kernel, target), [](const std::string& feature) { return "+" + feature; }, ",");
+  if (!intrinsics.empty())
+    try_in_child([&] { generate(kernel, target, CodeFormat::Object, enabled); }, join(intrinsics), target);
+  return generate(kernel, target, format, enabled);
+}
+
+std::string llvm_version() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned patch = 0;
+  LLVMGetVersion(&major, &minor, &patch);
+  return fmt::format("{}.{}.{}", major, minor, patch);
+}
+
+}  // namespace treadle

@@ -1,0 +1,88 @@
+#include "driver/pipeline.h"
+
+#include "driver/evaluator.h"
+#include "driver/tuned.h"
+#include "passes/passes.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace treadle {
+namespace {
+
+void require_all_scheduled(std::set<std::string> wanted, const std::vector<std::string>& stages) {
+  for (const std::string& stage : stages) wanted.erase(stage);
+  if (wanted.empty()) return;
+  const std::span<const std::string> shown = std::span(stages).first(std::min<size_t>(stages.size(), 30));
+  fail("schedule: no kernel computes {}; the computed tensors are {}{}", join(wanted, quote), join(shown, quote),
+       shown.size() < stages.size() ? ", ..." : "");
+}
+
+Plan with_schedules(Plan plan, const CompileOptions& options) {
+  std::vector<std::string> stages;
+  plan = apply_schedules(std::move(plan), [&](Schedule& schedule) {
+    for (const Stage& stage : schedule.kernel().stages) stages.push_back(stage.name);
+    const Schedule plain = schedule;
+    const auto generate = [&](Choices& choices) {
+      schedule = plain;
+      schedule.choices = choices;
+      options.schedule(schedule);
+      choices = schedule.choices;
+    };
+    const Choices made = generate_tuned(options, {&plain.kernel()}, generate, [&] { return schedule.build(); });
+    schedule.choices = made;
+  });
+  require_all_scheduled(options.scheduled_tensors, stages);
+  return plan;
+}
+
+Graph optimize(Graph graph, const CompileOptions& options) {
+  const int64_t budget = folding_budget(graph);
+  if (options.schedule) graph = keep_for_schedules(std::move(graph), options.scheduled_tensors);
+  graph = find_quantized_products(std::move(graph));
+  graph = refine_log_sums(std::move(graph));
+  graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  graph = fold_batch_norms(std::move(graph));
+  graph = find_attention(std::move(graph));
+  graph = merge_projections(std::move(graph));
+  graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  if (!options.quantizes_weights) return graph;
+  graph = quantize_weights(std::move(graph));
+  graph = find_quantized_products(std::move(graph));
+  return fold_constants(std::move(graph), budget, evaluate_jobs);
+}
+
+}  // namespace
+
+void report(const CompileOptions& options, std::string_view phase) {
+  if (options.progress) options.progress(phase, 0, 0);
+}
+
+Plan fused_plan(Graph graph, const CompileOptions& options) {
+  const Target target = find_target(options.target);
+  if (target.has_gpu() && options.precision != Precision::Float32)
+    fail("a GPU has no kernels for the precision bfloat16");
+
+  report(options, "folding constants");
+  graph = optimize(std::move(graph), options);
+
+  report(options, "fusing");
+  Plan plan = fuse(graph, static_cast<bool>(options.schedule));
+  if (options.schedule) plan = with_schedules(std::move(plan), options);
+  if (target.has_gpu()) return plan;
+  plan = update_in_place(std::move(plan));
+  return fuse_tiles(std::move(plan), target);
+}
+
+Plan complete(Plan plan, const Target& target, const CompileOptions& options) {
+  const Selection selection{target, options.precision, std::bind_front(generate_tuned, std::cref(options)),
+                            [&] { report(options, "generating kernels"); }};
+  plan = select_kernels(std::move(plan), selection);
+  plan = run_user_passes(std::move(plan), options.passes, target);
+  plan = place_on_devices(std::move(plan), target);
+  plan = plan_weights(std::move(plan));
+  plan = plan_memory(std::move(plan));
+  verify(plan);
+  return plan;
+}
+
+}  // namespace treadle

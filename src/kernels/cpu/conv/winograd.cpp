@@ -1,0 +1,346 @@
+// A 3 x 3 convolution by Winograd's F(m, 3), which needs (m + 2)^2 products for a square of m^2 results, not 9 m^2.
+//
+//   parallel for each block of squares:
+//     transform their inputs
+//     parallel for each panel of output channels:
+//       for each of the (m + 2)^2 positions, a matrix product over the input channels
+//       transform the results back, and run the epilogue
+//
+// F(4, 3) uses the points 0, +-1/sqrt(2), +-sqrt(2) and infinity, with which it is about as accurate as the plain sum.
+//
+// The transforms mix all the pixels of a square. So one infinity among them makes NaN of results that it has no part
+// in, and large numbers can overflow where the plain sum does not. A square with a result that is not finite is
+// therefore summed again, plainly.
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "arith/estimate.h"
+#include "arith/facts.h"
+#include "ir/visit.h"
+#include "kernels/cpu/gemm/tile.h"
+#include "kernels/cpu/generators.h"
+#include "kernels/cpu/vectors.h"
+#include "kernels/match/contraction.h"
+
+namespace treadle {
+namespace {
+
+constexpr double kNear = std::numbers::sqrt2 / 2;
+constexpr double kFar = std::numbers::sqrt2;
+
+Exprs transform_input(const Exprs& d) {
+  if (d.size() == 4) return {d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]};
+  Exprs v = {fma(d[2], -2.5, d[0] + d[4])};
+  for (const auto& [point, other] : {std::pair(kNear, 2.0), std::pair(kFar, 0.5)}) {
+    const Expr even = fma(d[2], -other, d[4]);
+    const Expr odd = fma(d[1], -other, d[3]);
+    v.insert(v.end(), {fma(odd, point, even), fma(odd, -point, even)});
+  }
+  v.push_back(fma(d[3], -2.5, d[1] + d[5]));
+  return v;
+}
+
+Exprs transform_weight(const Exprs& g, int side) {
+  const auto at = [&](double point, double scale) { return (g[0] + g[1] * point + g[2] * (point * point)) * scale; };
+  if (side == 2) return {-g[0], at(1, 0.5), at(-1, 0.5), g[2]};
+  return {g[0], at(kNear, -1 / 1.5), at(-kNear, -1 / 1.5), at(kFar, 1 / 6.0), at(-kFar, 1 / 6.0), g[2]};
+}
+
+Exprs transform_result(const Exprs& m) {
+  if (m.size() == 4) return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]};
+  const Exprs sums = {m[1] + m[2], m[3] + m[4]};
+  const Exprs gaps = {m[1] - m[2], m[3] - m[4]};
+  return {m[0] + sums[0] + sums[1], fma(gaps[0], kNear, gaps[1] * kFar), fma(sums[0], 0.5, sums[1] * 2.0),
+          fma(gaps[0], kNear / 2, fma(gaps[1], kFar * 2, m[5]))};
+}
+
+/// sums[images, y, x, output] = the sum over channel and two taps of input * weight, with `input` a function of
+/// y + one tap and x + the other.
+struct Convolution {
+  std::vector<Loop> images;
+  std::array<Loop, 2> pixel;
+  Loop output;
+  Loop channel;
+  Exprs taps;
+  Expr input;
+  Expr weight;
+  FusedReduction sum;
+};
+
+std::optional<Convolution> match_convolution(const StagedKernel& staged, const ConstantOf& constant_of) {
+  const auto sum = match_sum_of_products(staged);
+  if (!sum || sum->outer.size() < 3 || sum->depth.size() != 3 || sum->sums->dtype != DType::F32 ||
+      sum->term()->has_check || sum->term()->has_call || !as_ints(extents_of(sum->depth)) ||
+      !as_int(sum->outer.back().extent))
+    return std::nullopt;
+  const auto last = sum->outer.end() - 1;
+  Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,          sum->depth[0],
+                {sum->depth[1].var, sum->depth[2].var}, sum->term()[0],       sum->term()[1], *sum};
+  std::vector<Loop> of_weight = sum->depth;
+  of_weight.push_back(c.output);
+  if (uses(c.input, c.output.var) || !is_constant_over(c.weight, of_weight, constant_of)) return std::nullopt;
+  for (int axis : {0, 1}) {
+    const Substitution moved({c.pixel[axis].var, c.taps[axis]}, {c.pixel[axis].var + c.taps[axis], 0});
+    if (!is_int(sum->depth[axis + 1].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
+      return std::nullopt;
+  }
+  return c;
+}
+
+/// The side of the square of results that takes least time, or 0 if the plain sum does.
+int choose_side(const Convolution& c, const Target& target) {
+  const auto inputs = static_cast<double>(c.channel.extent->value.i);
+  const auto outputs = static_cast<double>(c.output.extent->value.i);
+  const auto cycles = [&](int side) {
+    auto squares = static_cast<double>(as_int(count_of(c.images)).value_or(1));
+    for (const Loop& loop : c.pixel)
+      squares *= static_cast<double>(ceil_divide(as_int(loop.extent).value_or(28), std::max(side, 1)));
+    const double positions = side == 0 ? 9 : (side + 2) * (side + 2);
+    const double products = std::max(squares, 4.0) * positions * inputs * outputs / (1.8 * target.lanes());
+    const double vectors = std::ceil(inputs / target.lanes()) + std::ceil(outputs / target.lanes());
+    // The weights come from memory, at about 5 bytes a cycle, partly hidden behind the products.
+    const double memory = positions * inputs * outputs * 4 / 5;
+    return std::max(products, memory) + (0.3 * std::min(products, memory)) +
+           (side == 0 ? 0 : squares * positions * vectors * 5);
+  };
+  const int best = cycles(4) < cycles(2) * 0.95 ? 4 : 2;
+  return cycles(best) < cycles(0) * 0.95 ? best : 0;
+}
+
+class WinogradWriter {
+ public:
+  WinogradWriter(const Convolution& c, int side, const Target& target, Choices& choices)
+      : c_(c),
+        side_(side),
+        span_(side + 2),
+        channels_(c.channel.extent->value.i),
+        target_(target),
+        choices_(choices),
+        tile_(tile_for(c.output.extent->value.i, target)),
+        panels_(ceil_div(c.output.extent, tile_.columns())) {
+    grid_ = extents_of(c.images);
+    for (const Loop& loop : c.pixel) grid_.push_back(ceil_div(loop.extent, side));
+  }
+
+  Implementation run(const StagedKernel& staged) {
+    weights_ = make_buffer("transformed", DType::F32, {panels_, span_ * span_, channels_, tile_.columns()});
+    plain_weights_ = make_buffer("plain", DType::F32, {panels_, 3, 3, channels_, tile_.columns()});
+    const auto prepare = [&](const Buffer& buffer, const Builder::Body& fill) {
+      const Stmt code = simplify(b_.capture(fill));
+      return Preparation{make_kernel(staged.name + "." + buffer->name, free_buffers(code), code), buffer};
+    };
+    Kernel kernel = kernel_for(staged, b_.capture([&] { convolve(); }));
+    kernel.name = "winograd_" + kernel.name;
+    return {kernel,
+            {prepare(weights_, [&] { transform_weights(); }), prepare(plain_weights_, [&] { copy_weights(); })},
+            {},
+            product(grid_) * c_.output.extent * (span_ * span_ * channels_ * 2)};
+  }
+
+ private:
+  /// Applies a transform to the columns of a square, and then to its rows.
+  void transform_square(int size, const std::function<Exprs(const Exprs&)>& transform,
+                        const std::function<Expr(int, int)>& read,
+                        const std::function<void(int, int, const Expr&)>& write) {
+    std::vector<Exprs> rows;
+    for (int j = 0; j < size; ++j) {
+      Exprs column;
+      for (int i = 0; i < size; ++i) column.push_back(b_.let("element", read(i, j)));
+      column = transform(column);
+      rows.resize(column.size());
+      for (size_t i = 0; i < column.size(); ++i) rows[i].push_back(b_.let("half", column[i]));
+    }
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      for (int j = 0; const Expr& value : transform(rows[i])) write(i, j++, value);
+    }
+  }
+
+  /// Runs `body` for each input channel, and each column of each panel.
+  void for_each_filter(const std::function<void(const Expr& panel, const Expr& lane)>& body) {
+    b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
+      b_.loop(c_.channel, [&] {
+        b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) { body(panel, lane); });
+      });
+    });
+  }
+
+  /// Columns past the end repeat the last.
+  Expr weight_at(const Expr& panel, const Expr& lane, int i, int j) const {
+    const Expr output = min(panel * tile_.columns() + lane, c_.output.extent - 1);
+    return Substitution({c_.taps[0], c_.taps[1], c_.output.var}, {i, j, output})(c_.weight);
+  }
+
+  void transform_weights() {
+    for_each_filter([&](const Expr& panel, const Expr& lane) {
+      transform_square(
+          3, [&](const Exprs& g) { return transform_weight(g, side_); },
+          [&](int i, int j) { return weight_at(panel, lane, i, j); },
+          [&](int i, int j, const Expr& value) {
+            b_.store(weights_, {panel, (i * span_) + j, c_.channel.var, lane}, value);
+          });
+    });
+  }
+
+  void copy_weights() {
+    for_each_filter([&](const Expr& panel, const Expr& lane) {
+      for (int tap = 0; tap < 9; ++tap)
+        b_.store(plain_weights_, {panel, tap / 3, tap % 3, c_.channel.var, lane},
+                 weight_at(panel, lane, tap / 3, tap % 3));
+    });
+  }
+
+  /// Enters a square's image, and returns its first pixel.
+  Exprs open_square(const Expr& square) {
+    const Exprs at = delinearize(square, grid_);
+    for (size_t i = 0; i < c_.images.size(); ++i) b_.add(let(c_.images[i].var, at[i]));
+    return {b_.let("top", at[at.size() - 2] * side_), b_.let("left", at.back() * side_)};
+  }
+
+  /// For each position, `rows` by `columns`. The positions lie a line further apart, so they share no cache sets.
+  Buffer allocate(const char* name, int64_t rows, int64_t columns) {
+    const int64_t stride = (rows * columns) + (kCacheLine / 4);
+    const Buffer memory = b_.alloc(name, DType::F32, {span_ * span_ * stride});
+    Buffer shaped = make_strided_buffer(name, DType::F32, {span_ * span_, rows, columns}, {stride, columns, 1});
+    b_.add(view(shaped, address(memory, {0})));
+    return shaped;
+  }
+
+  void transform_inputs(const Expr& square, const Buffer& inputs, const Expr& row) {
+    const Exprs corner = open_square(square);
+    // What lies past the edge only reaches results that are dropped, so any pixel will do.
+    std::array<Exprs, 2> pixels;
+    for (int axis : {0, 1}) {
+      for (int i = 0; i < span_; ++i)
+        pixels[axis].push_back(
+            b_.let("pixel", i < 3 ? corner[axis] + i : min(corner[axis] + i, c_.pixel[axis].extent + 1)));
+    }
+    b_.loop("channel", channels_, LoopKind::Vectorized, [&](const Expr& channel) {
+      const auto read = [&](int i, int j) {
+        return Substitution({c_.pixel[0].var, c_.pixel[1].var, c_.taps[0], c_.taps[1], c_.channel.var},
+                            {pixels[0][i], pixels[1][j], 0, 0, channel})(c_.input);
+      };
+      transform_square(span_, transform_input, read, [&](int i, int j, const Expr& value) {
+        b_.store(inputs, {(i * span_) + j, row, channel}, value);
+      });
+    });
+  }
+
+  void multiply(const Buffer& inputs, const Buffer& products, const Expr& panel, const Expr& count) {
+    const Expr pace = b_.let("pace", ceil_div(tile_.columns(), ceil_div(count, tile_.rows)));
+    // Far enough ahead to cover the latency of memory.
+    const int64_t lead = ceil_divide(4096, channels_ * tile_.columns());
+    b_.loop("position", span_ * span_, LoopKind::Plain, [&](const Expr& position) {
+      for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, int height) {
+        const SumTile sums(b_, DType::F32, {height, tile_.vectors, tile_.lanes});
+        const Buffer rows = b_.view("rows", DType::F32, {height, channels_}, address(inputs, {position, first, 0}));
+        const Buffer ahead =
+            b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
+        b_.loop("channel", channels_, LoopMark::Reduction, [&](const Expr& channel) {
+          // With few tiles the pace exceeds a line. Measured: to skip lines is slower than to prefetch none.
+          for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4)
+            prefetch(b_, address(ahead, {channel * pace + j}));
+          sums.add([&](int i) { return load(rows, {i, channel}); }, address(weights_, {panel, position, channel, 0}));
+        });
+        sums.store([&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); });
+      });
+    });
+  }
+
+  /// A row of the square at a time. Pixels past the edge repeat the last.
+  void sum_plainly(const Exprs& corner, const Expr& panel, const Buffer& results) {
+    b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
+      const SumTile sums(b_, DType::F32, {side_, tile_.vectors, tile_.lanes});
+      const auto input = [&](int x) {
+        return Substitution({c_.pixel[0].var, c_.pixel[1].var},
+                            {corner[0] + y, min(corner[1] + x, c_.pixel[1].extent - 1)})(c_.input);
+      };
+      const Loop terms[] = {c_.sum.depth[1], c_.sum.depth[2], c_.channel};
+      b_.add(nest(terms, b_.capture([&] {
+        sums.add(input, address(plain_weights_, {panel, c_.taps[0], c_.taps[1], c_.channel.var, 0}));
+      })));
+      sums.store([&](int x, int j) { return run_at(results, {y, x, j}, tile_.lanes); });
+    });
+  }
+
+  void finish(const Expr& square, const Buffer& products, const Expr& row, const Expr& panel) {
+    const Exprs corner = open_square(square);
+    const Buffer results = b_.alloc("results", DType::F32, {side_, side_, tile_.columns()});
+    // The sum of the results is finite only if they all are.
+    const Buffer probes = b_.alloc("probes", DType::F32, {tile_.columns()});
+    b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
+      Exprs sums(side_);
+      transform_square(
+          span_, transform_result, [&](int i, int j) { return load(products, {(i * span_) + j, row, lane}); },
+          [&](int i, int j, const Expr& value) {
+            const Expr result = b_.let("result", value);
+            b_.store(results, {i, j, lane}, result);
+            sums[i] = b_.let("probe", j == 0 ? result : sums[i] + result);
+          });
+      b_.store(probes, {lane}, std::accumulate(sums.begin() + 1, sums.end(), sums[0]));
+    });
+    Expr probe = run_at(probes, {0}, tile_.lanes);
+    for (int v = 1; v < tile_.vectors; ++v) probe = probe + run_at(probes, {v * tile_.lanes}, tile_.lanes);
+    b_.when(has_non_finite(probe), [&] { sum_plainly(corner, panel, results); });
+    const Expr first = panel * tile_.columns();
+    const Expr width = piece_of(c_.output.extent, first, tile_.columns());
+    b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
+      b_.loop("x", min(c_.pixel[1].extent - corner[1], side_), LoopKind::Plain, [&](const Expr& x) {
+        b_.loop("j", width, LoopKind::Vectorized, [&](const Expr& lane) {
+          const Substitution at({c_.pixel[0].var, c_.pixel[1].var, c_.output.var},
+                                {corner[0] + y, corner[1] + x, first + lane});
+          b_.add(at(with_sum(c_.sum.epilogue, c_.sum.sums, load(results, {y, x, lane}))));
+        });
+      });
+    });
+  }
+
+  void convolve() {
+    // A block passes over all the weights, so larger ones need longer blocks. Short ones keep their inputs in L2.
+    const int64_t weight_bytes = *as_int(product(weights_->shape)) * 4;
+    const int64_t usual = weight_bytes <= 3 * target_.l2_bytes ? 3 : weight_bytes <= 10 * target_.l2_bytes ? 5 : 9;
+    const int64_t largest = tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual);
+    const Expr threads = thread_count(b_);
+    const Expr squares = b_.let("squares", product(grid_));
+    const Expr blocks = b_.let("blocks", count_blocks(squares, largest, threads));
+    b_.parallel("block", blocks, outer_grain(blocks, kMaxSize, blocks < threads), [&](const Expr& block) {
+      const Buffer inputs = allocate("inputs", largest + tile_.rows, channels_);
+      const Expr first = b_.let("first", block * squares / blocks);
+      const Expr count = b_.let("count", (block + 1) * squares / blocks - first);
+      b_.parallel("square", count, grain_for(channels_ * span_ * span_ * 4),
+                  [&](const Expr& i) { transform_inputs(first + i, inputs, i); });
+      b_.parallel("panel", panels_, 1, [&](const Expr& panel) {
+        const Buffer products = allocate("products", largest + tile_.rows, tile_.columns());
+        multiply(inputs, products, panel, count);
+        b_.loop("square", count, LoopKind::Plain, [&](const Expr& i) { finish(first + i, products, i, panel); });
+      });
+    });
+  }
+
+  const Convolution& c_;
+  int side_;
+  int span_;
+  int64_t channels_;
+  const Target& target_;
+  Choices& choices_;
+  TileShape tile_;
+  Expr panels_;
+  Exprs grid_;  ///< The squares along each axis.
+  Buffer weights_;
+  Buffer plain_weights_;
+  Builder b_;
+};
+
+}  // namespace
+
+std::optional<Implementation> generate_winograd(const StagedKernel& staged, const ConstantOf& constant_of,
+                                                const Target& target, Choices& choices) {
+  const auto convolution = match_convolution(staged, constant_of);
+  if (!convolution || convolution->channel.extent->value.i < target.lanes()) return std::nullopt;
+  const auto side = static_cast<int>(choices.pick("winograd", {0, 2, 4}, choose_side(*convolution, target)));
+  return side == 0 ? std::nullopt : std::optional(WinogradWriter(*convolution, side, target, choices).run(staged));
+}
+
+}  // namespace treadle

@@ -1,0 +1,165 @@
+// Quantized products. The instructions multiply bytes of fixed signs, with no zero points, so
+//
+//   sum (a - za) (b - zb) = sum a b - zb sum a - za sum (b - zb)
+//
+// Without VNNI, x86 clamps the sum of each two products to 16 bits. That is harmless unless their weights add up to
+// more than 128, which few do. Those are halved, and their other halves take extra steps. So the result is always
+// exact.
+
+#include "arith/estimate.h"
+#include "ir/visit.h"
+#include "kernels/cpu/gemm/arithmetic.h"
+#include "kernels/cpu/vectors.h"
+#include "kernels/match/constant_matrix.h"
+#include "support/bytes.h"
+
+namespace treadle {
+namespace {
+
+constexpr int kLargestSafePair = 128;
+
+/// The same factor, with bytes of this type.
+ByteFactor recentred(const ByteFactor& factor, DType dtype) {
+  if (factor.bytes->dtype == dtype) return factor;
+  return {apply(Op::Xor, {bitcast(dtype, factor.bytes), Expr(dtype, {.i = 128})}),
+          factor.zero + (dtype == DType::U8 ? 128 : -128)};
+}
+
+Exprs halved_where_unsafe(Exprs weights) {
+  for (int i : {0, 2}) {
+    const Expr is_safe =
+        apply(Op::Abs, {cast(DType::I32, weights[i]) + cast(DType::I32, weights[i + 1])}) <= kLargestSafePair;
+    for (int j : {i, i + 1}) weights[j] = select(is_safe, weights[j], weights[j] >> 1);
+  }
+  return weights;
+}
+
+/// The tables of `Arithmetic::extra_steps`, for what `halved_where_unsafe` leaves out.
+std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix, int64_t columns,
+                                                    const Tiling& tiling) {
+  const int64_t width = tiling.lanes;
+  const int flip = matrix.tensor->dtype == DType::U8 ? 0x80 : 0;
+  const int64_t length = std::ssize(matrix.depths);
+  std::vector<int32_t> starts = {0};
+  std::vector<int32_t> steps;
+  std::vector<int32_t> words;
+  const auto add_vector = [&](int64_t first, int64_t count) {
+    // A last weight with no partner is safe.
+    for (int64_t k = 0; k + 1 < length; k += 2) {
+      const char* const runs[] = {matrix.tensor->bytes.data() + matrix.depths[k],
+                                  matrix.tensor->bytes.data() + matrix.depths[k + 1]};
+      for (int64_t j = 0; j < count; ++j) {
+        const auto weight = [&](int i) { return static_cast<int8_t>(runs[i][matrix.features[first + j]] ^ flip); };
+        if (std::abs(weight(0) + weight(1)) <= kLargestSafePair) continue;
+        if (std::ssize(steps) == starts.back() || steps.back() != k / 4) {
+          steps.push_back(static_cast<int32_t>(k / 4));
+          words.resize(words.size() + width);
+        }
+        for (int i : {0, 1})
+          words[words.size() - width + j] |= ((weight(i) - (weight(i) >> 1)) & 0xff) << (8 * ((k + i) % 4));
+      }
+    }
+    starts.push_back(static_cast<int32_t>(steps.size()));
+  };
+  for (int64_t batch = 0; batch < std::ssize(matrix.features); batch += columns) {
+    for (int64_t first = 0; first < round_up(columns, tiling.tile_columns()); first += width)
+      add_vector(batch + first, std::min(width, columns - first));
+  }
+  const auto table = [](const char* name, std::vector<int32_t>& values) {
+    values.push_back(0);
+    // Its length stays out of the kernel, so that layers of one shape share their code.
+    return std::pair(make_buffer(name, DType::I32, {kMaxSize}),
+                     copy_to_tensor({DType::I32, {std::ssize(values)}, {}, values.data()}));
+  };
+  return {table("starts", starts), table("steps", steps), table("halves", words)};
+}
+
+/// Fills `table` with `factor` times the sum of each column.
+Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) {
+  constexpr int64_t kRun = 64;
+  Builder b;
+  const Expr runs = ceil_div(c.column.extent, kRun);
+  b.parallel("run", table->shape[0] * runs, grain_for(count_of(c.depth) * kRun), [&](const Expr& run) {
+    const Buffer sums = b.alloc("sums", DType::I32, {kRun});
+    enter(b, c.batch, run / runs);
+    const Expr first = b.let("first", run % runs * kRun);
+    const Loop lane{variable("lane"), piece_of(c.column.extent, first, kRun), LoopMark::Independent,
+                    LoopKind::Vectorized};
+    const Expr sum = load(sums, {lane.var});
+    const auto for_columns = [&](const Expr& place, const Expr& value) {
+      return Substitution(c.column.var, first + lane.var)(for_loop(lane, store(place->buffer, place->args, value)));
+    };
+    b.add(for_columns(sum, number(DType::I32, 0)));
+    b.add(nest(c.depth, for_columns(sum, sum + c.b)));
+    b.add(for_columns(load(table, {batch_number(c), c.column.var}), sum * factor));
+  });
+  return b.finish();
+}
+
+}  // namespace
+
+std::optional<ByteFactor> as_byte_factor(const Expr& factor, const Contraction& c) {
+  const bool is_shifted = factor->op == Op::Sub && !uses_any(factor[1], vars_of(c.depth));
+  const Expr& widened = is_shifted ? factor[0] : factor;
+  if (factor->dtype != DType::I32 || widened->op != Op::Cast ||
+      (widened[0]->dtype != DType::U8 && widened[0]->dtype != DType::I8))
+    return std::nullopt;
+  return ByteFactor{widened[0], is_shifted ? factor[1] : number(DType::I32, 0)};
+}
+
+std::optional<ConstantMatrix> constant_bytes(const Contraction& c, const ConstantOf& constant_of) {
+  std::vector<Loop> features = c.batch;
+  features.push_back(c.column);
+  return as_constant_matrix(as_byte_factor(c.b, c)->bytes, features, c.depth, constant_of);
+}
+
+Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& tiling, const ConstantOf& constant_of) {
+  const DType row_type = method == Method::SignedBytes ? DType::I8 : DType::U8;
+  const ByteFactor input = recentred(*as_byte_factor(c.a, c), row_type);
+  const ByteFactor weight = recentred(*as_byte_factor(c.b, c), DType::I8);
+  Arithmetic m{.name = "int8_"};
+  add_rows(m, c, row_type);
+  Exprs weights;
+  for (int i = 0; i < 4; ++i) weights.push_back(at_depth(c, weight.bytes, m.depth[0].var * 4 + i));
+  if (method == Method::SplitBytes) {
+    Exprs halves = weights;
+    for (size_t i = 0; i < weights.size(); ++i) weights[i] = weights[i] - (halves[i] = weights[i] >> 1);
+    m.b = {pack_word(halves)};
+  } else if (method == Method::SaturatingBytes) {
+    weights = halved_where_unsafe(weights);
+    m.extra_steps = other_halves(*constant_bytes(c, constant_of), *as_int(c.column.extent), tiling);
+  }
+  m.b.push_back(pack_word(weights));
+  const MatrixInstruction* op = find_instruction(method == Method::Bytes         ? "dot_bytes"
+                                                 : method == Method::SignedBytes ? "dot_signed_bytes"
+                                                                                 : "dot_bytes_saturating");
+  m.step = [op](Expr sum, const Expr& a, const Exprs& b) {
+    for (const Expr& part : b) sum = dot(*op, sum, a, part);
+    return sum;
+  };
+
+  Builder b;
+  const Buffer row = view_row(b, m, c, row_type);
+  fill_row(b, row, c, input.bytes, tiling);
+  Expr excess = number(DType::I32, 0);
+  if (!is_int(weight.zero, 0)) {
+    const Expr sum = b.cell("sum", number(DType::I32, 0));
+    const Loop k{variable("k"), row->shape[0], LoopMark::Reduction, LoopKind::Vectorized};
+    b.loop(k, [&] { b.set(sum, sum + cast(DType::I32, load(row, {k.var}))); });
+    const Expr kept = load(m.of_rows.emplace_back(make_buffer("row_sums", DType::I32, {m.slots})), {m.slot});
+    b.set(kept, sum);
+    excess = kept * weight.zero;
+  }
+  m.recode_row = b.finish();
+  if (!is_int(input.zero, 0)) {
+    const Expr one = number(DType::I32, 1);
+    const bool is_fixed = input.zero->op == Op::Const;
+    m.of_columns = make_buffer("column_sums", DType::I32, {count_of(c.batch), c.column.extent});
+    m.fill_columns = sum_columns(c, m.of_columns, is_fixed ? input.zero : one);
+    excess = excess + load(m.of_columns, {batch_number(c), c.column.var}) * (is_fixed ? one : input.zero);
+  }
+  m.epilogue = rewrite_exprs(c.epilogue, [&](const Expr& e) { return e->buffer == c.sums ? e - excess : e; });
+  return m;
+}
+
+}  // namespace treadle

@@ -1,0 +1,120 @@
+// Matrix products, and convolutions as matrix products whose left factor is read through its index expression.
+
+#include "kernels/match/contraction.h"
+
+#include <algorithm>
+
+#include "arith/estimate.h"
+#include "arith/facts.h"
+#include "kernels/cpu/default_schedule.h"
+#include "kernels/gpu/tile.h"
+#include "kernels/match/strides.h"
+#include "support/bytes.h"
+
+namespace treadle::gpu {
+namespace {
+
+/// Anything thinner does better as plain reductions.
+constexpr int64_t kFewestRows = 5;
+constexpr int64_t kFewestColumns = 8;
+/// As many as an A100 has.
+constexpr int64_t kProcessors = 108;
+
+/// The shape with the fewest instructions on the busiest processor. This model is reasoned, and not fitted to timings.
+TileShape choose_shape(const Contraction& c) {
+  constexpr TileShape kShapes[] = {{16, 4, 4, 16}, {8, 4, 4, 8}, {8, 2, 2, 16}, {16, 2, 2, 16}, {16, 8, 8, 8}};
+  const auto cost = [&](const TileShape& s) {
+    const int64_t blocks =
+        estimate(count_of(c.batch) * ceil_div(count_of(c.rows), s.rows()) * ceil_div(c.column.extent, s.columns()));
+    return ceil_divide(blocks, kProcessors) * ((s.own_rows * s.own_columns) + (2 * (s.own_rows + s.own_columns)));
+  };
+  // The last has too many sums for the registers if they are wide.
+  return std::ranges::min(std::span(kShapes).first(std::size(kShapes) - (size_of(c.sums->dtype) == 8)), {}, cost);
+}
+
+/// Lays a constant right factor out with its columns innermost.
+std::optional<Preparation> pack(Contraction& c, const Target& target) {
+  const Expr source = c.b->op == Op::Cast ? c.b[0] : c.b;
+  std::vector<Loop> loops = c.batch;
+  loops.insert(loops.end(), c.depth.begin(), c.depth.end());
+  loops.push_back(c.column);
+  if (!c.b_is_constant || source->op != Op::Load || estimate_stride(offsets_in(source, loops).back(), c.column) == 1)
+    return std::nullopt;
+  for (Loop& loop : loops) loop.mark = LoopMark::Independent;
+  const Buffer packed = make_buffer("packed", source->dtype, extents_of(loops));
+  const Stage copy{"pack", loops, {}, store(packed, vars_of(loops), source)};
+  c.b = cast(c.b->dtype, load(packed, vars_of(loops)));
+  return Preparation{default_schedule({"pack", free_buffers(copy.body), {}, {copy}}, target), packed};
+}
+
+/// The sums leave through shared memory, a row of each thread at a time. So the stores are of neighbours, and there is
+/// one copy of the epilogue.
+void finish(Builder& b, const Buffer& sums, const TileShape& shape,
+            const std::function<Stmt(const Exprs&, const Expr&)>& epilogue) {
+  const Buffer leaving = b.alloc("leaving", sums->dtype, {shape.down(), shape.columns()});
+  b.loop("turn", shape.own_rows, LoopMark::Serial, [&](const Expr& turn) {
+    each_thread(b, kThreads, [&](const Expr& t) {
+      unrolled(b, shape.own_rows, [&](const Expr& i) {
+        b.when(eq(i, turn), [&] {
+          unrolled(b, shape.own_columns, [&](const Expr& j) {
+            b.store(leaving, {t / shape.across, shape.column(t, j)}, load(sums, {t, i, j}));
+          });
+        });
+      });
+    });
+    each_thread(b, kThreads, [&](const Expr& t) {
+      b.loop("part", shape.own_columns, LoopMark::Independent, [&](const Expr& part) {
+        const Exprs at = delinearize(part * kThreads + t, leaving->shape);
+        b.add(epilogue({shape.row(at[0] * shape.across, turn), at[1]}, load(leaving, at)));
+      });
+    });
+  });
+}
+
+}  // namespace
+
+std::optional<Implementation> generate_contraction(const StagedKernel& staged, const ConstantOf& constant_of,
+                                                   const Target& target) {
+  auto c = match_contraction(staged, constant_of);
+  const Expr rows = c ? Facts().simplify(count_of(c->rows)) : 0;
+  if (as_int(rows).value_or(kFewestRows) < kFewestRows ||
+      as_int(c->column.extent).value_or(kFewestColumns) < kFewestColumns)
+    return std::nullopt;
+  std::vector<Preparation> preparations;
+  if (auto packing = pack(*c, target)) preparations.push_back(std::move(*packing));
+  const TileShape shape = choose_shape(*c);
+  const Expr& columns = c->column.extent;
+  const std::vector<Loop> loops = {c->rows.back(), c->column, c->depth.back()};
+
+  Builder b;
+  each_block(
+      b, {count_of(c->batch), ceil_div(rows, shape.rows()), ceil_div(columns, shape.columns())},
+      [&](const Exprs& tile) {
+        const auto at = [&](const auto& code, const Expr& row, const Expr& column, const Expr& step) {
+          return Substitution(c->column.var, column)(
+              at_position(c->depth, step)(at_position(c->rows, row)(at_position(c->batch, tile[0])(code))));
+        };
+        const Expr top = tile[1] * shape.rows();
+        const Expr left = tile[2] * shape.columns();
+        const TileProduct product(b, shape, c->sums->dtype);
+        const Buffer sums = product.allocate("sums");
+        product.clear(sums);
+        // Past an edge the last row or column is computed again, and dropped.
+        product.add(
+            sums, Facts().simplify(count_of(c->depth)),
+            {[&](const Expr& i, const Expr& k) {
+               return at(c->a, b.let("row", min(top + i, rows - 1)), 0, b.let("k", k));
+             },
+             runs_along_depth(c->a, c->depth.back(), c->rows.back(), loops)},
+            {[&](const Expr& j, const Expr& k) { return at(c->b, 0, min(left + j, columns - 1), b.let("k", k)); },
+             runs_along_depth(c->b, c->depth.back(), c->column, loops)});
+        finish(b, sums, shape, [&](const Exprs& within, const Expr& sum) {
+          const Expr row = b.let("row", top + within[0]);
+          const Expr column = b.let("column", left + within[1]);
+          return if_then((row < rows) & (column < columns), at(with_sum(c->epilogue, c->sums, sum), row, column, 0));
+        });
+      });
+  return {{kernel_for(staged, b.finish()), preparations}};
+}
+
+}  // namespace treadle::gpu

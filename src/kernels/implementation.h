@@ -1,0 +1,46 @@
+#pragma once
+
+// What every generator is given, and what it gives back.
+
+#include <functional>
+
+#include "ir/stage.h"
+#include "support/tensor.h"
+#include "target/target.h"
+
+namespace treadle {
+
+/// A kernel that runs once, at compile time, and fills `result` from constants. Packing weights is one.
+struct Preparation {
+  Kernel kernel;
+  Buffer result;
+};
+
+/// The fast form of some fused stages. Beside their own buffers, its kernel may read the results of its preparations,
+/// and tables that the generator made.
+struct Implementation {
+  Kernel kernel;
+  std::vector<Preparation> preparations;
+  std::vector<std::pair<Buffer, Tensor>> tables;
+  Expr flops;  ///< Set by an algorithm that does fewer than the stages' own.
+};
+
+/// A buffer's contents, or null if it is not a constant.
+using ConstantOf = std::function<const Tensor*(const Buffer&)>;
+
+/// What the factors of a float32 contraction may be rounded to. Its sums stay float32.
+enum class Precision : uint8_t { Float32, BFloat16 };
+
+/// A kernel with the name and the attributes of `staged`, over the buffers that `body` uses.
+Kernel kernel_for(const StagedKernel& staged, const Stmt& body);
+/// The preparation that fills `result` by `code`.
+Preparation preparation_for(const StagedKernel& staged, const Buffer& result, const Stmt& code);
+
+/// What some stages have to do: the yardstick in a profile.
+struct Work {
+  Expr flops;  ///< Only the multiplications and additions of sums of products count.
+  Expr bytes;
+};
+Work work_of(const StagedKernel& staged);
+
+}  // namespace treadle

@@ -1,0 +1,44 @@
+#pragma once
+
+// The passes from a graph to a graph.
+
+#include <functional>
+#include <set>
+
+#include "graph/graph.h"
+#include "ir/job.h"
+
+namespace treadle {
+
+/// Marks the nodes that schedules can reach, so that the other passes leave those alone, and only those. `named` has
+/// the tensors that schedules are given for. If it is empty, one schedule sees every kernel.
+Graph keep_for_schedules(Graph graph, const std::set<std::string>& named);
+
+/// Moves the scale of each batch norm that follows a convolution into its weight, and the shift into its bias.
+/// It leaves alone constant weights that a constant scale could overflow.
+Graph fold_batch_norms(Graph graph);
+
+/// Replaces the nodes of each float32 attention by one, which never stores all the scores.
+Graph find_attention(Graph graph);
+
+/// Makes each matrix product and convolution of dequantized bytes a sum of integers, which is scaled afterwards. If
+/// only its constant weights are quantized, they stay narrow in a sum of floats.
+Graph find_quantized_products(Graph graph);
+
+/// In the logarithm of a sum of exponentials, counts the terms that are exactly 1 apart from the rest. So a log-softmax
+/// that is spelled out keeps a log-probability near 0 from rounding to it, as the built-in one does.
+Graph refine_log_sums(Graph graph);
+
+/// Passes the constant float32 matrix of each large matrix product through int8.
+Graph quantize_weights(Graph graph);
+
+/// Replaces matrix products of one tensor by constants, which all go to attention, by one product and views of it.
+Graph merge_projections(Graph graph);
+
+/// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
+/// All the results together take at most `budget` bytes.
+Graph fold_constants(Graph graph, int64_t budget, const Evaluator& evaluate);
+/// Ample for unpacking a model's weights, but a bound on a chain of nodes that each double their input.
+int64_t folding_budget(const Graph& graph);
+
+}  // namespace treadle

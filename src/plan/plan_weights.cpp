@@ -1,0 +1,28 @@
+#include "ir/visit.h"
+#include "plan/passes.h"
+
+namespace treadle {
+
+Plan plan_weights(Plan plan) {
+  const auto add_if_constant = [&](const Buffer& buffer) {
+    if (plan.constants.contains(buffer)) plan.weight_offsets[buffer] = plan.weights.add(plan.constants.at(buffer));
+  };
+  for_each_step(plan.program, [&](const Step& step) {
+    if (step.as<Bind>()) std::ranges::for_each(buffers_used(step), add_if_constant);
+    if (!step.kernel()) return;
+
+    const Implementation& implementation = step.kernel()->implementation;
+    for (const auto& [buffer, table] : implementation.tables)
+      plan.weight_offsets[buffer] = plan.weights.add(std::make_shared<const Tensor>(table));
+    for (const Preparation& preparation : implementation.preparations) {
+      std::vector<Weights::Constant> operands;
+      for (const Buffer& buffer : preparation.kernel.buffers)
+        operands.push_back(buffer == preparation.result ? nullptr : plan.constants.at(buffer));
+      plan.weight_offsets[preparation.result] = plan.weights.add(preparation, operands);
+    }
+    std::ranges::for_each(implementation.kernel.buffers, add_if_constant);
+  });
+  return plan;
+}
+
+}  // namespace treadle

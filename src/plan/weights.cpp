@@ -1,0 +1,43 @@
+#include "plan/weights.h"
+
+#include <algorithm>
+
+#include "ir/printer.h"
+#include "support/bytes.h"
+
+namespace treadle {
+
+int64_t Weights::add(Entry entry, int64_t bytes) {
+  const auto [known, is_new] =
+      offsets_.try_emplace({entry.kernel ? fingerprint(*entry.kernel) : "", entry.operands}, size_);
+  if (is_new) {
+    entry.offset = size_;
+    entries_.push_back(std::move(entry));
+    size_ += round_up(bytes, kAlignment);
+  }
+  return known->second;
+}
+
+int64_t Weights::add(const Constant& constant) { return add({.operands = {constant}}, constant->bytes.size()); }
+
+int64_t Weights::add(const Preparation& preparation, const std::vector<Constant>& operands) {
+  const Buffer& result = preparation.result;
+  return add({.kernel = preparation.kernel, .operands = operands},
+             product(result->shape)->value.i * size_of(result->dtype));
+}
+
+void Weights::fill(char* destination, const Evaluator& evaluate) const {
+  std::vector<Job> jobs;
+  for (const Entry& entry : entries_) {
+    if (!entry.kernel) {
+      std::ranges::copy(entry.operands[0]->bytes.view(), destination + entry.offset);
+      continue;
+    }
+    Job& job = jobs.emplace_back(Job{*entry.kernel, {}});
+    for (const Constant& operand : entry.operands)
+      job.memory.push_back(operand ? operand->bytes.data() : destination + entry.offset);
+  }
+  evaluate(jobs);
+}
+
+}  // namespace treadle

@@ -1,0 +1,30 @@
+#include "target/instructions.h"
+
+#include <algorithm>
+
+namespace treadle {
+namespace {
+
+using enum DType;
+
+// clang-format off
+constexpr MatrixInstruction kDots[] = {
+  // name                  architecture  features                   sum  a     b     k  multiplies  spare  saturates
+  {"dot_bytes",            "x86_64",     {"avx512vnni", "avxvnni"}, I32, U8,   I8,   4},
+  {"dot_signed_bytes",     "aarch64",    {"dotprod"},               I32, I8,   I8,   4},
+  {"dot_bytes_saturating", "x86_64",     {},                        I32, U8,   I8,   4, 2,          2,     true},
+  // It may take subnormal numbers as zero.
+  {"dot_bfloat16",         "x86_64",     {"avx512bf16"},            F32, BF16, BF16, 2},
+};
+// clang-format on
+
+}  // namespace
+
+std::span<const MatrixInstruction> dot_instructions() { return kDots; }
+
+const MatrixInstruction* find_instruction(std::string_view name) {
+  const auto* found = std::ranges::find(kDots, name, &MatrixInstruction::name);
+  return found == std::end(kDots) ? nullptr : found;
+}
+
+}  // namespace treadle
