@@ -58,7 +58,7 @@ endif
 	build/tests/cpp/treadle_tests --gtest_brief=1
 	build/tests/runtime/runtime_tests --gtest_brief=1
 	$(BIN)/pytest -q -n auto --dist loadfile $(PYTEST_OPTIONS)
-	$(EMULATED_CUDA) TREADLE_TEST_GPU=cuda $(BIN)/pytest -q -n auto $(PYTEST_OPTIONS) -k cuda $(GPU_TESTS:%=tests/python/test_gpu_%.py)
+	$(EMULATED_CUDA) TREADLE_TEST_GPU=cuda $(BIN)/pytest -q -n auto $(PYTEST_OPTIONS) -k cuda $(GPU_TESTS:%=tests/python/gpu/test_gpu_%.py)
 
 # The demo, with the oldest release of each dependency that pyproject.toml allows, and nothing else.
 test-bounds: build

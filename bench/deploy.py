@@ -12,7 +12,7 @@ import torch
 import transformers
 import treadle as td
 from cases import ort_session
-from timing import print_table, race
+from timing import print_table, time_side_by_side
 
 import onnx
 
@@ -26,7 +26,7 @@ def loading() -> None:
             "And `check_weights=False`": partial(td.load, path, mmap=True, check_weights=False),
             "ONNX Runtime session": partial(ort_session, models.bert(), 2, {}),
         }
-        times = race(engines, rounds=5)
+        times = time_side_by_side(engines, rounds=5)
     ratio = times["ONNX Runtime session"].over(times["`td.load`"])
     print_table("loading", [*times, "Ratio, checked"], [[*times.values(), f"{ratio:.0f}x"]])
 

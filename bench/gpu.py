@@ -13,7 +13,7 @@ import models
 import torch
 import treadle as td
 from cases import CASES
-from timing import race, relative_error
+from timing import relative_error, time_side_by_side
 from treadle._running.devices import cuda_homes
 
 SIZES = (1 << 20, 1 << 24, 1 << 28)
@@ -55,7 +55,7 @@ def compare(title: str, calls: dict[str, Call], moved_bytes: int = 0) -> None:
     if moved_bytes:
         source, copy = torch.empty(2, moved_bytes // 32 * 16, dtype=torch.uint8, device="cuda")
         calls = calls | {"copy": partial(copy.copy_, source)}
-    times = race({name: partial(finished, call) for name, call in calls.items()}, rounds=11)
+    times = time_side_by_side({name: partial(finished, call) for name, call in calls.items()}, rounds=11)
     ours = times.pop("Treadle")
     ratios = [f"{time.over(ours):.2f} of the speed of {name}" for name, time in times.items()]
     print(f"{title}: {ours} ms", *ratios, sep="; ", flush=True)

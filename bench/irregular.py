@@ -17,7 +17,7 @@ import torch
 import torchvision
 import treadle as td
 from cases import CASES, ort_session
-from timing import print_table, race, relative_error
+from timing import print_table, relative_error, time_side_by_side
 
 THREADS = 2
 Engines = dict[str, Callable[[], Any]]
@@ -218,7 +218,7 @@ def scaling() -> None:
         for (name, small), (_, large) in zip(ROWS[row](1), ROWS[row](10), strict=True):
             calls = {"small": small["Treadle"], "large": large["Treadle"]}
             memory = [f"{peak_memory(call) / 1e6:.1f}" for call in calls.values()]
-            times = race(calls, rounds=3, block_seconds=0.03)
+            times = time_side_by_side(calls, rounds=3, block_seconds=0.03)
             rows.append([row, name, f"{times['large'].over(times['small']):.1f}x", " to ".join(memory)])
     print_table("scaling", ["Op", "Case", "Time", "Added memory, MB"], rows)
 
@@ -238,9 +238,9 @@ def irregular() -> None:
         for name, engines in ROWS[row](1):
             check(engines)
             # A first round finds the peers that are worth timing well.
-            first = race(engines, rounds=1, block_seconds=0.03)
+            first = time_side_by_side(engines, rounds=1, block_seconds=0.03)
             best = min(timing.median for engine, timing in first.items() if engine != "Treadle")
-            times = race(
+            times = time_side_by_side(
                 {e: call for e, call in engines.items() if e == "Treadle" or first[e].median < 1.6 * best}, 7, 0.06
             )
             mine = times.pop("Treadle")

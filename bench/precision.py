@@ -12,7 +12,7 @@ import treadle as td
 from cases import CASES, GPT2_CACHE, Feeds, ort_session
 from engines import Job, Worker
 from suite import job_for
-from timing import Timing, print_table, take_turns
+from timing import Timing, print_table, sample_side_by_side
 
 TEXT = (
     "A loom holds the warp threads under tension while the weaver passes the weft between them. Pressing a treadle "
@@ -50,7 +50,9 @@ def compare(jobs: dict[str, tuple[Any, Job]]) -> dict[str, Timing]:
     """The times of the engines that ran."""
     workers = {name: Worker(engine, job) for name, (engine, job) in jobs.items()}
     try:
-        return take_turns({name: worker.sample for name, worker in workers.items() if not worker.failure}, 9, 0.15)
+        return sample_side_by_side(
+            {name: worker.sample for name, worker in workers.items() if not worker.failure}, 9, 0.15
+        )
     finally:
         for worker in workers.values():
             worker.close()

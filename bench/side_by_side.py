@@ -13,7 +13,7 @@ from pathlib import Path
 import engines
 from cases import CASES
 from engines import Call, Job, Worker
-from timing import relative_error, take_turns
+from timing import relative_error, sample_side_by_side
 
 ROOT = Path(__file__).resolve().parent.parent
 # Where a process's memory lies moves its times by a percent or two, so each side gets several processes.
@@ -25,16 +25,16 @@ def treadle_of(checkout: Path, job: Job) -> Callable[[], Call]:
     return engines.treadle(job)
 
 
-def ratio_for(job: Job, other: Path) -> float:
-    """This checkout's time over the other's."""
+def ratios_for(job: Job, other: Path) -> tuple[float, float]:
+    """This checkout's time over the other's, to run and to compile."""
     workers = {str(checkout): Worker(partial(treadle_of, checkout), job) for checkout in (ROOT, other)}
     try:
         ours, theirs = workers.values()
         if failure := ours.failure or theirs.failure:
             raise SystemExit(failure)
         relative_error(ours.result, theirs.result, CASES[job.name].tolerance)
-        mine, others = take_turns({name: worker.sample for name, worker in workers.items()}, 9, 0.2).values()
-        return mine.over(others)
+        mine, others = sample_side_by_side({name: worker.sample for name, worker in workers.items()}, 9, 0.2).values()
+        return mine.over(others), ours.compile_seconds / theirs.compile_seconds
     finally:
         for worker in workers.values():
             worker.close()
@@ -48,9 +48,13 @@ def main(other: str, *names: str) -> None:
     for name in names or CASES:
         case = CASES[name]
         job = Job(name, Path(getattr(models, name)()), case.feeds(), case.dims(), threads=2)
-        ratios = sorted(ratio_for(job, Path(other).resolve()) for _ in range(PROCESSES))
-        medians.append(statistics.median(ratios))
-        print(f"{case.title:22} {medians[-1]:.3f} of the time ({ratios[0]:.3f} to {ratios[-1]:.3f})", flush=True)
+        runs, compiles = zip(*(ratios_for(job, Path(other).resolve()) for _ in range(PROCESSES)), strict=True)
+        medians.append(statistics.median(runs))
+        print(
+            f"{case.title:22} {medians[-1]:.3f} of the time ({min(runs):.3f} to {max(runs):.3f}), "
+            f"{statistics.median(compiles):.2f} of the time to compile",
+            flush=True,
+        )
     print(f"{'Geometric mean':22} {statistics.geometric_mean(medians):.3f}")
 
 

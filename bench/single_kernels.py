@@ -10,7 +10,7 @@ import onnx.numpy_helper
 import onnx.parser
 import treadle as td
 from cases import CASES, ort_session
-from timing import print_table, race, relative_error
+from timing import print_table, relative_error, time_side_by_side
 from treadle import _compiler
 
 THREADS = 2
@@ -28,9 +28,10 @@ def matmul() -> None:
         ours = partial(td.compile(model, threads=threads), x)
         peer = partial(ort_session(model.SerializeToString(), threads, {}).run, None, {"x": x})
         relative_error(ours(), peer()[0])
-        # The peak moves with the clock and with other tenants, so each round is held to the peak measured just before.
+        # The peak moves with the clock and with other tenants, so it is measured again before each round.
         rounds = [
-            (_compiler.measure_peak_flops("native", threads), race({"ours": ours, "peer": peer}, 1)) for _ in range(21)
+            (_compiler.measure_peak_flops("native", threads), time_side_by_side({"ours": ours, "peer": peer}, 1))
+            for _ in range(21)
         ]
         bandwidth = _compiler.measure_bandwidth("native", threads, 512 << 20)
         row: list[object] = [
@@ -55,7 +56,7 @@ def peak() -> None:
         call = partial(model.run, case.feeds())
         flops = sum(kernel.flops for kernel in model.profile(case.feeds(), runs=1))
         shares = [
-            flops / _compiler.measure_peak_flops("x86-64-v3", THREADS) / race({"": call}, 1)[""].median
+            flops / _compiler.measure_peak_flops("x86-64-v3", THREADS) / time_side_by_side({"": call}, 1)[""].median
             for _ in range(31)
         ]
         rows.append(
@@ -75,7 +76,7 @@ def overhead() -> None:
     )
     ours, feeds = td.compile(model, threads=THREADS), {"x": x}
     peer = partial(ort_session(model.SerializeToString(), THREADS, {}).run, None, feeds)
-    times = race(
+    times = time_side_by_side(
         {"`model(x)`": partial(ours, x), "`model.run(feeds)`": partial(ours.run, feeds), "ONNX Runtime": peer}, 7, 0.03
     )
     print_table("overhead", list(times), [[f"{timing.median * 1e6:.1f}" for timing in times.values()]])
@@ -93,7 +94,7 @@ def tutorial() -> None:
     engines["built-in"] = partial(td.compile(td.Graph([x], [x @ example.WEIGHT]), threads=THREADS), a)
     for engine in engines.values():
         relative_error(engine(), a @ example.WEIGHT)
-    times = race(engines, rounds=5)
+    times = time_side_by_side(engines, rounds=5)
     rows: list[list[object]] = [
         [name, timing, f"{times['built-in'].over(timing):.0%}"] for name, timing in times.items()
     ]
@@ -138,7 +139,7 @@ def roi() -> None:
             engines = roi_engines(op, x, rois, bins, ratio)
             for engine in engines.values():
                 relative_error(engine(), engines["torchvision"]())
-            times = race(engines, rounds=9)
+            times = time_side_by_side(engines, rounds=9)
             ours = times.pop("Treadle")
             peer = min(times, key=lambda name: times[name].median)
             title = op + {0: "", 2: ", 2 x 2 samples", -1: ", adaptive"}[ratio]

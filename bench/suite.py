@@ -11,7 +11,7 @@ import numpy as np
 import treadle as td
 from cases import CASES
 from engines import Job, Worker
-from timing import DOCS, Timing, print_table, relative_error, take_turns
+from timing import DOCS, Timing, print_table, relative_error, sample_side_by_side
 from treadle import _compiler
 
 PEERS = {
@@ -74,7 +74,7 @@ def hold(job: Job, peers: list[str], rounds: int, *, with_symbols: bool = False)
             # One call is enough for an engine that is ten times behind.
             if worker.first_seconds > max(10 * workers["Treadle"].first_seconds, 0.5):
                 contest.failures[name] = f"{running.pop(name).first_seconds * 1e3:.0f}"
-        times = take_turns({name: worker.sample for name, worker in running.items()}, rounds, 0.15)
+        times = sample_side_by_side({name: worker.sample for name, worker in running.items()}, rounds, 0.15)
     finally:
         for worker in workers.values():
             worker.close()
@@ -208,7 +208,7 @@ def tuned() -> None:
     try:
         cells: list[object] = ["", "", f"failed: {theirs.failure or 'wrong result'}"]
         if not theirs.failure and agrees(theirs.result, ours.result):
-            times = take_turns({"ours": ours.sample, "theirs": theirs.sample}, 5, 0.15)
+            times = sample_side_by_side({"ours": ours.sample, "theirs": theirs.sample}, 5, 0.15)
             cells = [f"{theirs.compile_seconds:.0f}", times["ours"], times["theirs"]]
     finally:
         ours.close()

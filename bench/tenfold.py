@@ -9,7 +9,7 @@ import numpy as np
 import onnx.parser
 import torch
 import treadle as td
-from timing import print_table, race
+from timing import print_table, time_side_by_side
 
 Call = Callable[[], object]
 
@@ -81,7 +81,7 @@ JOBS: dict[str, tuple[Callable[[int], Call], int]] = {
 def tenfold() -> None:
     rows: list[list[object]] = []
     for title, (prepare, size) in JOBS.items():
-        small, large = race({"small": prepare(size), "large": prepare(10 * size)}, rounds=3).values()
+        small, large = time_side_by_side({"small": prepare(size), "large": prepare(10 * size)}, rounds=3).values()
         rows.append([title, f"{size:,}", small, large, f"{large.over(small):.1f}x"])
     print_table("tenfold", ["Job", "Size", "ms", "At ten times the size, ms", "Ratio"], rows)
 

@@ -44,11 +44,13 @@ def sample(call: Callable[[], Any], seconds: float) -> list[float]:
     return samples
 
 
-def race(engines: Mapping[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12) -> dict[str, Timing]:
-    return take_turns({name: partial(sample, call) for name, call in engines.items()}, rounds, block_seconds)
+def time_side_by_side(
+    engines: Mapping[str, Callable[[], Any]], rounds: int = 21, block_seconds: float = 0.12
+) -> dict[str, Timing]:
+    return sample_side_by_side({name: partial(sample, call) for name, call in engines.items()}, rounds, block_seconds)
 
 
-def take_turns(
+def sample_side_by_side(
     samplers: Mapping[str, Callable[[float], list[float]]], rounds: int, block_seconds: float
 ) -> dict[str, Timing]:
     """The engines take turns in short blocks. A pause before each lets the last one's spinning threads go to sleep."""
@@ -74,11 +76,13 @@ def relative_error(actual: Any, expected: Any, tolerance: float = 1e-4) -> float
     return error
 
 
-def print_table(name: str, header: list[str], rows: list[list[object]]) -> None:
-    """Also puts it in docs/performance.md, between the two comments that hold its name."""
+def print_table(name: str, header: list[str], rows: list[list[object]], *, publish: bool = True) -> None:
+    """With `publish`, also puts it in docs/performance.md, between the two comments that hold its name."""
     lines: list[Sequence[object]] = [header, ["---"] * len(header), *rows]
     table = "".join("| " + " | ".join(map(str, row)) + " |\n" for row in lines)
     print(f"\n## {name}\n\n{table}", flush=True)
+    if not publish:
+        return
     page, mark = DOCS / "performance.md", f"<!-- {name} -->\n"
     before, _, after = page.read_text().split(mark)
     page.write_text(f"{before}{mark}{table}\n{mark}{after}")

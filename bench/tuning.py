@@ -10,7 +10,7 @@ from typing import Any
 import models
 import treadle as td
 from cases import CASES
-from timing import print_table, race, relative_error
+from timing import print_table, relative_error, time_side_by_side
 
 BUDGET = "5m"
 
@@ -33,7 +33,7 @@ def tune_model(name: str, folder: str) -> list[object]:
     }
     expected, actual = (next(iter(call().values())) for call in calls.values())
     relative_error(actual, expected, case.tolerance)
-    times = race(calls, rounds=31, block_seconds=0.05)
+    times = time_side_by_side(calls, rounds=31, block_seconds=0.05)
     return [case.title, *counts(records), *times.values(), f"{times['untuned'].over(times['tuned']):.2f}x"]
 
 
@@ -44,7 +44,7 @@ def tune_own_kernel(folder: str) -> list[object]:
     td.tune(example.make_graph, records, budget="30s", inputs=inputs, progress=False, **options)
     calls = [partial(td.compile(example.make_graph(), tuning=t, **options), *inputs.values()) for t in (None, records)]
     relative_error(calls[1]().reshape(example.TOKENS, -1), inputs["x"] @ inputs["w"].T)
-    times = race({"untuned": calls[0], "tuned": calls[1]})
+    times = time_side_by_side({"untuned": calls[0], "tuned": calls[1]})
     return [
         "The block-sparse example, 30 s",
         *counts(records),

@@ -1,4 +1,4 @@
-"""Trained models from ONNX and from PyTorch, held to the framework that they come from.
+"""Trained models from ONNX and from PyTorch, compared with the framework that they come from.
 
 Name models on the command line to run only those; the table in the docs is then left as it is.
 """
@@ -16,13 +16,13 @@ import numpy as np
 import torch
 import treadle as td
 from cases import CASES, GPT2_CACHE, Feeds, ort_session, photograph
-from timing import print_table, race, relative_error
+from timing import print_table, relative_error, time_side_by_side
 
 Row = list[object]
 
 
 def timed(title: str, errors: list[object], from_onnx: Callable[[], Any], from_torch: Callable[[], Any]) -> Row:
-    times = race({"onnx": from_onnx, "torch": from_torch}, rounds=11)
+    times = time_side_by_side({"onnx": from_onnx, "torch": from_torch}, rounds=11)
     return [title, *errors, times["onnx"], times["torch"], f"{times['torch'].over(times['onnx']):.2f}"]
 
 
@@ -92,7 +92,14 @@ def piper() -> Row:
     feeds = {"input": spoken, "input_lengths": np.array([spoken.size]), "scales": np.array([0, 1, 0], np.float32)}
     call = partial(td.compile(path).run, feeds)
     error = relative_error(call()["output"], ort_session(path, 2, {}).run(None, feeds)[0], 1e-3)
-    return ["Piper, en_US-ljspeech-medium", f"{error:.0e}", "", race({"onnx": call}, rounds=5)["onnx"], "", ""]
+    return [
+        "Piper, en_US-ljspeech-medium",
+        f"{error:.0e}",
+        "",
+        time_side_by_side({"onnx": call}, rounds=5)["onnx"],
+        "",
+        "",
+    ]
 
 
 def detr_on_opencl() -> Row:

@@ -8,6 +8,7 @@
 namespace treadle {
 namespace {
 
+/// The one guess at a size that is known only at run time.
 constexpr int64_t kTypicalSize = 64;
 
 /// Forking and joining costs about a microsecond, in which vector code does about this many scalar operations.
@@ -42,6 +43,8 @@ int64_t estimate(const Expr& size) {
   };
   return as_int(rewrite(size, typical)).value_or(kTypicalSize);
 }
+
+int64_t likely_extent(const Expr& extent) { return as_int(extent).value_or(kTypicalSize); }
 
 std::vector<int> storage_order(const Buffer& buffer) {
   std::vector<int> order(buffer->shape.size());

@@ -8,6 +8,9 @@ namespace treadle {
 
 /// The value of a size when every symbol in it has a typical value.
 int64_t estimate(const Expr& size);
+/// A loop's extent if it is known, and else that typical value. Unlike `estimate`, it does not take an image that was
+/// halved five times to have two pixels left.
+int64_t likely_extent(const Expr& extent);
 
 /// A buffer's axes from the outermost in memory to the innermost.
 std::vector<int> storage_order(const Buffer& buffer);

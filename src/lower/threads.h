@@ -18,7 +18,8 @@ bool is_collective(const Stmt& s);
 /// and anything else is an `Error`.
 Stmts bound_nest(const Stmt& outermost, bool (*is_wanted)(LoopKind));
 
-/// Enough threads on each axis for every loop that is bound to it, up to the limit. A longer loop takes turns.
+/// Enough threads on each axis for every loop that is bound to it, up to the limit. Of a longer loop, each thread runs
+/// several iterations.
 std::array<int64_t, 3> count_threads(const Stmt& body, const Target& target);
 
 /// Finds a home for each allocation of a flattened launch. One of which each thread touches only its own part becomes

@@ -277,9 +277,10 @@ Results import_group_query_attention(const Call& c) {
                      "{} new tokens cannot follow {} of a cache of {}", {tokens[1], start, room});
   });
   const Value positions = grouped_positions(c, tokens, starts, eq(tokens[1], total));
-  const bool turns = c.flag("do_rotary");
+  const bool has_rope = c.flag("do_rotary");
   c.has("rotary_interleaved");
-  for (size_t i = 0; turns && i < 2; ++i) parts[i] = rotary(c, parts[i], positions, c[7], c[8], "rotary_interleaved");
+  for (size_t i = 0; has_rope && i < 2; ++i)
+    parts[i] = rotary(c, parts[i], positions, c[7], c[8], "rotary_interleaved");
   for (size_t which : {1, 2}) {
     const Value fresh = parts[which];
     const Value past = c.optional(which + 2);

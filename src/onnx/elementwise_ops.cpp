@@ -5,6 +5,7 @@
 #include "ops/elementwise.h"
 #include "ops/movement.h"
 #include "ops/random.h"
+#include "ops/scalar.h"
 #include "support/error.h"
 
 namespace treadle::onnx {
@@ -100,10 +101,8 @@ Value biased(const Call& c) { return c.optional(1) ? add(c.g, c[0], c[1]) : c[0]
 Results import_mod(const Call& c) {
   if (c.flag("fmod") || !is_float(c[0].dtype()))
     return primitive(c.g, "mod", c.flag("fmod") ? Op::TruncMod : Op::Mod, {c[0], c[1]});
-  return elementwise(c.g, "mod", {primitive(c.g, "fmod", Op::TruncMod, {c[0], c[1]}), c[1]}, [](const Exprs& e) {
-    const Expr zero = number(e[0]->dtype, 0);
-    return select(eq(e[0], 0), select(e[1] < 0, -zero, zero), select(ne(e[0] < 0, e[1] < 0), e[0] + e[1], e[0]));
-  });
+  require_same_dtype({c[0], c[1]});
+  return elementwise(c.g, "mod", {c[0], c[1]}, [](const Exprs& e) { return scalar::float_remainder(e[0], e[1]); });
 }
 
 constexpr Importer kImporters[] = {

@@ -147,15 +147,15 @@ Results import_matmul_n_bits(const Call& c) {
   c.has("accuracy_level");  // It only allows less.
   const int64_t bits = c.integer("bits", 4);
   const int64_t block = c.integer("block_size");
-  const int64_t depth = c.integer("K");
+  const int64_t rows = c.integer("K");
   const int64_t columns = c.integer("N");
-  if ((bits != 2 && bits != 4 && bits != 8) || block < 8 || block > kMaxSize || depth < 0 || depth > kMaxSize)
-    fail("cannot have {} weights of {} bits in blocks of {}", depth, bits, block);
+  if ((bits != 2 && bits != 4 && bits != 8) || block < 8 || block > kMaxSize || rows < 0 || rows > kMaxSize)
+    fail("cannot have {} weights of {} bits in blocks of {}", rows, bits, block);
   c.require_default("weight_prepacked");
   const Value groups = c.optional(4) ? ravel(c.g, c[4]) : Value();
   if (groups) require_integer(groups);
-  if (groups) c.g.require(groups.shape()[0] >= depth, "g_idx must have an entry for each of {} rows", {Expr(depth)});
-  const int64_t blocks = ceil_divide(depth, block);
+  if (groups) c.g.require(groups.shape()[0] >= rows, "g_idx must have an entry for each of {} rows", {Expr(rows)});
+  const int64_t blocks = ceil_divide(rows, block);
   const auto rows_of = [&](const Value& x, int64_t length) { return reshape(c.g, x, {columns, length}); };
   const auto code = [&](const Value& bytes, const Expr& column, const Expr& i) {
     return cast(DType::F32, (cast(DType::I32, bytes({column, i * bits / 8})) >> cast(DType::I32, i * bits % 8)) &
@@ -167,7 +167,7 @@ Results import_matmul_n_bits(const Call& c) {
   const bool has_packed_zeros = c.optional(3) && c[3].dtype() == DType::U8;
   const Value zeros =
       c.optional(3) ? rows_of(c[3], has_packed_zeros ? ceil_divide(blocks * bits, 8) : blocks) : Value();
-  const Value weights = c.g.compute("unpack_weights", {depth, columns}, [&](Indices i) {
+  const Value weights = c.g.compute("unpack_weights", {rows, columns}, [&](Indices i) {
     Expr own = groups ? cast(DType::I64, groups({i[0]})) : i[0] / block;
     if (groups) own = c.g.checked((own >= 0) & (own < blocks), own, "g_idx names block {} of {}", {own, Expr(blocks)});
     const Expr zero = has_packed_zeros ? code(zeros, i[1], own)

@@ -48,11 +48,11 @@ std::vector<Activation> activations_of(const Call& c, std::vector<std::string> n
       if (name == "leakyrelu") return leaky_relu(g, x, alpha);
       if (name == "hardsigmoid") return hard_sigmoid(g, x, alpha, beta);
       if (name == "elu") return elu(g, x, alpha, 1, 1);
+      if (name == "thresholdedrelu") return thresholded_relu(g, x, alpha);
       if (name == "softsign") return softsign(g, x);
       if (name == "softplus") return softplus(g, x);
       return float_function(g, name, x, [&](const Expr& e) {
         if (name == "tanh" || name == "scaledtanh") return apply(Op::Tanh, {e * beta}) * alpha;
-        if (name == "thresholdedrelu") return select(e > alpha, e, 0.0);
         if (name != "affine") fail("the activation {} is not supported", quote(name));
         return e * alpha + beta;
       });
@@ -84,7 +84,7 @@ struct Cell {
   }
 };
 
-Value mix(GraphBuilder& g, const Value& share, const Value& a, const Value& b) {
+Value lerp(GraphBuilder& g, const Value& share, const Value& a, const Value& b) {
   return elementwise(g, "mix", {share, a, b}, [](const Exprs& e) { return e[0] * e[1] + (1.0 - e[0]) * e[2]; });
 }
 
@@ -99,7 +99,7 @@ Values gru_step(GraphBuilder& g, const Cell& cell, const Value& input, const Val
   const Value reset = cell.gate(g, gates, 1);
   const Value memory =
       resets_late ? multiply(g, reset, cell.gate(g, own, 2)) : cell.recur(g, multiply(g, reset, state[0]), 2, 1);
-  return {mix(g, cell.gate(g, gates, 0), state[0], cell.activate(g, 1, add(g, cell.gate(g, input, 2), memory)))};
+  return {lerp(g, cell.gate(g, gates, 0), state[0], cell.activate(g, 1, add(g, cell.gate(g, input, 2), memory)))};
 }
 
 Values lstm_step(GraphBuilder& g, const Cell& cell, const Value& input, const Values& state) {
@@ -112,7 +112,7 @@ Values lstm_step(GraphBuilder& g, const Cell& cell, const Value& input, const Va
   const Value admits = gate(0, state[1]);
   const Value news = cell.activate(g, 1, cell.gate(g, sums, 3));
   const Value memory = cell.c.flag("input_forget")
-                           ? mix(g, admits, news, state[1])
+                           ? lerp(g, admits, news, state[1])
                            : add(g, multiply(g, gate(2, state[1]), state[1]), multiply(g, admits, news));
   return {multiply(g, gate(1, memory), cell.functions[2](g, memory)), memory};
 }

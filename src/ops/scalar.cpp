@@ -56,7 +56,10 @@ Expr softplus(const Expr& x) { return max(x, 0.0) + log1p(exp(-apply(Op::Abs, {x
 
 Expr leaky_relu(const Expr& x, const Expr& slope) { return select(x < 0, x * slope, x); }
 
-Expr sign(const Expr& x) { return select(x > 0, 1, select(x < 0, -1, x)); }
+Expr sign(const Expr& x) {
+  const bool has_sign = is_float(x->dtype) || is_signed(x->dtype);
+  return select(x > 0, 1, has_sign ? select(x < 0, -1, x) : x);
+}
 
 Expr float_remainder(const Expr& a, const Expr& b) {
   const Expr rest = apply(Op::TruncMod, {a, b});
@@ -65,7 +68,7 @@ Expr float_remainder(const Expr& a, const Expr& b) {
 }
 
 Expr power(const Expr& base, const Expr& exponent) {
-  constexpr int kHighestMultipliedOut = 3;
+  constexpr int kHighestMultipliedOut = 4;
   const DType dtype = base->dtype;
   const Expr x = cast(accumulator_type(dtype), base);
   Expr multiplied = x;

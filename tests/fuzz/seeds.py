@@ -9,7 +9,7 @@ import numpy as np
 import treadle as td
 
 TESTS = Path(__file__).resolve().parent.parent
-sys.path.append(str(TESTS / "python"))
+sys.path += [str(TESTS / "python" / name) for name in ("helpers", "graphs", "onnx")]
 
 
 def onnx_models():

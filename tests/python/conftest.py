@@ -5,6 +5,8 @@ import deployed
 import local_cluster
 import pytest
 
+# Some tests start Python processes, which need the helpers too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(deployed.__file__), os.getenv("PYTHONPATH")]))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(local_cluster.ENVIRONMENT)

@@ -1,4 +1,4 @@
-// The public headers, on the model that tests/python/test_format.py describes. Run it from the project's root.
+// The public headers, on the model that test_format.py describes. Run it from the project's root.
 
 #include <gmock/gmock.h>
 

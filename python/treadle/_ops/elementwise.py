@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -186,8 +186,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
     """Has the sign of `b`."""
     if a.dtype not in _dtypes.FLOATS:
         return apply("%", a, checked_divisor(a, b))
-    rest = apply("trunc_mod", a, b)
-    return _choose((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    return scalar_function("float_remainder", a, b)
 
 
 @_elementwise()
@@ -202,22 +201,17 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 
 @_elementwise()
 def power(a: Expr, b: Expr) -> Expr:
-    if b.op == "const" and b._expr.value in (1, 2, 3, 4):
-        return cast(Expr, functools.reduce(multiply, [a] * int(b._expr.value)))
-    if a.dtype in _dtypes.INTEGERS:
-        return scalar_function("power", a, b)
-    working = _dtypes.accumulator(a.dtype) if a.dtype in _dtypes.FLOATS else "float64"
-    return to_expr(apply("pow", to_expr(a, working), to_expr(b, working)), a.dtype)
+    return scalar_function("power", a, b)
 
 
 @_elementwise(floats=True)
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (exp(-x) + 1)
+    return scalar_function("sigmoid", x)
 
 
 @_elementwise()
 def sign(x: Expr) -> Expr:
-    return _choose(x > 0, 1, x if x.dtype == "bool" or x.dtype.startswith("u") else _choose(x < 0, -1, x))
+    return x if x.dtype == "bool" else scalar_function("sign", x)
 
 
 @_elementwise()

@@ -12,7 +12,7 @@ from treadle._graphs.expr import Expr, to_index, to_shape
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.compute import ReduceAxis, compute, reduce_axis
 from treadle._ops import boxes, creation, elementwise, indexing, layers, movement, products, reduction
-from treadle._torch.table import as_tensor, converts, fixed, strict_indices, widened
+from treadle._torch.table import as_tensor, converts, fixed, number, strict_indices, widened
 
 converts("mm bmm")(products.matmul)
 
@@ -155,11 +155,11 @@ def _or_full(x: Tensor | None, size: int | Expr, value: int) -> Tensor:
     return movement.broadcast_to(widened(value if x is None else x), [size])
 
 
-def _statistics(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Any, Any]:
+def _statistics(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the variance, and the reciprocal of the standard deviation."""
-    mean = reduction.mean(x, axes, keepdims=True)
-    variance = reduction.mean((x - mean) ** 2, axes)
-    return mean.reshape(variance.shape), variance, 1 / elementwise.sqrt(variance + eps)
+    _, mean, inverse, variance, _ = apply_op_list("standardize", x, axes, float(eps))
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return mean.reshape(shape), variance.reshape(shape), inverse.reshape(shape)
 
 
 @converts("native_group_norm")
@@ -203,30 +203,15 @@ def _attention(
     chance: float,
     is_causal: bool,
     scale: float | Expr | None,
-    shares: bool,
-) -> Any:
+    has_grouped_heads: bool,
+) -> Tensor:
     if chance > 0:
         raise Error("dropout in attention is not supported; call eval() on the module")
     if is_causal and mask is not None:
         raise Error("attention with both a mask and is_causal is not supported")
     q, k, v = map(widened, (q, k, v))
-    if shares:
-        k, v = (_repeat_heads(x, q.shape[-3]) for x in (k, v))
-    factor = 1 / elementwise.sqrt(widened(q.shape[-1])) if scale is None else widened(scale)
-    scores = q @ k.transpose([*range(k.ndim - 2), -1, -2]) * factor
-    mask = movement.tril(creation.ones(scores.shape[-2:], "bool")) if is_causal else mask
-    if mask is None:
-        return layers.softmax(scores) @ v
-    bias = widened(elementwise.where(mask, 0.0, -math.inf) if mask.dtype == "bool" else mask)
-    result = layers.softmax(scores + bias) @ v
-    return result if is_causal else elementwise.where(reduction.max(bias, -1, keepdims=True) == -math.inf, 0, result)
-
-
-def _repeat_heads(x: Tensor, heads: int | Expr) -> Tensor:
-    *batch, own, tokens, depth = x.shape
-    return movement.broadcast_to(x[..., None, :, :], [*batch, own, heads // own, tokens, depth]).reshape(
-        *batch, heads, tokens, depth
-    )
+    factor = None if scale is None else number(scale)
+    return apply_op("attention", q, k, v, mask, bool(is_causal), factor, bool(has_grouped_heads))
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")

@@ -13,7 +13,7 @@ import numpy as np
 from treadle import _dtypes
 from treadle._error import Error
 from treadle._graphs.apply import apply_op
-from treadle._graphs.expr import Expr, apply
+from treadle._graphs.expr import Expr, apply, scalar_function
 from treadle._graphs.tensor import Tensor
 from treadle._ops import creation, elementwise, layers
 from treadle._torch.table import as_dtype, as_tensor, choose, converts, map_elements, result_dtype, widened
@@ -65,10 +65,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log2": lambda x: elementwise.log(x) * (1 / math.log(2)),
     "log10": lambda x: elementwise.log(x) * (1 / math.log(10)),
     "relu": layers.relu,
-    "silu": lambda x: x / (elementwise.exp(-x) + 1),
+    "silu": partial(scalar_function, "silu"),
     "hardtanh": elementwise.clip,
-    "leaky_relu": lambda x, slope: choose(x > 0, x, x * slope),
-    "elu": lambda x, alpha, scale, inner: choose(x > 0, x, apply("expm1", x * inner) * alpha) * scale,
+    "leaky_relu": partial(scalar_function, "leaky_relu"),
+    "elu": partial(scalar_function, "elu"),
     "mul prims.mul": operator.mul,
     "div.Tensor div.Scalar true_divide prims.div": lambda a, b: a / b if a.dtype in _dtypes.FLOATS else _quotient(a, b),
     "floor_divide": operator.floordiv,

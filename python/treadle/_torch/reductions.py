@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from treadle._graphs.apply import apply_op
+from treadle._graphs.apply import apply_op, apply_op_list
 from treadle._graphs.expr import Expr, to_expr
 from treadle._graphs.tensor import Tensor
 from treadle._graphs.view import View
@@ -76,12 +76,11 @@ def _any(x: Tensor, dims: int | list[int] | None = None, keeps: bool = False) ->
 @converts("var_mean.correction")
 def _moments(x: Tensor, dims: int | list[int] | None, correction: float | None, keeps: bool) -> Any:
     x, axes = widened(x), _axes(x, dims)
-    mean = reduction.mean(x, axes, keepdims=True)
-    freedom = elementwise.maximum(
-        math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction), 0
-    )
-    variance = reduction.sum((x - mean) ** 2, axes, keepdims=keeps) / as_tensor(freedom, x.dtype)
-    return variance, mean.reshape(variance.shape)
+    mean, biased = apply_op_list("moments", x, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    freedom = elementwise.maximum(count - (1 if correction is None else correction), 0)
+    variance = biased * (as_tensor(count, x.dtype) / as_tensor(freedom, x.dtype))
+    return (variance, mean) if keeps else (movement.squeeze(variance, axes), movement.squeeze(mean, axes))
 
 
 @converts("var.correction")
@@ -98,8 +97,9 @@ def norm(x: Tensor, order: float, axes: list[int], keeps: bool = False) -> Any:
             if order > 0
             else reduction.min(abs(x), axes, keepdims=keeps)
         )
-    total = reduction.sum(abs(x) ** order, axes, keepdims=keeps)
-    return elementwise.sqrt(total) if order == 2 else total ** (1 / order)
+    if order == 2:
+        return apply_op("norm", x, 2, True, axes, bool(keeps))
+    return reduction.sum(abs(x) ** order, axes, keepdims=keeps) ** (1 / order)
 
 
 @converts("linalg_vector_norm")

@@ -17,12 +17,13 @@ Expr outer_grain(const Expr& count, const Expr& work, const Expr& inner_is_bette
 
 void prefetch(Builder& b, const Expr& pointer) { b.add(evaluation(call(Service::kPrefetch, DType::I32, {pointer}))); }
 
-Expr count_blocks(const Expr& items, const Expr& largest, const Expr& threads) {
-  const Expr least = ceil_div(items, largest);
-  return min(select(least < threads, least, ceil_div(least, threads) * threads), items);
+Expr count_blocks(const Expr& split, const Expr& items, const Expr& largest_block, const Expr& tasks_per_block) {
+  return call(Service::kCountBlocks, DType::I64, {split, items, largest_block, tasks_per_block});
 }
 
-Expr is_uneven(const Expr& count, const Expr& threads) { return ne(count % threads, 0) & (count < threads * 6); }
+Expr is_uneven(Builder& b, const Expr& tasks) {
+  return b.let("is_uneven", ne(call(Service::kIsUneven, DType::I64, {tasks}), 0));
+}
 
 Expr piece_of(const Expr& whole, const Expr& first, const Expr& size) {
   return is_int(whole % size, 0) ? size : min(whole - first, size);

@@ -3,6 +3,7 @@
 
 #include "ir/builder.h"
 #include "ir/stage.h"
+#include "support/work_split.h"
 
 namespace treadle {
 
@@ -18,12 +19,11 @@ Expr outer_grain(const Expr& count, const Expr& work, const Expr& inner_is_bette
 /// Fetches the cache line at a pointer toward L2.
 void prefetch(Builder& b, const Expr& pointer);
 
-/// As few blocks of at most `largest` items as there can be, in a number that the threads can share if there are
-/// enough.
-Expr count_blocks(const Expr& items, const Expr& largest, const Expr& threads);
+/// These two ask the runtime, which knows the threads. See support/work_split.h.
+Expr count_blocks(const Expr& split, const Expr& items, const Expr& largest_block, const Expr& tasks_per_block = 1);
+Expr is_uneven(Builder& b, const Expr& tasks);
+inline Expr split_code(Split split) { return static_cast<int64_t>(split); }
 
-/// Whether so many equal tasks leave some threads idle for a good part of the time.
-Expr is_uneven(const Expr& count, const Expr& threads);
 /// The length of the piece that starts at `first`, when `whole` is cut into pieces of `size`.
 Expr piece_of(const Expr& whole, const Expr& first, const Expr& size);
 

@@ -51,7 +51,7 @@ class AttentionWriter {
     });
     b_.loop("keys", ceil_div(a_.key.extent, kSide), LoopMark::Serial, [&](const Expr& keys) {
       score(keys * kSide);
-      weigh();
+      softmax();
       gather(keys * kSide);
       find_unusual_values(keys * kSide);
       if (earlier_sums_) end_run(keys);
@@ -68,12 +68,12 @@ class AttentionWriter {
     return Substitution({first.var, second.var}, {i, j})(head_(e));
   }
 
-  /// `e` runs over `axis` from `start`, and over `depth` from `skipped`.
-  Factor factor(const Expr& e, const Loop& axis, const Expr& start, const Loop& depth, const Expr& skipped) const {
-    const Loop both[] = {axis, depth};
+  /// `e` runs over `axis` from `start`, and over `reduced` from `skipped`.
+  Factor factor(const Expr& e, const Loop& axis, const Expr& start, const Loop& reduced, const Expr& skipped) const {
+    const Loop both[] = {axis, reduced};
     return {
-        [=, this](const Expr& i, const Expr& k) { return at(e, axis, clamped(axis, start + i), depth, skipped + k); },
-        runs_along_depth(e, depth, axis, both)};
+        [=, this](const Expr& i, const Expr& k) { return at(e, axis, clamped(axis, start + i), reduced, skipped + k); },
+        runs_along_k(e, reduced, axis, both)};
   }
 
   void score(const Expr& first_key) {
@@ -92,8 +92,8 @@ class AttentionWriter {
     });
   }
 
-  /// Turns the logits into weights.
-  void weigh() {
+  /// Turns the logits into weights, and rescales the sums so far.
+  void softmax() {
     const auto each_weight = [&](const Expr& t, const Each& body) {
       b_.loop("key", kSide / kLanes, LoopMark::Serial,
               [&](const Expr& i) { body(load(weights_, {t / kLanes, i * kLanes + t % kLanes})); });

@@ -36,7 +36,7 @@ TileShape choose_shape(const Contraction& c) {
 std::optional<Preparation> pack(Contraction& c, const Target& target) {
   const Expr source = c.b->op == Op::Cast ? c.b[0] : c.b;
   std::vector<Loop> loops = c.batch;
-  loops.insert(loops.end(), c.depth.begin(), c.depth.end());
+  loops.insert(loops.end(), c.reduced.begin(), c.reduced.end());
   loops.push_back(c.column);
   if (!c.b_is_constant || source->op != Op::Load || estimate_stride(offsets_in(source, loops).back(), c.column) == 1)
     return std::nullopt;
@@ -84,7 +84,7 @@ std::optional<Implementation> generate_contraction(const StagedKernel& staged, c
   if (auto packing = pack(*c, target)) preparations.push_back(std::move(*packing));
   const TileShape shape = choose_shape(*c);
   const Expr& columns = c->column.extent;
-  const std::vector<Loop> loops = {c->rows.back(), c->column, c->depth.back()};
+  const std::vector<Loop> loops = {c->rows.back(), c->column, c->reduced.back()};
 
   Builder b;
   each_block(
@@ -92,7 +92,7 @@ std::optional<Implementation> generate_contraction(const StagedKernel& staged, c
       [&](const Exprs& tile) {
         const auto at = [&](const auto& code, const Expr& row, const Expr& column, const Expr& step) {
           return Substitution(c->column.var, column)(
-              at_position(c->depth, step)(at_position(c->rows, row)(at_position(c->batch, tile[0])(code))));
+              at_position(c->reduced, step)(at_position(c->rows, row)(at_position(c->batch, tile[0])(code))));
         };
         const Expr top = tile[1] * shape.rows();
         const Expr left = tile[2] * shape.columns();
@@ -101,13 +101,13 @@ std::optional<Implementation> generate_contraction(const StagedKernel& staged, c
         product.clear(sums);
         // Past an edge the last row or column is computed again, and dropped.
         product.add(
-            sums, Facts().simplify(count_of(c->depth)),
+            sums, Facts().simplify(count_of(c->reduced)),
             {[&](const Expr& i, const Expr& k) {
                return at(c->a, b.let("row", min(top + i, rows - 1)), 0, b.let("k", k));
              },
-             runs_along_depth(c->a, c->depth.back(), c->rows.back(), loops)},
+             runs_along_k(c->a, c->reduced.back(), c->rows.back(), loops)},
             {[&](const Expr& j, const Expr& k) { return at(c->b, 0, min(left + j, columns - 1), b.let("k", k)); },
-             runs_along_depth(c->b, c->depth.back(), c->column, loops)});
+             runs_along_k(c->b, c->reduced.back(), c->column, loops)});
         finish(b, sums, shape, [&](const Exprs& within, const Expr& sum) {
           const Expr row = b.let("row", top + within[0]);
           const Expr column = b.let("column", left + within[1]);

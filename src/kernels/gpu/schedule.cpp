@@ -62,7 +62,8 @@ class RowWriter {
     bool is_ragged = false;
     for (const Stage& stage : stages_) {
       const Expr steps = count_of(inner_loops(stage, depth_));
-      length = std::max(length, as_int(steps).value_or(256));
+      // A row of unknown length may have work for every thread of the block.
+      length = std::max(length, as_int(steps).value_or(kThreads));
       is_ragged |= uses_any(steps, vars_of(stage.loops));
     }
     const int64_t rows = as_int(Facts().simplify(count_of(rows_))).value_or(kMaxSize);
@@ -121,14 +122,14 @@ class RowWriter {
     const size_t first = is_box(loops) ? 0 : loops.size() - 1;
     Expr count = 1;
     for (const Loop& loop : loops.subspan(first)) count = count * max(loop.extent, 0);
-    // What a lane keeps between stages stays in registers only if its turns are unrolled.
-    const int64_t turns = ceil_divide(as_int(Facts().simplify(count)).value_or(kMaxSize), lanes_);
-    const bool is_unrolled = turns <= kMostUnrolled && !has_loop(body);
-    const Loop turn{variable("turn"), is_unrolled ? turns : ceil_div(count - lane, lanes_), loops.back().mark,
-                    is_unrolled ? LoopKind::Unrolled : LoopKind::Plain};
-    const Expr position = turn.var * lanes_ + lane;
+    // What a lane keeps between stages stays in registers only if its iterations are unrolled.
+    const int64_t iterations = ceil_divide(as_int(Facts().simplify(count)).value_or(kMaxSize), lanes_);
+    const bool is_unrolled = iterations <= kMostUnrolled && !has_loop(body);
+    const Loop iteration{variable("iteration"), is_unrolled ? iterations : ceil_div(count - lane, lanes_),
+                         loops.back().mark, is_unrolled ? LoopKind::Unrolled : LoopKind::Plain};
+    const Expr position = iteration.var * lanes_ + lane;
     const Stmt step = at_position(loops.subspan(first), position)(body);
-    return nest(loops.first(first), for_loop(turn, is_unrolled ? if_then(position < count, step) : step));
+    return nest(loops.first(first), for_loop(iteration, is_unrolled ? if_then(position < count, step) : step));
   }
 
   void write(Stage stage) {

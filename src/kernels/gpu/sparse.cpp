@@ -20,7 +20,7 @@ constexpr int64_t kFewestTokens = 8;
 using Dense = std::function<Expr(const Expr& token, const Expr& column)>;
 
 Dense with_tokens_innermost(Builder& b, const SparseProduct& p) {
-  std::vector<Loop> loops = p.depth;
+  std::vector<Loop> loops = p.reduced;
   loops.insert(loops.end(), p.tokens.begin(), p.tokens.end());
   for (Loop& loop : loops) loop.mark = LoopMark::Independent;
   const Exprs offsets = offsets_in(p.dense, loops);
@@ -30,7 +30,7 @@ Dense with_tokens_innermost(Builder& b, const SparseProduct& p) {
     b.add(spread(Stage{"packed", loops, {}, store(element->buffer, element->args, p.dense)}));
   }
   return [&p, element](const Expr& token, const Expr& column) {
-    return at_position(p.depth, column)(at_position(p.tokens, token)(element));
+    return at_position(p.reduced, column)(at_position(p.tokens, token)(element));
   };
 }
 

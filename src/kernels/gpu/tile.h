@@ -12,7 +12,7 @@ struct TileShape {
   int64_t across = 16;  ///< The threads along a row.
   int64_t own_rows = 4;
   int64_t own_columns = 4;
-  int64_t depth = 16;  ///< Of a slice.
+  int64_t slice = 16;  ///< Steps along K.
 
   int64_t down() const { return kThreads / across; }
   int64_t rows() const { return down() * own_rows; }
@@ -23,9 +23,9 @@ struct TileShape {
 };
 
 struct Factor {
-  /// Takes a row or column of the tile, and a step of the depth, which is in range.
+  /// Takes a row or column of the tile, and a step along K, which is in range.
   std::function<Expr(const Expr& index, const Expr& step)> element;
-  bool runs_along_depth = false;  ///< In memory.
+  bool runs_along_k = false;  ///< In memory.
 };
 
 class TileProduct {
@@ -38,7 +38,7 @@ class TileProduct {
   /// Runs `body` for each of a thread's sums, with the indices of it.
   void each_sum(const Expr& thread, const std::function<void(const Exprs&)>& body) const;
   void clear(const Buffer& sums) const;
-  void add(const Buffer& sums, const Expr& depth, const Factor& left, const Factor& right) const;
+  void add(const Buffer& sums, const Expr& length, const Factor& left, const Factor& right) const;
 
  private:
   Builder& b_;
@@ -47,10 +47,10 @@ class TileProduct {
   std::array<Buffer, 2> slices_;
 };
 
-/// Whether a factor, which runs inside `loops`, lies in memory along `depth` rather than along `other`.
-inline bool runs_along_depth(const Expr& factor, const Loop& depth, const Loop& other, std::span<const Loop> loops) {
+/// Whether a factor, which runs inside `loops`, lies in memory along `k` rather than along `other`.
+inline bool runs_along_k(const Expr& factor, const Loop& k, const Loop& other, std::span<const Loop> loops) {
   const Exprs offsets = offsets_in(factor, loops);
-  return !offsets.empty() && estimate_stride(offsets.back(), depth) < estimate_stride(offsets.back(), other);
+  return !offsets.empty() && estimate_stride(offsets.back(), k) < estimate_stride(offsets.back(), other);
 }
 
 }  // namespace treadle::gpu

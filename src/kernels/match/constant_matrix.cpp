@@ -20,22 +20,21 @@ std::vector<int64_t> tabulate(const Expr& e, const std::vector<Loop>& loops) {
 }  // namespace
 
 std::optional<ConstantMatrix> as_constant_matrix(const Expr& read, const std::vector<Loop>& features,
-                                                 const std::vector<Loop>& depth, const ConstantOf& constant_of) {
+                                                 const std::vector<Loop>& reduced, const ConstantOf& constant_of) {
   if (read->op != Op::Load || !constant_of(read->buffer) || !as_ints(extents_of(features)) ||
-      !as_ints(extents_of(depth)))
+      !as_ints(extents_of(reduced)))
     return std::nullopt;
-  const Expr offset = Facts().inside(features).inside(depth).simplify(offset_in(read->buffer, read->args));
+  const Expr offset = Facts().inside(features).inside(reduced).simplify(offset_in(read->buffer, read->args));
   if (offset->has_load || offset->has_check) return std::nullopt;
   const Polynomial whole(offset);
-  Polynomial along_depth;
+  Polynomial along_k;
   for (const Term& term : whole.terms()) {
-    if (uses_any(product(term.atoms), vars_of(depth))) along_depth = along_depth + Polynomial(term);
+    if (uses_any(product(term.atoms), vars_of(reduced))) along_k = along_k + Polynomial(term);
   }
-  const Expr rest = (whole - along_depth).expr();
-  if (!free_variables(block({nest(depth, invoke("", {along_depth.expr()})), nest(features, invoke("", {rest}))}))
-           .empty())
+  const Expr rest = (whole - along_k).expr();
+  if (!free_variables(block({nest(reduced, invoke("", {along_k.expr()})), nest(features, invoke("", {rest}))})).empty())
     return std::nullopt;
-  return ConstantMatrix{constant_of(read->buffer), tabulate(rest, features), tabulate(along_depth.expr(), depth)};
+  return ConstantMatrix{constant_of(read->buffer), tabulate(rest, features), tabulate(along_k.expr(), reduced)};
 }
 
 }  // namespace treadle

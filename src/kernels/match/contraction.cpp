@@ -38,10 +38,10 @@ std::optional<Factors> find_factors(const Expr& term, const Loop& column) {
   return std::nullopt;
 }
 
-/// Cuts a depth loop that `a` divides, as it does when it is a flattened view, into loops that need no division.
-void split_divided_depth(Contraction& c, std::vector<Loop>& all_loops) {
-  for (size_t i = 0; i < c.depth.size(); ++i) {
-    const Loop whole = c.depth[i];
+/// Cuts a reduced loop that `a` divides, as it does when it is a flattened view, into loops that need no division.
+void split_divided_loops(Contraction& c, std::vector<Loop>& all_loops) {
+  for (size_t i = 0; i < c.reduced.size(); ++i) {
+    const Loop whole = c.reduced[i];
     int64_t divisor = 0;
     for (const Expr& offset : offsets_in(c.a, all_loops)) {
       visit(offset, [&](const Expr& e) {
@@ -55,25 +55,25 @@ void split_divided_depth(Contraction& c, std::vector<Loop>& all_loops) {
     const Substitution split(whole.var, parts[0].var * divisor + parts[1].var);
     c.a = Facts().inside(parts).simplify(split(c.a));
     c.b = split(c.b);
-    c.depth[i] = parts[0];
-    c.depth.push_back(parts[1]);
+    c.reduced[i] = parts[0];
+    c.reduced.push_back(parts[1]);
   }
 }
 
-/// Orders the depth loops as `a` lies in memory, and merges those that follow on from each other there.
-void arrange_depth(Contraction& c, std::vector<Loop> all_loops) {
-  split_divided_depth(c, all_loops);
-  c.depth = sorted_by_stride(c.depth, offsets_in(c.a, all_loops).back());
-  for (size_t i = c.depth.size() - 1; i > 0; --i) {
-    const Loop outer = c.depth[i - 1];
-    const Loop inner = c.depth[i];
+/// Orders the reduced loops as `a` lies in memory, and merges those that follow on from each other there.
+void arrange_reduced_loops(Contraction& c, std::vector<Loop> all_loops) {
+  split_divided_loops(c, all_loops);
+  c.reduced = sorted_by_stride(c.reduced, offsets_in(c.a, all_loops).back());
+  for (size_t i = c.reduced.size() - 1; i > 0; --i) {
+    const Loop outer = c.reduced[i - 1];
+    const Loop inner = c.reduced[i];
     if (!is_contiguous(outer, inner, offsets_in(c.a, all_loops))) continue;
     const Loop merged{variable("k"), outer.extent * inner.extent, LoopMark::Reduction};
     const Substitution split({outer.var, inner.var}, {merged.var / inner.extent, merged.var % inner.extent});
     c.a = split(c.a);
     c.b = split(c.b);
-    c.depth[i - 1] = merged;
-    c.depth.erase(c.depth.begin() + static_cast<ptrdiff_t>(i));
+    c.reduced[i - 1] = merged;
+    c.reduced.erase(c.reduced.begin() + static_cast<ptrdiff_t>(i));
     all_loops.push_back(merged);
   }
 }
@@ -89,7 +89,7 @@ std::optional<Contraction> match_contraction(const StagedKernel& staged, const C
   if (!factors || !is_box(summing.loops) || count_of(summing.loops)->has_load) return std::nullopt;
 
   Contraction c{.column = factors->column,
-                .depth = sum->depth,
+                .reduced = sum->reduced,
                 .a = factors->a,
                 .b = factors->b,
                 .sums = sum->sums,
@@ -100,12 +100,12 @@ std::optional<Contraction> match_contraction(const StagedKernel& staged, const C
   if (!is_int(factors->group.extent, 1)) c.batch.push_back(factors->group);
   outer = summing.loops;
   outer.push_back(factors->group);
-  arrange_depth(c, outer);
-  if (c.depth.size() > 1 && !as_ints(extents_of(c.depth))) return std::nullopt;
+  arrange_reduced_loops(c, outer);
+  if (c.reduced.size() > 1 && !as_ints(extents_of(c.reduced))) return std::nullopt;
 
   std::vector<Loop> of_b = c.batch;
   of_b.push_back(c.column);
-  of_b.insert(of_b.end(), c.depth.begin(), c.depth.end());
+  of_b.insert(of_b.end(), c.reduced.begin(), c.reduced.end());
   c.b_is_constant = is_constant_over(c.b, of_b, constant_of);
   // Packing `b` on every call repays only if several rows use it.
   if (c.rows.empty() && !c.b_is_constant) return std::nullopt;

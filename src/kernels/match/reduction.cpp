@@ -24,7 +24,7 @@ std::optional<FusedReduction> match_fused_reduction(const StagedKernel& staged) 
                       folding.init->args[0], folding.body->args[0], staged.temporaries[0]};
   const Op op = fold.update->op;
   if ((op != Op::Add && op != Op::Mul && op != Op::Min && op != Op::Max) || fold.update[0]->buffer != fold.sums ||
-      reads_buffer(fold.term(), fold.sums) || fold.outer.empty() || fold.depth.empty() ||
+      reads_buffer(fold.term(), fold.sums) || fold.outer.empty() || fold.reduced.empty() ||
       !same(extents_of(fold.outer), extents_of(finishing.loops)))
     return std::nullopt;
   fold.epilogue = Substitution(vars_of(finishing.loops), vars_of(fold.outer))(finishing.body);

@@ -14,7 +14,7 @@ Expr summed_product(const Stage& stage);
 /// Two stages: one that reduces into a temporary, and an elementwise one that reads each result in its place.
 struct FusedReduction {
   std::vector<Loop> outer;
-  std::vector<Loop> depth;
+  std::vector<Loop> reduced;
   Expr start;
   Expr update;  ///< An Add, Mul, Min or Max of the result so far and a term.
   Buffer sums;

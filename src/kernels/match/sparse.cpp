@@ -6,9 +6,9 @@
 
 namespace treadle {
 
-SparseProduct sparse_product_of(const FusedReduction& sum, const Expr& feature, std::vector<Loop> depth,
+SparseProduct sparse_product_of(const FusedReduction& sum, const Expr& feature, std::vector<Loop> reduced,
                                 const Expr& dense) {
-  SparseProduct product{sum.outer, {},          std::move(depth), dense, sum.outer.back().var.is(feature),
+  SparseProduct product{sum.outer, {},          std::move(reduced), dense, sum.outer.back().var.is(feature),
                         sum.sums,  sum.epilogue};
   const auto found = std::ranges::find(product.tokens, feature.get(), [](const Loop& loop) { return loop.var.get(); });
   product.feature = *found;

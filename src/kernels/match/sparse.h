@@ -6,11 +6,11 @@
 
 namespace treadle {
 
-/// sums[token, feature] = the sum over `depth` of matrix[feature, depth] * dense[token, depth]
+/// sums[token, feature] = the sum over k of matrix[feature, k] * dense[token, k]
 struct SparseProduct {
   std::vector<Loop> tokens;
   Loop feature;
-  std::vector<Loop> depth;  ///< In row-major order, they number the matrix's columns.
+  std::vector<Loop> reduced;  ///< In row-major order, they number the matrix's columns.
   Expr dense;
   bool feature_is_innermost = false;  ///< In the result.
   Buffer sums;
@@ -33,7 +33,7 @@ struct BlockRows {
 };
 
 /// `sum` as a product by a matrix whose rows go with the loop `feature`.
-SparseProduct sparse_product_of(const FusedReduction& sum, const Expr& feature, std::vector<Loop> depth,
+SparseProduct sparse_product_of(const FusedReduction& sum, const Expr& feature, std::vector<Loop> reduced,
                                 const Expr& dense);
 
 /// For stages of which the first has a `routines::SparseRow`.

@@ -20,6 +20,7 @@
 namespace treadle {
 namespace {
 
+constexpr MatrixInstruction kFma = multiply_add(DType::F32);
 constexpr int64_t kMostRows = 56;  ///< Of a block of queries, and of what a last tile reaches past it.
 
 /// exp(x) for x <= 0, within 2e-7 of the largest weight, which is 1. What cannot matter beside that is 0.
@@ -43,24 +44,25 @@ class AttentionWriter {
         target_(target),
         lanes_(target.lanes()),
         block_rows_(choices.pick("query_block", {8, 12, 24, 36, 48}, 0)),
-        scoring_(tile_for(as_int(a_.key.extent).value_or(1024), target)),
-        mixing_(tile_for(as_int(a_.value_dim.extent).value_or(64), target)),
-        key_panels_(ceil_div(a_.key.extent, scoring_.columns())),
-        value_panels_(ceil_div(a_.value_dim.extent, mixing_.columns())) {}
+        qk_tile_(tile_for(kFma, as_int(a_.key.extent), target)),
+        pv_tile_(tile_for(kFma, as_int(a_.value_dim.extent), target)),
+        key_panels_(ceil_div(a_.key.extent, qk_tile_.columns())),
+        value_panels_(ceil_div(a_.value_dim.extent, pv_tile_.columns())) {}
 
   void run() {
     const Expr heads = count_of(a_.heads);
-    const Expr threads = thread_count(b_);
+    const Expr shares_heads = is_uneven(b_, heads);
     const Expr work = a_.query.extent * a_.key.extent * a_.head_dim.extent;
     // The scores of a block take up to a quarter of L2.
     const Expr largest =
         b_.let("largest",
                block_rows_ > 0 ? block_rows_ : clamp(target_.l2_bytes / 16 / max(a_.key.extent, 1) / 24, 1, 2) * 24);
     const Expr blocks =
-        b_.let("blocks", count_blocks(a_.query.extent, largest, select(is_uneven(heads, threads), threads, 1)));
-    b_.parallel("head", heads, outer_grain(heads, work, is_uneven(heads, threads)), [&](const Expr& head) {
-      keys_ = b_.alloc("keys", DType::F32, {key_panels_, a_.head_dim.extent, scoring_.columns()});
-      values_ = b_.alloc("values", DType::F32, {value_panels_, a_.key.extent, mixing_.columns()});
+        b_.let("blocks", select(shares_heads, count_blocks(split_code(Split::Nested), a_.query.extent, largest),
+                                ceil_div(a_.query.extent, largest)));
+    b_.parallel("head", heads, outer_grain(heads, work, shares_heads), [&](const Expr& head) {
+      keys_ = b_.alloc("keys", DType::F32, {key_panels_, a_.head_dim.extent, qk_tile_.columns()});
+      values_ = b_.alloc("values", DType::F32, {value_panels_, a_.key.extent, pv_tile_.columns()});
       has_unusual_ = b_.alloc("has_unusual", DType::Bool, {key_panels_});
       enter(b_, a_.heads, head);
       b_.parallel("panel", key_panels_, 16, [&](const Expr& panel) {
@@ -74,15 +76,15 @@ class AttentionWriter {
       b_.parallel("block", blocks, grain_for(work / max(blocks, 1)), [&](const Expr& block) {
         const Expr rows = largest + 8;
         // The rows of scores lie an odd number of lines apart, so they share no cache sets.
-        const Expr stride = ceil_div(key_panels_ * scoring_.columns(), 32) * 32 + 16;
+        const Expr stride = ceil_div(key_panels_ * qk_tile_.columns(), 32) * 32 + 16;
         queries_ = b_.alloc("queries", DType::F32, {rows, a_.head_dim.extent});
         scores_ = b_.alloc("scores", DType::F32, {rows, stride});
         inverses_ = b_.alloc("inverses", DType::F32, {kMostRows});
         first_ = b_.let("first", block * a_.query.extent / blocks);
         count_ = b_.let("count", (block + 1) * a_.query.extent / blocks - first_);
-        score();
-        b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) { weigh(row); });
-        mix();
+        multiply_keys();
+        b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) { softmax(row); });
+        multiply_values();
         b_.when(is_unusual, [&] { add_unusual_values(); });
       });
     });
@@ -91,16 +93,16 @@ class AttentionWriter {
  private:
   /// Keys past the end repeat the last.
   void pack_keys(const Expr& panel) {
-    const Expr first = panel * scoring_.columns();
+    const Expr first = panel * qk_tile_.columns();
     const auto key = [&](const Expr& j) {
       return Substitution(a_.key.var, b_.let("key", min(first + j, a_.key.extent - 1)))(a_.k);
     };
     const Loop loops[] = {a_.key, a_.head_dim};
     const Exprs offsets = offsets_in(a_.k, loops);
-    const bool lies_along_depth = !offsets.empty() && estimate_stride(offsets[0], a_.head_dim) == 1;
-    b_.when((a_.head_dim.extent >= lanes_) & lies_along_depth,
+    const bool lies_along_k = !offsets.empty() && estimate_stride(offsets[0], a_.head_dim) == 1;
+    b_.when((a_.head_dim.extent >= lanes_) & lies_along_k,
             [&] {
-              b_.loop("vector", scoring_.vectors, LoopMark::Serial, [&](const Expr& vector) {
+              b_.loop("vector", qk_tile_.vectors, LoopMark::Serial, [&](const Expr& vector) {
                 Exprs rows;
                 for (int lane = 0; lane < lanes_; ++lane) rows.push_back(key(vector * lanes_ + lane));
                 transpose_rows(b_, rows, a_.head_dim,
@@ -109,7 +111,7 @@ class AttentionWriter {
             },
             [&] {
               b_.loop(a_.head_dim, [&] {
-                b_.loop("j", scoring_.columns(), LoopKind::Vectorized, [&](const Expr& j) {
+                b_.loop("j", qk_tile_.columns(), LoopKind::Vectorized, [&](const Expr& j) {
                   b_.store(keys_, {panel, a_.head_dim.var, j},
                            if_else(first + j < a_.key.extent, Substitution(a_.key.var, first + j)(a_.k),
                                    number(DType::F32, 0)));
@@ -120,14 +122,14 @@ class AttentionWriter {
 
   /// The values for one panel of keys.
   void pack_values(const Expr& panel) {
-    const Expr first = panel * scoring_.columns();
-    const Buffer unusual = b_.alloc("unusual", DType::I32, {mixing_.columns()});
-    b_.loop("e", mixing_.columns(), LoopKind::Vectorized, [&](const Expr& e) { b_.store(unusual, {e}, 0); });
-    b_.loop("key", min(a_.key.extent - first, scoring_.columns()), LoopMark::Serial, [&](const Expr& j) {
+    const Expr first = panel * qk_tile_.columns();
+    const Buffer unusual = b_.alloc("unusual", DType::I32, {pv_tile_.columns()});
+    b_.loop("e", pv_tile_.columns(), LoopKind::Vectorized, [&](const Expr& e) { b_.store(unusual, {e}, 0); });
+    b_.loop("key", min(a_.key.extent - first, qk_tile_.columns()), LoopMark::Serial, [&](const Expr& j) {
       b_.loop("panel", value_panels_, LoopMark::Serial, [&](const Expr& own) {
-        b_.loop("e", mixing_.columns(), LoopKind::Vectorized, [&](const Expr& e) {
-          const Expr column = own * mixing_.columns() + e;
-          const Expr exists = is_int(a_.value_dim.extent % mixing_.columns(), 0) ? true : column < a_.value_dim.extent;
+        b_.loop("e", pv_tile_.columns(), LoopKind::Vectorized, [&](const Expr& e) {
+          const Expr column = own * pv_tile_.columns() + e;
+          const Expr exists = is_int(a_.value_dim.extent % pv_tile_.columns(), 0) ? true : column < a_.value_dim.extent;
           const Substitution at({a_.key.var, a_.value_dim.var}, {first + j, column});
           const Expr value = b_.let("value", if_else(exists, at(a_.v), number(DType::F32, 0)));
           const Expr is_ordinary = b_.let("is_ordinary", ops::is_ordinary_value(value));
@@ -137,11 +139,12 @@ class AttentionWriter {
       });
     });
     Expr any = run_at(unusual, {0}, lanes_);
-    for (int v = 1; v < mixing_.vectors; ++v) any = any | run_at(unusual, {v * lanes_}, lanes_);
+    for (int v = 1; v < pv_tile_.vectors; ++v) any = any | run_at(unusual, {v * lanes_}, lanes_);
     b_.store(has_unusual_, {panel}, apply(Op::ReduceMax, {any < 0}));
   }
 
-  void score() {
+  /// The product QK.
+  void multiply_keys() {
     b_.loop("row", max(count_ + 1, 8), LoopKind::Plain, [&](const Expr& row) {
       const Expr query = b_.let("query", first_ + min(row, count_ - 1));
       b_.loop("d", a_.head_dim.extent, LoopKind::Vectorized, [&](const Expr& d) {
@@ -149,19 +152,19 @@ class AttentionWriter {
       });
     });
     b_.loop("panel", key_panels_, LoopKind::Plain, [&](const Expr& panel) {
-      for_each_tile(b_, count_, scoring_.rows, [&](const Expr&, const Expr& first, int height) {
-        const SumTile sums(b_, DType::F32, {height, scoring_.vectors, lanes_});
+      for_each_tile(b_, count_, qk_tile_.rows, [&](const Expr&, const Expr& first, int height) {
+        const RegisterTile sums(b_, kFma, {height, qk_tile_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, a_.head_dim.extent}, address(queries_, {first, 0}));
         b_.loop("d", a_.head_dim.extent, LoopMark::Reduction, [&](const Expr& d) {
           sums.add([&](int i) { return load(rows, {i, d}); }, address(keys_, {panel, d, 0}));
         });
-        sums.store([&](int i, int j) { return run_at(scores_, {first + i, panel * scoring_.columns() + j}, lanes_); });
+        sums.store([&](int i, int j) { return run_at(scores_, {first + i, panel * qk_tile_.columns() + j}, lanes_); });
       });
     });
   }
 
   /// A NaN may get past the maximum, but not past its own weight and the sum.
-  void weigh(const Expr& row) {
+  void softmax(const Expr& row) {
     const int wide = 2 * lanes_;
     const Expr lowest = identity_of(Op::Max, DType::F32);
     const Expr highest = b_.cell("highest", broadcast(lowest, wide));
@@ -189,12 +192,13 @@ class AttentionWriter {
     b_.store(inverses_, {row}, 1.0 / apply(Op::ReduceAdd, {total}));
   }
 
-  void mix() {
-    const int64_t columns = mixing_.columns();
+  /// The product PV, and the division that the softmax left out.
+  void multiply_values() {
+    const int64_t columns = pv_tile_.columns();
     b_.loop("panel", value_panels_, LoopKind::Plain, [&](const Expr& panel) {
       const Buffer tile = b_.alloc("tile", DType::F32, {kMostRows, columns});
-      for_each_tile(b_, count_, mixing_.rows, [&](const Expr&, const Expr& first, int height) {
-        const SumTile sums(b_, DType::F32, {height, mixing_.vectors, lanes_});
+      for_each_tile(b_, count_, pv_tile_.rows, [&](const Expr&, const Expr& first, int height) {
+        const RegisterTile sums(b_, kFma, {height, pv_tile_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, scores_->shape[1]}, address(scores_, {first, 0}));
         b_.loop("key", a_.key.extent, LoopMark::Reduction, [&](const Expr& j) {
           sums.add([&](int i) { return load(rows, {i, j}); }, address(values_, {panel, j, 0}));
@@ -215,7 +219,7 @@ class AttentionWriter {
     b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) {
       b_.add(let(a_.query.var, first_ + row));
       b_.loop({a_.key.var, a_.key.extent, LoopMark::Reduction}, [&] {
-        b_.when(load(has_unusual_, {a_.key.var / scoring_.columns()}) & ~a_.is_masked, [&] {
+        b_.when(load(has_unusual_, {a_.key.var / qk_tile_.columns()}) & ~a_.is_masked, [&] {
           const Expr weight = b_.let("weight", a_.normalized(load(scores_, {row, a_.key.var}), load(inverses_, {row})));
           b_.loop({a_.value_dim.var, a_.value_dim.extent, LoopMark::Independent, LoopKind::Vectorized}, [&] {
             const Expr sum = load(a_.result->buffer, a_.result->args);
@@ -232,8 +236,8 @@ class AttentionWriter {
   const Target& target_;
   int lanes_;
   int64_t block_rows_;  ///< With 0 it follows from the number of keys.
-  TileShape scoring_;
-  TileShape mixing_;
+  TileShape qk_tile_;
+  TileShape pv_tile_;
   Expr key_panels_;
   Expr value_panels_;
   Buffer keys_;

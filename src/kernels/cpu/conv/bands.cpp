@@ -75,7 +75,7 @@ std::optional<Bands> plan_bands(const StagedKernel& producer, const Buffer& imag
   const Loop& rows = second->outer[*row];
   const auto stride = as_int(linear_coefficient(read[kRowAxis], rows.var).value_or(Expr()));
   const Interval reach =
-      Facts().inside(second->depth).range(Facts().simplify(Substitution(rows.var, 0)(read[kRowAxis])));
+      Facts().inside(second->reduced).range(Facts().simplify(Substitution(rows.var, 0)(read[kRowAxis])));
   const int64_t height = *as_int(image->shape[kRowAxis]);
   const int64_t row_bytes = *image_size / std::max<int64_t>(height, 1) * size_of(image->dtype);
   if (stride.value_or(0) < 1 || !as_int(rows.extent) || reach.low < -height || reach.high > height ||
@@ -89,7 +89,7 @@ std::optional<Bands> plan_bands(const StagedKernel& producer, const Buffer& imag
   if (count == 0) return std::nullopt;
   // Measured: an element that stays in L2 saves about half a cycle.
   const int64_t repeated = rows_for(count) - (count * *stride);
-  if (repeated * estimate(count_of(first->depth)) > count * *stride * target.lanes()) return std::nullopt;
+  if (repeated * estimate(count_of(first->reduced)) > count * *stride * target.lanes()) return std::nullopt;
 
   const int64_t per_image = *as_int(rows.extent) / count;
   const Loop band{variable("band"), image->shape[0] * per_image, LoopMark::Independent, LoopKind::Parallel};

@@ -25,7 +25,7 @@ constexpr int64_t kMostTaps = 49;
 int64_t choose_neighbours(const FusedReduction& fold) {
   if (fold.update->op == Op::Max || fold.update->op == Op::Min) return 2;
   const auto width = as_int(fold.outer.end()[-2].extent);
-  const bool is_large = *as_int(count_of(fold.depth)) > 9;
+  const bool is_large = *as_int(count_of(fold.reduced)) > 9;
   if (!width || (*width > 24 && !is_large)) return 4;
   return std::ranges::min(std::views::iota(4, is_large ? 6 : 8), {},
                           [&](int64_t count) { return ceil_divide(*width, count) * (count + 1); });
@@ -50,7 +50,7 @@ class WindowWriter {
       b_.loop("channel", channel_.extent, LoopKind::Vectorized,
               [&](const Expr& c) { b_.store(padding_, {c}, source_[2]); });
     }
-    const Expr work = pixel_.extent * channel_.extent * count_of(f_.depth) * 2;
+    const Expr work = pixel_.extent * channel_.extent * count_of(f_.reduced) * 2;
     b_.parallel("row", count_of(rows_), grain_for(work), [&](const Expr& row) {
       enter(b_, rows_, row);
       b_.loop("tile", ceil_div(pixel_.extent, neighbours_), LoopMark::Serial, [&](const Expr& tile) {
@@ -72,12 +72,12 @@ class WindowWriter {
   }
 
   void write_tile(const Expr& first) {
-    const int64_t taps = *as_int(count_of(f_.depth));
+    const int64_t taps = *as_int(count_of(f_.reduced));
     Exprs sums(neighbours_);
     Stmts body;
     for (int64_t tap = 0; tap < taps; ++tap) {
       for (int64_t i = 0; i < neighbours_; ++i) {
-        Substitution at = at_position(f_.depth, tap);
+        Substitution at = at_position(f_.reduced, tap);
         at.set(pixel_.var, first + i);
         const Expr element = load(channels_at(at), {channel_.var});
         const Expr term = at(rewrite(f_.term(), [&](const Expr& e) { return same(e, source_) ? element : e; }));
@@ -109,7 +109,7 @@ class WindowWriter {
 std::optional<Kernel> generate_window(const StagedKernel& staged, const Target& target, Choices& choices) {
   const auto fold = match_fused_reduction(staged);
   if (!fold || fold->outer.size() < 2 || fold->update->has_check || fold->update->has_call ||
-      !as_ints(extents_of(fold->depth)) || *as_int(count_of(fold->depth)) > kMostTaps)
+      !as_ints(extents_of(fold->reduced)) || *as_int(count_of(fold->reduced)) > kMostTaps)
     return std::nullopt;
   const Loop& channel = fold->outer.back();
   Exprs reads = loads_in(fold->term());

@@ -28,6 +28,7 @@
 namespace treadle {
 namespace {
 
+constexpr MatrixInstruction kFma = multiply_add(DType::F32);
 constexpr double kNear = std::numbers::sqrt2 / 2;
 constexpr double kFar = std::numbers::sqrt2;
 
@@ -72,19 +73,25 @@ struct Convolution {
 
 std::optional<Convolution> match_convolution(const StagedKernel& staged, const ConstantOf& constant_of) {
   const auto sum = match_sum_of_products(staged);
-  if (!sum || sum->outer.size() < 3 || sum->depth.size() != 3 || sum->sums->dtype != DType::F32 ||
-      sum->term()->has_check || sum->term()->has_call || !as_ints(extents_of(sum->depth)) ||
+  if (!sum || sum->outer.size() < 3 || sum->reduced.size() != 3 || sum->sums->dtype != DType::F32 ||
+      sum->term()->has_check || sum->term()->has_call || !as_ints(extents_of(sum->reduced)) ||
       !as_int(sum->outer.back().extent))
     return std::nullopt;
   const auto last = sum->outer.end() - 1;
-  Convolution c{{sum->outer.begin(), last - 2},         {last[-2], last[-1]}, *last,          sum->depth[0],
-                {sum->depth[1].var, sum->depth[2].var}, sum->term()[0],       sum->term()[1], *sum};
-  std::vector<Loop> of_weight = sum->depth;
+  Convolution c{{sum->outer.begin(), last - 2},
+                {last[-2], last[-1]},
+                *last,
+                sum->reduced[0],
+                {sum->reduced[1].var, sum->reduced[2].var},
+                sum->term()[0],
+                sum->term()[1],
+                *sum};
+  std::vector<Loop> of_weight = sum->reduced;
   of_weight.push_back(c.output);
   if (uses(c.input, c.output.var) || !is_constant_over(c.weight, of_weight, constant_of)) return std::nullopt;
   for (int axis : {0, 1}) {
     const Substitution moved({c.pixel[axis].var, c.taps[axis]}, {c.pixel[axis].var + c.taps[axis], 0});
-    if (!is_int(sum->depth[axis + 1].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
+    if (!is_int(sum->reduced[axis + 1].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
       return std::nullopt;
   }
   return c;
@@ -95,9 +102,10 @@ int choose_side(const Convolution& c, const Target& target) {
   const auto inputs = static_cast<double>(c.channel.extent->value.i);
   const auto outputs = static_cast<double>(c.output.extent->value.i);
   const auto cycles = [&](int side) {
+    // A single image reuses the weights least. What wins there also wins for a batch.
     auto squares = static_cast<double>(as_int(count_of(c.images)).value_or(1));
     for (const Loop& loop : c.pixel)
-      squares *= static_cast<double>(ceil_divide(as_int(loop.extent).value_or(28), std::max(side, 1)));
+      squares *= static_cast<double>(ceil_divide(likely_extent(loop.extent), std::max(side, 1)));
     const double positions = side == 0 ? 9 : (side + 2) * (side + 2);
     const double products = std::max(squares, 4.0) * positions * inputs * outputs / (1.8 * target.lanes());
     const double vectors = std::ceil(inputs / target.lanes()) + std::ceil(outputs / target.lanes());
@@ -119,7 +127,7 @@ class WinogradWriter {
         channels_(c.channel.extent->value.i),
         target_(target),
         choices_(choices),
-        tile_(tile_for(c.output.extent->value.i, target)),
+        tile_(tile_for(kFma, c.output.extent->value.i, target)),
         panels_(ceil_div(c.output.extent, tile_.columns())) {
     grid_ = extents_of(c.images);
     for (const Loop& loop : c.pixel) grid_.push_back(ceil_div(loop.extent, side));
@@ -129,8 +137,7 @@ class WinogradWriter {
     weights_ = make_buffer("transformed", DType::F32, {panels_, span_ * span_, channels_, tile_.columns()});
     plain_weights_ = make_buffer("plain", DType::F32, {panels_, 3, 3, channels_, tile_.columns()});
     const auto prepare = [&](const Buffer& buffer, const Builder::Body& fill) {
-      const Stmt code = simplify(b_.capture(fill));
-      return Preparation{make_kernel(staged.name + "." + buffer->name, free_buffers(code), code), buffer};
+      return preparation_for(staged, buffer, b_.capture(fill));
     };
     Kernel kernel = kernel_for(staged, b_.capture([&] { convolve(); }));
     kernel.name = "winograd_" + kernel.name;
@@ -234,7 +241,7 @@ class WinogradWriter {
     const int64_t lead = ceil_divide(4096, channels_ * tile_.columns());
     b_.loop("position", span_ * span_, LoopKind::Plain, [&](const Expr& position) {
       for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, int height) {
-        const SumTile sums(b_, DType::F32, {height, tile_.vectors, tile_.lanes});
+        const RegisterTile sums(b_, kFma, {height, tile_.vectors, tile_.lanes});
         const Buffer rows = b_.view("rows", DType::F32, {height, channels_}, address(inputs, {position, first, 0}));
         const Buffer ahead =
             b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
@@ -252,12 +259,12 @@ class WinogradWriter {
   /// A row of the square at a time. Pixels past the edge repeat the last.
   void sum_plainly(const Exprs& corner, const Expr& panel, const Buffer& results) {
     b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
-      const SumTile sums(b_, DType::F32, {side_, tile_.vectors, tile_.lanes});
+      const RegisterTile sums(b_, kFma, {side_, tile_.vectors, tile_.lanes});
       const auto input = [&](int x) {
         return Substitution({c_.pixel[0].var, c_.pixel[1].var},
                             {corner[0] + y, min(corner[1] + x, c_.pixel[1].extent - 1)})(c_.input);
       };
-      const Loop terms[] = {c_.sum.depth[1], c_.sum.depth[2], c_.channel};
+      const Loop terms[] = {c_.sum.reduced[1], c_.sum.reduced[2], c_.channel};
       b_.add(nest(terms, b_.capture([&] {
         sums.add(input, address(plain_weights_, {panel, c_.taps[0], c_.taps[1], c_.channel.var, 0}));
       })));
@@ -304,7 +311,7 @@ class WinogradWriter {
     const int64_t largest = tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual);
     const Expr threads = thread_count(b_);
     const Expr squares = b_.let("squares", product(grid_));
-    const Expr blocks = b_.let("blocks", count_blocks(squares, largest, threads));
+    const Expr blocks = b_.let("blocks", count_blocks(split_code(Split::Nested), squares, largest));
     b_.parallel("block", blocks, outer_grain(blocks, kMaxSize, blocks < threads), [&](const Expr& block) {
       const Buffer inputs = allocate("inputs", largest + tile_.rows, channels_);
       const Expr first = b_.let("first", block * squares / blocks);

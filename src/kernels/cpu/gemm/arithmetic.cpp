@@ -1,59 +1,50 @@
-// The plain and bfloat16 methods, and what all methods share.
+// The operands of FMAs and of dot products of floats, and what all dot products share.
 
 #include "kernels/cpu/gemm/arithmetic.h"
 
 #include <bit>
 
 #include "arith/facts.h"
+#include "ir/dot.h"
 #include "ir/visit.h"
 #include "kernels/cpu/vectors.h"
 
 namespace treadle {
 namespace {
 
-Expr depth_of(const Contraction& c) { return Facts().simplify(count_of(c.depth)); }
+Expr k_of(const Contraction& c) { return Facts().simplify(count_of(c.reduced)); }
 
 Expr padded_bytes(const Contraction& c, DType dtype) {
-  return max(ceil_div(depth_of(c) * size_of(dtype), kCacheLine), 1) * kCacheLine;
+  return max(ceil_div(k_of(c) * size_of(dtype), kCacheLine), 1) * kCacheLine;
 }
 
-Arithmetic plain_arithmetic(const Contraction& c, const Expr& factor) {
+/// Constant weights keep their own dtype, if that is narrower.
+Arithmetic fma_arithmetic(const Contraction& c, const Expr& factor) {
   const Expr stored = c.b_is_constant ? narrow_source(factor) : factor;
-  return {.depth = c.depth,
-          .a = c.a,
-          .b = {stored},
-          .step =
-              [=](const Expr& sum, const Expr& a, const Exprs& b) {
-                return fma(a, rewrite(factor, [&](const Expr& e) { return e.is(stored) ? b[0] : e; }), sum);
-              },
-          .epilogue = c.epilogue};
+  const auto widen = [=](const Expr& vector) {
+    return rewrite(factor, [&](const Expr& e) { return e.is(stored) ? vector : e; });
+  };
+  return {.steps = c.reduced, .a = c.a, .b = stored, .widen = widen, .epilogue = c.epilogue};
 }
 
-Arithmetic bfloat16_arithmetic(const Contraction& c, const Tiling& tiling) {
-  Arithmetic m{.name = "bfloat16_", .epilogue = c.epilogue};
-  add_rows(m, c, DType::BF16);
-  const Expr& k = m.depth[0].var;
-  const Expr rounded = cast(DType::BF16, c.b);
-
-  m.b = {pack_word({at_depth(c, rounded, k * 2), at_depth(c, rounded, k * 2 + 1)})};
-  m.step = [](const Expr& sum, const Expr& a, const Exprs& b) {
-    return dot(*find_instruction("dot_bfloat16"), sum, bitcast(DType::F32, a), bitcast(DType::F32, b[0]));
-  };
+Arithmetic float_dot_arithmetic(const Contraction& c, const MatrixInstruction& instruction, int lanes) {
+  Arithmetic m = dot_arithmetic(std::string(str(instruction.b)) + "_", c, instruction);
+  m.b = pack_word(parts_of_step(m, c, cast(instruction.b, c.b)));
   Builder b;
-  fill_row(b, view_row(b, m, c, DType::BF16), c, cast(DType::BF16, c.a), tiling);
-  m.recode_row = b.finish();
+  pack_row(b, m, c, cast(instruction.a, c.a), lanes);
+  m.pack_row = b.finish();
   return m;
 }
 
 }  // namespace
 
-Arithmetic arithmetic_of(const Contraction& c, Method method, const Tiling& tiling, const ConstantOf& constant_of) {
-  switch (method) {
-    case Method::Plain: return plain_arithmetic(c, c.b);
-    case Method::RoundedWeights: return plain_arithmetic(c, cast(DType::F32, cast(DType::BF16, c.b)));
-    case Method::BFloat16: return bfloat16_arithmetic(c, tiling);
-    default: return byte_arithmetic(c, method, tiling, constant_of);
-  }
+Arithmetic arithmetic_of(const Contraction& c, const Method& method, const TileShape& tile,
+                         const ConstantOf& constant_of) {
+  const MatrixInstruction& instruction = method.instruction;
+  if (!instruction.is_dot())
+    return fma_arithmetic(c, method.rounds_weights ? cast(DType::F32, cast(DType::BF16, c.b)) : c.b);
+  return is_float(instruction.sum) ? float_dot_arithmetic(c, instruction, tile.lanes)
+                                   : integer_arithmetic(c, instruction, tile, constant_of);
 }
 
 Expr narrow_source(const Expr& b) {
@@ -65,36 +56,40 @@ Expr narrow_source(const Expr& b) {
   return narrowest;
 }
 
-Expr at_depth(const Contraction& c, const Expr& e, const Expr& position) {
-  const Substitution at = at_position(c.depth, position);
-  return if_else(position < depth_of(c), at(e), number(e->dtype, 0));
-}
-
-void add_rows(Arithmetic& arithmetic, const Contraction& c, DType dtype) {
-  arithmetic.depth = {{variable("step"), ceil_div(depth_of(c) * size_of(dtype), 4), LoopMark::Reduction}};
+Arithmetic dot_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction) {
+  Arithmetic m{.name = std::move(name), .epilogue = c.epilogue};
+  m.steps = {{variable("step"), ceil_div(k_of(c), instruction.k), LoopMark::Reduction}};
   // The rows lie an odd number of lines apart, so they share no cache sets.
-  const Expr lines = padded_bytes(c, dtype) / (2 * kCacheLine) * 2 + 1;
-  arithmetic.of_rows = {make_buffer("rows", DType::I32, {arithmetic.slots, lines * (kCacheLine / 4)})};
-  arithmetic.a = load(arithmetic.of_rows[0], {arithmetic.slot, arithmetic.depth[0].var});
+  const Expr lines = padded_bytes(c, instruction.a) / (2 * kCacheLine) * 2 + 1;
+  m.of_rows = {make_buffer("rows", DType::I32, {m.slots, lines * (kCacheLine / 4)})};
+  m.a = load(m.of_rows[0], {m.slot, m.steps[0].var});
+  return m;
 }
 
-Buffer view_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, DType dtype) {
-  return b.view("row", dtype, {padded_bytes(c, dtype) / size_of(dtype)},
-                address(arithmetic.of_rows[0], {arithmetic.slot, 0}));
+Exprs parts_of_step(const Arithmetic& arithmetic, const Contraction& c, const Expr& e) {
+  const int count = 4 / size_of(e->dtype);
+  Exprs parts;
+  for (int i = 0; i < count; ++i) {
+    const Expr position = arithmetic.steps[0].var * count + i;
+    parts.push_back(if_else(position < k_of(c), at_position(c.reduced, position)(e), number(e->dtype, 0)));
+  }
+  return parts;
 }
 
-void fill_row(Builder& b, const Buffer& row, const Contraction& c, const Expr& value, const Tiling& tiling) {
+Buffer pack_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, const Expr& value, int word_lanes) {
+  Buffer row = b.view("row", value->dtype, {padded_bytes(c, value->dtype) / size_of(value->dtype)},
+                      address(arithmetic.of_rows[0], {arithmetic.slot, 0}));
   const int64_t unit = kCacheLine / size_of(row->dtype);
-  const int most = static_cast<int>(tiling.lanes * 4 / size_of(row->dtype));
-  b.when(ne(row->shape[0], depth_of(c)), [&] {
+  const int most = word_lanes * 4 / size_of(row->dtype);
+  b.when(ne(row->shape[0], k_of(c)), [&] {
     for (int64_t i = 0; i < unit; i += most)
       b.set(run_at(row, {row->shape[0] - unit + i}, most), broadcast(number(row->dtype, 0), most));
   });
-  const Loop& inner = c.depth.back();
-  const Stmt copy = store(row, {linearize(vars_of(c.depth), extents_of(c.depth))}, value);
+  const Loop& inner = c.reduced.back();
+  const Stmt copy = store(row, {linearize(vars_of(c.reduced), extents_of(c.reduced))}, value);
   const auto length = as_int(inner.extent);
   const int lanes = std::min<int64_t>(most, std::bit_floor<uint64_t>(length.value_or(most)));
-  b.add(nest(std::span(c.depth).first(c.depth.size() - 1), b.capture([&] {
+  b.add(nest(std::span(c.reduced).first(c.reduced.size() - 1), b.capture([&] {
     b.when(
         inner.extent >= lanes,
         [&] {
@@ -107,6 +102,7 @@ void fill_row(Builder& b, const Buffer& row, const Contraction& c, const Expr& v
         },
         [&] { b.add(for_loop({inner.var, inner.extent}, copy)); });
   })));
+  return row;
 }
 
 Expr batch_number(const Contraction& c) { return linearize(vars_of(c.batch), extents_of(c.batch)); }

@@ -1,8 +1,8 @@
 // `b` is packed into panels as wide as a tile, in the order in which they are read. `a` is read where it lies, unless
-// the arithmetic recodes it; it does that for a span of rows at a time.
+// a dot instruction needs it packed, which happens for a span of rows at a time.
 //
 //   parallel for each batch, block of rows and panel:
-//     for each block of the depth:
+//     for each block of K:
 //       for each tile of rows:
 //         sums in registers += a column of `a` times a row of the panel, for each step of the block
 //         after the last block, the epilogue, while the tile is still in L1
@@ -24,20 +24,21 @@
 namespace treadle {
 namespace {
 
-/// Within one block of a long depth. Measured on a Zen 3: runs of 256 cost 4%, and these half of that.
+/// Within one block of a long K. Measured on a Zen 3: runs of 256 cost 4%, and these half of that.
 constexpr SumRuns kRunsInBlock{512, 512};
 
 class Generator {
  public:
-  Generator(const Contraction& contraction, const Arithmetic& arithmetic, const Tiling& tiling)
+  Generator(const Contraction& contraction, const MatrixInstruction& instruction, const Arithmetic& arithmetic,
+            const Tiling& tiling)
       : c_(contraction),
+        instruction_(instruction),
         m_(arithmetic),
         t_(tiling),
-        blocks_(m_.depth, tiling.block_depth),
+        blocks_(m_.steps, tiling.block_k),
         dtype_(c_.sums->dtype),
-        is_long_(is_float(dtype_) && may_be_long(count_of(m_.depth), kTileRuns)),
-        width_(tiling.tile_columns()),
-        step_size_(width_ * std::ssize(m_.b)),
+        is_long_(is_float(dtype_) && may_be_long(count_of(m_.steps), kTileRuns)),
+        width_(tiling.tile.columns()),
         row_{variable("row"), Facts().simplify(count_of(c_.rows))},
         row_axes_(at_position(c_.rows, row_.var)),
         batches_(count_of(c_.batch)),
@@ -46,9 +47,7 @@ class Generator {
   Implementation run(const StagedKernel& staged) {
     Implementation result{.tables = m_.extra_steps};
     const auto prepare = [&](const Buffer& buffer, const Stmt& code) {
-      const Stmt simple = simplify(code);
-      result.preparations.push_back(
-          {make_kernel(staged.name + "." + buffer->name, free_buffers(simple), simple), buffer});
+      result.preparations.push_back(preparation_for(staged, buffer, code));
     };
     if (m_.of_columns && !c_.b_is_constant) {
       b_.add(alloc(m_.of_columns));
@@ -56,12 +55,11 @@ class Generator {
     }
     if (c_.b_is_constant) {
       if (m_.of_columns) prepare(m_.of_columns, m_.fill_columns);
-      packed_ =
-          make_buffer("packed", m_.b[0]->dtype, {batches_, panels_, blocks_.count(), blocks_.steps() * step_size_});
+      packed_ = make_buffer("packed", m_.b->dtype, {batches_, panels_, blocks_.count(), blocks_.steps() * width_});
       prepare(packed_, b_.capture([&] { pack_all(); }));
     }
-    const Expr tiles = b_.let("tiles", ceil_div(row_.extent, t_.tile_rows));
-    if (m_.recode_row) {
+    const Expr tiles = b_.let("tiles", ceil_div(row_.extent, t_.tile.rows));
+    if (m_.pack_row) {
       multiply_by_spans(tiles);
     } else {
       multiply(0, tiles);
@@ -75,26 +73,24 @@ class Generator {
   /// What one pass over a block of a panel works with.
   struct Pass {
     Expr block_index;
-    DepthBlocks::Block block;
+    KBlocks::Block block;
     Buffer panel;
     Expr panel_number;  ///< Among those of all batches.
     Expr tiles;
   };
 
   Buffer packed_block(const Expr& batch, const Expr& panel, const Expr& block) {
-    return b_.view("panel", packed_->dtype, {blocks_.steps(), step_size_}, address(packed_, {batch, panel, block, 0}));
+    return b_.view("panel", packed_->dtype, {blocks_.steps(), width_}, address(packed_, {batch, panel, block, 0}));
   }
 
   /// Columns past the end are zero.
-  void pack(const Buffer& destination, const Expr& panel, const DepthBlocks::Block& block) {
+  void pack(const Buffer& destination, const Expr& panel, const KBlocks::Block& block) {
     b_.add(nest(block.loops, b_.capture([&] {
       b_.loop("j", width_, LoopKind::Vectorized, [&](const Expr& j) {
         const Expr column = panel * width_ + j;
         const Expr exists = is_int(c_.column.extent % width_, 0) ? true : column < c_.column.extent;
-        for (int64_t plane = 0; plane < std::ssize(m_.b); ++plane) {
-          const Expr value = Substitution(c_.column.var, column)(block.depth(m_.b[plane]));
-          b_.store(destination, {block.step, j + plane * width_}, if_else(exists, value, number(value->dtype, 0)));
-        }
+        const Expr value = Substitution(c_.column.var, column)(block.at(m_.b));
+        b_.store(destination, {block.step, j}, if_else(exists, value, number(value->dtype, 0)));
       });
     })));
   }
@@ -108,57 +104,45 @@ class Generator {
     });
   }
 
-  /// As few blocks of rows as the cache allows, unless more are needed to give every thread an equal share.
-  Expr count_row_blocks(const Expr& tiles) {
-    const Expr threads = thread_count(b_);
-    const Expr columns = b_.let("columns", batches_ * panels_);
-    const Expr least = ceil_div(tiles, t_.block_tiles);
-    const Expr is_balanced = eq(columns * least % threads, 0) | (columns * least >= threads * 8);
-    const Expr wanted = select(columns < threads, ceil_div(threads * 2, max(columns, 1)), 2);
-    const Expr more = select(least < threads, max(least, min(wanted, threads)), ceil_div(least, threads) * threads);
-    const Expr by_rows = (tiles >= threads * 6) & t_.splits_rows;
-    return b_.let("row_blocks",
-                  select(by_rows, ceil_div(least, threads) * threads, min(select(is_balanced, least, more), tiles)));
-  }
-
-  /// A span gives each thread a block of rows, or as many more as stay in its cache once they are recoded.
+  /// A span gives each thread a block of rows, or as many more as stay in its cache once they are packed.
   void multiply_by_spans(const Expr& tiles) {
-    const Expr tile_bytes = max(batches_, 1) * m_.of_rows[0]->shape[1] * (4 * t_.tile_rows);
+    const Expr tile_bytes = max(batches_, 1) * m_.of_rows[0]->shape[1] * (4 * t_.tile.rows);
     const Expr most = b_.let("most", max(t_.cached_bytes / 2 / tile_bytes, t_.block_tiles) * thread_count(b_));
     const Expr spans = b_.let("spans", ceil_div(tiles, most));
-    const Expr height = b_.let("span_height", ceil_div(tiles, max(spans, 1)) * t_.tile_rows);
+    const Expr height = b_.let("span_height", ceil_div(tiles, max(spans, 1)) * t_.tile.rows);
     b_.add(let(m_.slots, batches_ * height));
     for (const Buffer& buffer : m_.of_rows) b_.add(alloc(buffer));
     b_.loop("span", spans, LoopMark::Serial, [&](const Expr& span) {
       const Expr first = b_.let("first_tile", span * tiles / spans);
       const Expr count = b_.let("span_tiles", (span + 1) * tiles / spans - first);
-      const Expr first_row = b_.let("span_start", first * t_.tile_rows);
-      const Expr rows = b_.let("span_rows", min(count * t_.tile_rows, row_.extent - first_row));
+      const Expr first_row = b_.let("span_start", first * t_.tile.rows);
+      const Expr rows = b_.let("span_rows", min(count * t_.tile.rows, row_.extent - first_row));
       row_axes_.set(m_.slot, batch_number(c_) * height + row_.var - first_row);
       b_.parallel("slot", batches_ * rows, grain_for(m_.of_rows[0]->shape[1] * 4), [&](const Expr& index) {
         enter(b_, c_.batch, index / rows);
         b_.add(let(row_.var, first_row + (is_int(batches_, 1) ? index : index % rows)));
-        b_.add(simplify(row_axes_(m_.recode_row), Facts().inside({&row_, 1})));
+        b_.add(simplify(row_axes_(m_.pack_row), Facts().inside({&row_, 1})));
       });
       multiply(first, count);
     });
   }
 
   void multiply(const Expr& first, const Expr& tiles) {
-    const Expr row_blocks = count_row_blocks(tiles);
+    const Expr split = select(row_.extent > t_.splits_rows_above, split_code(Split::ByBlock), split_code(Split::Tasks));
+    const Expr row_blocks = b_.let("row_blocks", count_blocks(split, tiles, t_.block_tiles, batches_ * panels_));
     const Loop task{variable("task"), batches_ * row_blocks * panels_, LoopMark::Independent, LoopKind::Parallel};
     // A multiply-add in a tile costs about a quarter of an operation in other vector code. Measured: reading a panel
     // takes as long as 8 rows do, however few there are.
-    const Expr rows = max(min(row_.extent, tiles * t_.tile_rows) / max(row_blocks, 1), 8);
-    const Expr work = rows * (step_size_ / 4 + 1) * count_of(m_.depth);
+    const Expr rows = max(min(row_.extent, tiles * t_.tile.rows) / max(row_blocks, 1), 8);
+    const Expr work = rows * (width_ / 4 + 1) * count_of(m_.steps);
     b_.loop(
         task,
         [&] {
-          // Between blocks of the depth, the sums of all the task's tiles wait in memory.
+          // Between blocks of K, the sums of all the task's tiles wait in memory.
           const bool has_one_block = is_int(blocks_.count(), 1);
-          const Buffer sums = b_.alloc("sums", dtype_, {has_one_block ? 1 : t_.block_tiles, t_.tile_rows, width_});
+          const Buffer sums = b_.alloc("sums", dtype_, {has_one_block ? 1 : t_.block_tiles, t_.tile.rows, width_});
           const Buffer rests = is_long_ && !has_one_block ? b_.alloc("rests", dtype_, sums->shape) : nullptr;
-          const Buffer own_panel = packed_ ? nullptr : b_.alloc("panel", m_.b[0]->dtype, {blocks_.steps(), step_size_});
+          const Buffer own_panel = packed_ ? nullptr : b_.alloc("panel", m_.b->dtype, {blocks_.steps(), width_});
           const Exprs at = delinearize(task.var, {batches_, row_blocks, panels_});
           const Expr batch = b_.let("batch", is_int(batches_, 1) ? 0 : at[0]);
           const Expr row_block = b_.let("row_block", at[1]);
@@ -171,18 +155,18 @@ class Generator {
                             batch * panels_ + panel, own_tiles};
             if (own_panel) pack(own_panel, panel, pass.block);
             b_.loop("tile", own_tiles, LoopKind::Plain, [&](const Expr& tile) {
-              const Expr first_row = b_.let("first_row", (first + first_tile + tile) * t_.tile_rows);
-              const Expr height = b_.let("height", piece_of(row_.extent, first_row, t_.tile_rows));
+              const Expr first_row = b_.let("first_row", (first + first_tile + tile) * t_.tile.rows);
+              const Expr height = b_.let("height", piece_of(row_.extent, first_row, t_.tile.rows));
               const auto part_of = [&](const char* name, const Buffer& all) {
-                return b_.view(name, dtype_, {t_.tile_rows, width_}, address(all, {has_one_block ? 0 : tile, 0, 0}));
+                return b_.view(name, dtype_, {t_.tile.rows, width_}, address(all, {has_one_block ? 0 : tile, 0, 0}));
               };
               const Tile own{tile, first_row, height, part_of("tile_sums", sums),
                              rests ? part_of("tile_rests", rests) : nullptr};
               b_.when(eq(index, blocks_.count() - 1), [&] { prefetch_for_epilogue(own, panel); });
-              const Expr is_whole = eq(height, t_.tile_rows) & ((panel + 1) * width_ <= c_.column.extent);
+              const Expr is_whole = eq(height, t_.tile.rows) & ((panel + 1) * width_ <= c_.column.extent);
               b_.when(
                   is_whole & (has_one_block && t_.finishes_in_registers),
-                  [&] { finish_whole(own, multiply_tile(pass, own, t_.tile_rows, t_.tile_rows), panel); },
+                  [&] { finish_whole(own, multiply_tile(pass, own, t_.tile.rows, t_.tile.rows), panel); },
                   [&] {
                     multiply_by_height(pass, own, tile_heights());
                     b_.when(eq(index, blocks_.count() - 1), [&] { finish(own, panel); });
@@ -203,7 +187,7 @@ class Generator {
 
   /// The heights to generate code for, tallest first. The last tile of a product uses the least that covers it.
   std::vector<int64_t> tile_heights() const {
-    const int64_t full = t_.tile_rows;
+    const int64_t full = t_.tile.rows;
     std::vector<int64_t> heights = {full};
     const auto rows = as_int(row_.extent);
     for (int64_t height : rows ? std::vector{*rows % full} : std::vector<int64_t>{full * 2 / 3, full / 3, 1}) {
@@ -224,8 +208,9 @@ class Generator {
     const int64_t next = heights.size() > 1 ? heights[1] : 0;
     const int64_t sure_rows = as_int(row_.extent) ? heights[0] : next + 1;
     const auto multiply_and_keep = [&] {
-      const Buffer held = multiply_tile(pass, tile, heights[0], sure_rows);
-      for_each_sum(heights[0], [&](int64_t i, const Expr& j) { keep(pass, tile, {i, j}, load(held, {i, j})); });
+      multiply_tile(pass, tile, heights[0], sure_rows).for_each_sum([&](int i, const Expr& j, const Expr& sum) {
+        keep(pass, tile, {i, j}, sum);
+      });
     };
     if (next == 0) {
       multiply_and_keep();
@@ -234,11 +219,11 @@ class Generator {
     b_.when(tile.height > next, multiply_and_keep, [&] { multiply_by_height(pass, tile, heights.subspan(1)); });
   }
 
-  /// What a step reads of one row, with the part of each address that the depth does not change worked out here.
+  /// What a step reads of one row, with the part of each address that K does not change worked out here.
   Expr row_of_a(const Pass& pass, const Expr& row) {
-    const Expr read = pass.block.depth(row_axes_(m_.a));
-    // Recoded rows lie a fixed distance apart, so one register addresses them all.
-    if (m_.recode_row) return Substitution(row_.var, row)(read);
+    const Expr read = pass.block.at(row_axes_(m_.a));
+    // Packed rows lie a fixed distance apart, so one register addresses them all.
+    if (m_.pack_row) return Substitution(row_.var, row)(read);
     Facts facts = Facts().inside(c_.batch).inside(c_.rows).inside(pass.block.loops);
     facts.enter(row_);
     facts.enter({pass.block_index, blocks_.count()});
@@ -256,79 +241,65 @@ class Generator {
     }));
   }
 
-  /// Calls `body` with the position of each sum of a tile, unrolled into vectors.
-  void for_each_sum(int64_t height, const std::function<void(int64_t, const Expr&)>& body) {
-    for (int64_t i = 0; i < height; ++i) {
-      for (int64_t vector = 0; vector < t_.tile_vectors; ++vector)
-        b_.loop("lane", t_.lanes, LoopKind::Vectorized, [&](const Expr& lane) { body(i, lane + vector * t_.lanes); });
-    }
-  }
-
-  /// Each vector of columns has its own.
-  void take_extra_steps(const Pass& pass, const Buffer& held, const Exprs& rows) {
+  /// Adds the weights that were split off to avoid saturation. Each vector of columns has its own list of them.
+  void take_extra_steps(const Pass& pass, const RegisterTile& sums, const Exprs& rows) {
     const auto table = [&](size_t number, const Expr& index) { return load(m_.extra_steps[number].first, {index}); };
-    for (int64_t vector = 0; vector < t_.tile_vectors; ++vector) {
+    const int lanes = t_.tile.lanes;
+    for (int vector = 0; vector < t_.tile.vectors; ++vector) {
       const auto start = [&](int64_t next) {
-        return b_.index("start", cast(DType::I64, table(0, pass.panel_number * t_.tile_vectors + vector + next)));
+        return b_.index("start", cast(DType::I64, table(0, pass.panel_number * t_.tile.vectors + vector + next)));
       };
       const Expr first = start(0);
       b_.range("extra", first, start(1), [&](const Expr& entry) {
         const Expr step = b_.index("step", cast(DType::I64, table(1, entry)));
-        for (int64_t i = 0; i < std::ssize(rows); ++i) {
-          const Expr a = Substitution({row_.var, m_.depth[0].var}, {rows[i], step})(row_axes_(m_.a));
-          b_.loop("lane", t_.lanes, LoopKind::Vectorized, [&](const Expr& lane) {
-            const Expr sum = load(held, {i, lane + vector * t_.lanes});
-            b_.set(sum, m_.step(sum, a, {table(2, entry * t_.lanes + lane)}));
-          });
-        }
+        const auto a = [&](int i) {
+          return Substitution({row_.var, m_.steps[0].var}, {rows[i], step})(row_axes_(m_.a));
+        };
+        sums.add_to_vector(vector * lanes, a, run_at(m_.extra_steps[2].first, {entry * lanes}, lanes));
       });
     }
   }
 
   /// Rows from `sure_rows` on may lie past the end. They repeat the last row, and are never used.
-  Buffer multiply_tile(const Pass& pass, const Tile& tile, int64_t height, int64_t sure_rows) {
+  RegisterTile multiply_tile(const Pass& pass, const Tile& tile, int64_t height, int64_t sure_rows) {
     Exprs rows;
     Exprs reads;
     for (int64_t i = 0; i < height; ++i) {
       rows.push_back(i < sure_rows ? tile.first_row + i : b_.let("last", min(tile.first_row + i, row_.extent - 1)));
       reads.push_back(row_of_a(pass, rows.back()));
     }
-    Buffer held = b_.alloc("held", dtype_, {height, width_});
+    RegisterTile sums(b_, instruction_, {static_cast<int>(height), t_.tile.vectors, t_.tile.lanes});
     const Buffer& start = tile.rests ? tile.rests : tile.sums;
     b_.when(
         eq(pass.block_index, 0),
-        [&] { for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, 0); }); },
-        [&] { for_each_sum(height, [&](int64_t i, const Expr& j) { b_.store(held, {i, j}, load(start, {i, j})); }); });
-    if (!m_.extra_steps.empty()) b_.when(eq(pass.block_index, 0), [&] { take_extra_steps(pass, held, rows); });
+        [&] {
+          if (!m_.extra_steps.empty()) take_extra_steps(pass, sums, rows);
+        },
+        [&] { sums.set([&](int i, int j) { return run_at(start, {i, j}, t_.tile.lanes); }); });
 
     // The next block follows this one in memory. Spreading its prefetch evenly over all the tiles hides its latency;
     // a burst would stall on the few misses that a core can have in flight.
     const int64_t line = kCacheLine / size_of(pass.panel->dtype);
-    const Expr pace = b_.let("pace", min(ceil_div(step_size_, pass.tiles), line));
+    const Expr pace = b_.let("pace", min(ceil_div(width_, pass.tiles), line));
     const Buffer ahead = b_.view("ahead", pass.panel->dtype, {blocks_.steps() * line},
                                  address(pass.panel, {blocks_.steps(), tile.index * blocks_.steps() * pace}));
     const Expr fetched = b_.cell("fetched", 0);
     const Stmt steps = nest(pass.block.loops, b_.capture([&] {
       if (t_.prefetch) prefetch(b_, address(ahead, {fetched}));
       b_.set(fetched, fetched + pace);
-      for_each_sum(height, [&](int64_t i, const Expr& j) {
-        Exprs weights;
-        for (int64_t plane = 0; plane < std::ssize(m_.b); ++plane)
-          weights.push_back(load(pass.panel, {pass.block.step, j + plane * width_}));
-        b_.store(held, {i, j}, m_.step(load(held, {i, j}), reads[i], weights));
-      });
+      sums.add([&](int i) { return reads[i]; }, address(pass.panel, {pass.block.step, 0}), m_.widen);
     }));
     b_.add(is_long_ ? cut_long_sums(steps, kRunsInBlock) : steps);
-    return held;
+    return sums;
   }
 
   Stmt epilogue_at(const Expr& sum, const Expr& column) const {
     return Substitution(c_.column.var, column)(row_axes_(with_sum(m_.epilogue, c_.sums, sum)));
   }
 
-  void finish_whole(const Tile& tile, const Buffer& held, const Expr& panel) {
-    for_each_sum(t_.tile_rows, [&](int64_t i, const Expr& j) {
-      b_.add(Substitution(row_.var, tile.first_row + i)(epilogue_at(load(held, {i, j}), panel * width_ + j)));
+  void finish_whole(const Tile& tile, const RegisterTile& sums, const Expr& panel) {
+    sums.for_each_sum([&](int i, const Expr& j, const Expr& sum) {
+      b_.add(Substitution(row_.var, tile.first_row + i)(epilogue_at(sum, panel * width_ + j)));
     });
   }
 
@@ -361,14 +332,14 @@ class Generator {
   }
 
   const Contraction& c_;
+  const MatrixInstruction& instruction_;
   const Arithmetic& m_;
   const Tiling& t_;
-  DepthBlocks blocks_;
+  KBlocks blocks_;
   DType dtype_;
   bool is_long_;
   int64_t width_;
-  int64_t step_size_;  ///< The elements of a panel that a step reads.
-  Loop row_;           ///< All the row loops as one.
+  Loop row_;  ///< All the row loops as one.
   Substitution row_axes_;
   Expr batches_;
   Expr panels_;
@@ -384,7 +355,7 @@ std::optional<Implementation> generate_gemm(const StagedKernel& staged, const Co
   if (!c) return std::nullopt;
   const Method method = choose_method(*c, constant_of, target, precision);
   const Tiling tiling = choose_tiling(*c, method, target, choices);
-  return Generator(*c, arithmetic_of(*c, method, tiling, constant_of), tiling).run(staged);
+  return Generator(*c, method.instruction, arithmetic_of(*c, method, tiling.tile, constant_of), tiling).run(staged);
 }
 
 }  // namespace treadle

@@ -8,22 +8,22 @@
 
 namespace treadle {
 
-/// The depth loops, cut into blocks. One loop is cut into chunks; those outside it step from block to block, and those
-/// inside it run whole in each.
-class DepthBlocks {
+/// The loops along K, cut into blocks. One loop is cut into chunks; those outside it step from block to block, and
+/// those inside it run whole in each.
+class KBlocks {
  public:
-  DepthBlocks(const std::vector<Loop>& depth, int64_t block_depth) {
-    size_t cut = depth.size() - 1;
+  KBlocks(const std::vector<Loop>& loops, int64_t most_steps) {
+    size_t cut = loops.size() - 1;
     int64_t inner_steps = 1;
     // A little over the limit is better than a second block.
     const auto fits = [&](const Loop& loop) {
-      return as_int(loop.extent) && *as_int(loop.extent) * inner_steps <= block_depth * 5 / 4;
+      return as_int(loop.extent) && *as_int(loop.extent) * inner_steps <= most_steps * 5 / 4;
     };
-    for (; cut > 0 && fits(depth[cut]); --cut) inner_steps *= depth[cut].extent->value.i;
-    outer_.assign(depth.begin(), depth.begin() + static_cast<ptrdiff_t>(cut));
-    inner_.assign(depth.begin() + static_cast<ptrdiff_t>(cut), depth.end());
+    for (; cut > 0 && fits(loops[cut]); --cut) inner_steps *= loops[cut].extent->value.i;
+    outer_.assign(loops.begin(), loops.begin() + static_cast<ptrdiff_t>(cut));
+    inner_.assign(loops.begin() + static_cast<ptrdiff_t>(cut), loops.end());
     const Expr& extent = inner_[0].extent;
-    const int64_t longest = std::max<int64_t>(block_depth / inner_steps, 1);
+    const int64_t longest = std::max<int64_t>(most_steps / inner_steps, 1);
     // An empty sum still takes one block, which makes it zero.
     chunks_ = fits(inner_[0]) ? 1 : max(ceil_div(extent, longest), 1);
     chunk_ = as_int(extent) ? ceil_div(extent, chunks_) : longest;
@@ -36,8 +36,8 @@ class DepthBlocks {
 
   struct Block {
     std::vector<Loop> loops;
-    Expr step;  ///< Counts the iterations of `loops`.
-    Substitution depth;
+    Expr step;        ///< Counts the iterations of `loops`.
+    Substitution at;  ///< Gives the original loops' variables in terms of `loops`.
   };
 
   Block block(const Expr& index) const {
@@ -48,7 +48,7 @@ class DepthBlocks {
     const Expr first = is_int(chunks_, 1) ? 0 : at.back() * chunk_;
     const Expr& whole = inner_[0].extent;
     block.loops[0] = {variable("k"), piece_of(whole, first, chunk_), LoopMark::Reduction};
-    block.depth.set(inner_[0].var, first + block.loops[0].var);
+    block.at.set(inner_[0].var, first + block.loops[0].var);
     block.step = linearize(vars_of(block.loops), extents_of(block.loops));
     return block;
   }

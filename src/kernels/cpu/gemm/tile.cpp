@@ -2,42 +2,113 @@
 
 #include <algorithm>
 
+#include "ir/dot.h"
 #include "kernels/cpu/vectors.h"
 #include "support/bytes.h"
 
 namespace treadle {
 
-TileShape tile_for(int64_t columns, const Target& target) {
-  const int64_t needed = std::max<int64_t>(ceil_divide(columns, target.lanes()), 1);
-  const auto vectors = static_cast<int>(ceil_divide(needed, ceil_divide(needed, target.vector_registers / 8)));
-  return {vectors == target.vector_registers / 8 ? 6 : 8, vectors, target.lanes()};
+namespace {
+
+/// Each row needs a general register for its address, and x86 has few. Beyond 8 they spill.
+constexpr int64_t kMostRows = 8;
+constexpr int kMostVectors = 4;
+/// `for_each_tile` also uses tiles that are two rows lower, and those should still hide the latency of an FMA.
+constexpr int kLeastEvenRows = 6;
+
+/// Cycles for one step of a tile, on a core that starts two multiplications and two loads a cycle, finishes an FMA in
+/// four, and streams 32 bytes a cycle from L2.
+double step_cycles(const MatrixInstruction& instruction, int64_t rows, int64_t vectors, const Target& target) {
+  if (rows == 0) return 0;
+  const auto multiplies = static_cast<double>(rows * vectors * instruction.multiplies);
+  const auto loads = static_cast<double>(rows + vectors + 1);
+  const auto bytes = static_cast<double>(vectors * target.vector_bytes);
+  // The last term breaks ties toward fewer loads.
+  return std::max({multiplies / 2, loads / 2, 4.0, bytes / 32}) + (loads / 16);
 }
 
-SumTile::SumTile(Builder& b, DType dtype, const TileShape& shape, const Vectors& start) : b_(b), shape_(shape) {
-  for (int i = 0; i < shape.rows * shape.vectors; ++i) {
-    sums_.push_back(b.cell("sum", start ? start(i / shape.vectors, i % shape.vectors * shape.lanes)
-                                        : broadcast(number(dtype, 0), shape.lanes)));
+}  // namespace
+
+std::vector<TileCost> tile_costs(const MatrixInstruction& instruction, std::optional<int64_t> rows,
+                                 std::optional<int64_t> columns, const Target& target) {
+  std::vector<TileCost> costs;
+  for (int vectors = 1; vectors <= kMostVectors; ++vectors) {
+    // Beside the sums, registers hold the vectors of columns, and one row's operand.
+    const int64_t fitting = (target.vector_registers - vectors - 1 - instruction.spare_registers) / vectors;
+    for (int height = 1; height <= std::min({fitting, kMostRows, rows.value_or(kMostRows)}); ++height) {
+      const TileShape shape{height, vectors, target.lanes(size_of(instruction.sum))};
+      const auto cycles = [&](int64_t own) { return step_cycles(instruction, own, vectors, target); };
+      const int64_t whole_tiles = rows.value_or(0) / height;
+      const double per_panel =
+          rows ? (static_cast<double>(whole_tiles) * cycles(height)) + cycles(*rows % height) : cycles(height) / height;
+      const double panels = columns ? static_cast<double>(ceil_divide(*columns, shape.columns())) : 1.0 / vectors;
+      costs.push_back({shape, per_panel * panels});
+    }
+  }
+  return costs;
+}
+
+TileShape tile_for(const MatrixInstruction& instruction, std::optional<int64_t> columns, const Target& target) {
+  std::vector<TileCost> costs = tile_costs(instruction, std::nullopt, columns, target);
+  std::erase_if(costs, [](const TileCost& cost) { return cost.shape.rows < kLeastEvenRows; });
+  return std::ranges::min(costs, {}, &TileCost::cycles).shape;
+}
+
+RegisterTile::RegisterTile(Builder& b, const MatrixInstruction& instruction, const TileShape& shape,
+                           const Vectors& start)
+    : b_(b),
+      instruction_(instruction),
+      shape_(shape),
+      sums_(b.alloc("registers", instruction.sum, {shape.rows, shape.columns()})) {
+  set(start ? start : [&](int, int) { return broadcast(number(instruction.sum, 0), shape.lanes); });
+}
+
+void RegisterTile::set(const Vectors& values) const {
+  for (int row = 0; row < shape_.rows; ++row) {
+    for (int j = 0; j < shape_.columns(); j += shape_.lanes) b_.set(vector_at(row, j), values(row, j));
   }
 }
 
-void SumTile::add(const std::function<Expr(int)>& scalar, const Expr& columns) const {
-  const Buffer run = b_.view("columns", sums_[0]->dtype, {shape_.columns()}, columns);
+void RegisterTile::add(const Rows& rows, const Expr& columns, const std::function<Expr(const Expr&)>& widen) const {
+  const Buffer run = b_.view("columns", columns->buffer->dtype, {shape_.columns()}, columns);
   Exprs vectors;
-  for (int v = 0; v < shape_.vectors; ++v) vectors.push_back(run_at(run, {v * shape_.lanes}, shape_.lanes));
-  // A single row uses each vector once, so it can come straight from memory.
-  for (Expr& vector : vectors) vector = shape_.rows > 1 ? b_.let("vector", vector) : vector;
+  for (int j = 0; j < shape_.columns(); j += shape_.lanes) {
+    const Expr stored = run_at(run, {j}, shape_.lanes);
+    const Expr vector = widen ? widen(stored) : stored;
+    // A single row uses each vector once, so it can come straight from memory.
+    vectors.push_back(shape_.rows > 1 ? b_.let("vector", vector) : vector);
+  }
   for (int row = 0; row < shape_.rows; ++row) {
-    const Expr factor = b_.let("factor", broadcast(scalar(row), shape_.lanes));
-    for (int v = 0; v < shape_.vectors; ++v) {
-      const Expr& sum = sums_[(row * shape_.vectors) + v];
-      b_.set(sum, fma(factor, vectors[v], sum));
+    const Expr factor = b_.let("factor", broadcast(rows(row), shape_.lanes));
+    for (int v = 0; v < shape_.vectors; ++v) accumulate(row, v * shape_.lanes, factor, vectors[v]);
+  }
+}
+
+void RegisterTile::add_to_vector(int column, const Rows& rows, const Expr& operands) const {
+  for (int row = 0; row < shape_.rows; ++row) accumulate(row, column, broadcast(rows(row), shape_.lanes), operands);
+}
+
+void RegisterTile::store(const Vectors& place) const {
+  for (int row = 0; row < shape_.rows; ++row) {
+    for (int j = 0; j < shape_.columns(); j += shape_.lanes) b_.set(place(row, j), vector_at(row, j));
+  }
+}
+
+void RegisterTile::for_each_sum(const std::function<void(int, const Expr&, const Expr&)>& body) const {
+  for (int row = 0; row < shape_.rows; ++row) {
+    for (int j = 0; j < shape_.columns(); j += shape_.lanes) {
+      b_.loop("lane", shape_.lanes, LoopKind::Vectorized,
+              [&](const Expr& lane) { body(row, lane + j, load(sums_, {row, lane + j})); });
     }
   }
 }
 
-void SumTile::store(const Vectors& place) const {
-  for (int i = 0; i < std::ssize(sums_); ++i)
-    b_.set(place(i / shape_.vectors, i % shape_.vectors * shape_.lanes), sums_[i]);
+Expr RegisterTile::vector_at(int row, int column) const { return run_at(sums_, {row, column}, shape_.lanes); }
+
+void RegisterTile::accumulate(int row, int column, const Expr& a, const Expr& b) const {
+  const Expr sum = vector_at(row, column);
+  const DType dtype = instruction_.sum;
+  b_.set(sum, instruction_.is_dot() ? dot(instruction_, sum, bitcast(dtype, a), bitcast(dtype, b)) : fma(a, b, sum));
 }
 
 void for_each_tile(Builder& b, const Expr& count, int most,

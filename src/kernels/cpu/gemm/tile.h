@@ -1,5 +1,9 @@
 #pragma once
-// A tile of sums in registers, for attention, Winograd and sparse products.
+
+// The tile engine: sums that stay in registers while a matrix instruction adds to them. Matrix products,
+// convolutions, Winograd, attention and sparse blocks all multiply through it.
+
+#include <optional>
 
 #include "ir/builder.h"
 #include "target/target.h"
@@ -14,25 +18,47 @@ struct TileShape {
   int64_t columns() const { return int64_t{vectors} * lanes; }
 };
 
-/// The float32 tile that suits a product with this many columns.
-TileShape tile_for(int64_t columns, const Target& target);
+/// A shape that fits the registers, and the cycles that it takes for one step along K of a whole product.
+struct TileCost {
+  TileShape shape;
+  double cycles = 0;
+};
 
-class SumTile {
+/// All shapes for a product of this size. A size that is not known is taken to fill every tile.
+std::vector<TileCost> tile_costs(const MatrixInstruction& instruction, std::optional<int64_t> rows,
+                                 std::optional<int64_t> columns, const Target& target);
+/// The fastest shape for rows that `for_each_tile` covers.
+TileShape tile_for(const MatrixInstruction& instruction, std::optional<int64_t> columns, const Target& target);
+
+class RegisterTile {
  public:
   /// Gives a vector, or the place of one, from its row and its first column.
   using Vectors = std::function<Expr(int row, int column)>;
+  /// Gives a row's operand of the instruction, which is a scalar.
+  using Rows = std::function<Expr(int row)>;
 
   /// The sums start from zero, or from `start`.
-  SumTile(Builder& b, DType dtype, const TileShape& shape, const Vectors& start = {});
+  RegisterTile(Builder& b, const MatrixInstruction& instruction, const TileShape& shape, const Vectors& start = {});
 
-  /// Adds the outer product of a scalar for each row, and the run of elements that starts at the pointer `columns`.
-  void add(const std::function<Expr(int row)>& scalar, const Expr& columns) const;
+  void set(const Vectors& values) const;
+  /// One step along K: adds the outer product of `rows` and the operands that start at the pointer `columns`. If those
+  /// are stored in another form, `widen` converts a vector of them.
+  void add(const Rows& rows, const Expr& columns, const std::function<Expr(const Expr&)>& widen = {}) const;
+  /// The same for the one vector that starts at `column`.
+  void add_to_vector(int column, const Rows& rows, const Expr& operands) const;
+
   void store(const Vectors& place) const;
+  /// Calls `body` for each sum. Rows and vectors are unrolled, and `column` runs in a vectorized loop.
+  void for_each_sum(const std::function<void(int row, const Expr& column, const Expr& sum)>& body) const;
 
  private:
+  Expr vector_at(int row, int column) const;
+  void accumulate(int row, int column, const Expr& a, const Expr& b) const;
+
   Builder& b_;
+  MatrixInstruction instruction_;
   TileShape shape_;
-  Exprs sums_;
+  Buffer sums_;
 };
 
 /// Covers `count` rows with tiles of nearly equal height. `body` gets a tile's number, its first row, and a fixed

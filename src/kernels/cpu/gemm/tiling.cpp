@@ -1,125 +1,101 @@
-// The cost model of the contraction generator: which method, and which tiles.
+#include "kernels/cpu/gemm/tiling.h"
 
 #include <algorithm>
 
 #include "arith/estimate.h"
 #include "kernels/cpu/gemm/arithmetic.h"
+#include "support/bytes.h"
 #include "support/error.h"
+#include "support/limits.h"
 
 namespace treadle {
 namespace {
 
-/// An unknown number of rows is taken to be large, and a multiple of every tile.
-int64_t likely_rows(const Contraction& c) { return as_int(count_of(c.rows)).value_or(840); }
-
-/// What a method asks of a tile.
-struct Demand {
-  int64_t group = 1;         ///< Elements of the depth in a step.
-  int64_t planes = 1;        ///< Vectors of the panel that a step reads for each of the tile's.
-  int64_t weight_bytes = 4;  ///< Of a lane of each.
-  int64_t spare = 1;         ///< Registers beside those and the sums.
-};
-
-Demand demand_of(const Contraction& c, Method method) {
-  switch (method) {
-    case Method::Plain: return {.weight_bytes = size_of((c.b_is_constant ? narrow_source(c.b) : c.b)->dtype)};
-    case Method::RoundedWeights: return {.weight_bytes = 2};
-    case Method::BFloat16: return {.group = 2};
-    case Method::Bytes:
-    case Method::SignedBytes: return {.group = 4};
-    default: return {.group = 4, .planes = method == Method::SplitBytes ? 2 : 1, .spare = 3};
-  }
+bool holds_integers(const MatrixInstruction& instruction, const Contraction& c, const ConstantOf& constant_of) {
+  const auto a = as_integer_factor(c.a, c);
+  const auto b = as_integer_factor(c.b, c);
+  return a && b && size_of(a->codes->dtype) <= size_of(instruction.a) &&
+         size_of(b->codes->dtype) <= size_of(instruction.b) &&
+         // Only weights that are known now can be made safe from saturation.
+         (!instruction.saturates || (c.b_is_constant && constant_codes(c, constant_of)));
 }
 
-/// Cycles for one step of a tile, on a core that starts two multiplications and two loads a cycle, finishes an FMA in
-/// four, and streams 32 bytes a cycle from L2.
-double step_cycles(int64_t rows, int64_t vectors, Method method, const Demand& demand, const Target& target) {
-  if (rows == 0) return 0;
-  const int64_t per_row = vectors * demand.planes * (method >= Method::SaturatingBytes ? 2 : 1);
-  const auto loads = static_cast<double>(rows + (vectors * demand.planes) + 1);
-  const auto bytes = static_cast<double>(vectors * demand.planes * target.vector_bytes);
-  // The last term breaks ties toward fewer loads.
-  return std::max({static_cast<double>(rows * per_row) / 2, loads / 2, 4.0, bytes / 32}) + (loads / 16);
+bool holds_floats(const MatrixInstruction& instruction, const Contraction& c, Precision precision) {
+  const auto is_widened = [](const Expr& e, DType from) { return e->op == Op::Cast && e[0]->dtype == from; };
+  const bool may_round =
+      precision == Precision::BFloat16 && instruction.b == DType::BF16 && size_of(narrow_source(c.b)->dtype) > 1;
+  // With few rows, the time goes into reading the weights, and packing the rows would only add to it.
+  return likely_extent(count_of(c.rows)) >= 4 &&
+         (may_round || (is_widened(c.a, instruction.a) && is_widened(c.b, instruction.b)));
+}
+
+/// The bytes that a step reads for each column.
+int64_t bytes_per_column(const Contraction& c, const Method& method) {
+  if (method.instruction.is_dot()) return 4;
+  return method.rounds_weights ? 2 : size_of((c.b_is_constant ? narrow_source(c.b) : c.b)->dtype);
+}
+
+TileShape choose_tile(const Contraction& c, const Method& method, const Target& target, Choices& choices) {
+  const auto rows = as_int(count_of(c.rows));
+  const std::vector<TileCost> costs = tile_costs(method.instruction, rows, as_int(c.column.extent), target);
+  if (costs.empty()) return {.lanes = target.lanes(size_of(c.sums->dtype))};
+  const auto name_of = [](const TileCost& cost) { return fmt::format("{}x{}", cost.shape.rows, cost.shape.vectors); };
+  const TileCost usual = std::ranges::min(costs, {}, &TileCost::cycles);
+  std::vector<std::string> close;
+  for (const TileCost& cost : costs) {
+    if (cost.cycles <= usual.cycles * (rows == 1 ? 4 : 1.2)) close.push_back(name_of(cost));
+  }
+  return std::ranges::find(costs, choices.pick_named("tile", close, name_of(usual)), name_of)->shape;
+}
+
+/// If the rows are not known, the kernel compares them with `usual` when it runs, unless the tuner says otherwise.
+int64_t pick_split(const std::optional<int64_t>& rows, int64_t usual, Choices& choices) {
+  if (rows) return choices.flag("splits_rows", *rows > usual) ? 0 : kMaxSize;
+  const std::string pick = choices.pick_named("splits_rows", {"0", "1", "if_many"}, "if_many");
+  return pick == "if_many" ? usual : pick == "1" ? 0 : kMaxSize;
 }
 
 }  // namespace
 
 Method choose_method(const Contraction& c, const ConstantOf& constant_of, const Target& target, Precision precision) {
-  if (as_byte_factor(c.a, c) && as_byte_factor(c.b, c)) {
-    if (target.has(*find_instruction("dot_bytes"))) return Method::Bytes;
-    if (target.has(*find_instruction("dot_signed_bytes"))) return Method::SignedBytes;
-    if (!target.triple.starts_with("x86")) return Method::Plain;
-    return c.b_is_constant && constant_bytes(c, constant_of) ? Method::SaturatingBytes : Method::SplitBytes;
+  const auto cost = [](const MatrixInstruction& each) { return static_cast<double>(each.multiplies) / each.k; };
+  MatrixInstruction best = multiply_add(c.sums->dtype);
+  for (const MatrixInstruction& each : dot_instructions()) {
+    if (each.sum == best.sum && cost(each) < cost(best) && target.has(each) &&
+        (is_float(each.sum) ? holds_floats(each, c, precision) : holds_integers(each, c, constant_of)))
+      best = each;
   }
-  if (c.sums->dtype != DType::F32) return Method::Plain;
-  const bool may_round = precision == Precision::BFloat16;
-  const int weight_bytes = size_of(narrow_source(c.b)->dtype);
-  const auto is_rounded = [](const Expr& e) { return e->op == Op::Cast && e[0]->dtype == DType::BF16; };
-  // With few rows, the time goes into reading the weights.
-  if (target.has(*find_instruction("dot_bfloat16")) && likely_rows(c) >= 4 &&
-      ((may_round && weight_bytes > 1) || (is_rounded(c.a) && is_rounded(c.b))))
-    return Method::BFloat16;
-  return may_round && c.b_is_constant && weight_bytes == 4 ? Method::RoundedWeights : Method::Plain;
+  return {best, best.b == DType::F32 && precision == Precision::BFloat16 && c.b_is_constant &&
+                    size_of(narrow_source(c.b)->dtype) == 4};
 }
 
-Tiling choose_tiling(const Contraction& contraction, Method method, const Target& target, Choices& choices) {
-  const Demand demand = demand_of(contraction, method);
-  const int64_t columns = estimate(contraction.column.extent);
-  const int64_t depth = estimate(count_of(contraction.depth));
-  const int64_t rows = likely_rows(contraction);
-  // Each row needs a general register for its address, and x86 has few. Beyond 8 they spill.
-  constexpr int64_t kMostRows = 8;
-
-  Tiling best{.lanes = target.lanes(size_of(contraction.sums->dtype))};
-  struct Tile {
-    std::string name;
-    int64_t rows;
-    int64_t vectors;
-    double cycles;
-  };
-  std::vector<Tile> tiles;
-  for (int64_t vectors = 1; vectors <= 4; ++vectors) {
-    const int64_t fitting = (target.vector_registers - (vectors * demand.planes) - demand.spare) / vectors;
-    for (int64_t height = 1; height <= std::min({fitting, kMostRows, rows}); ++height) {
-      const int64_t full_tiles = rows / height;
-      const double per_panel =
-          (static_cast<double>(full_tiles) * step_cycles(height, vectors, method, demand, target)) +
-          step_cycles(rows % height, vectors, method, demand, target);
-      const double cycles = per_panel * static_cast<double>(ceil_divide(columns, vectors * best.lanes));
-      tiles.push_back({fmt::format("{}x{}", height, vectors), height, vectors, cycles});
-    }
-  }
-  if (!tiles.empty()) {
-    const Tile usual = std::ranges::min(tiles, {}, &Tile::cycles);
-    std::vector<std::string> close;
-    for (const Tile& tile : tiles) {
-      if (tile.cycles <= usual.cycles * (rows == 1 ? 4 : 1.2)) close.push_back(tile.name);
-    }
-    const Tile& tile = *std::ranges::find(tiles, choices.pick_named("tile", close, usual.name), &Tile::name);
-    best.tile_rows = tile.rows;
-    best.tile_vectors = tile.vectors;
-  }
+Tiling choose_tiling(const Contraction& c, const Method& method, const Target& target, Choices& choices) {
+  const int64_t columns = estimate(c.column.extent);
+  const int64_t k = estimate(count_of(c.reduced));
+  const int64_t rows = likely_extent(count_of(c.rows));
+  Tiling best{choose_tile(c, method, target, choices)};
 
   // This block of `b` and the next stay in L2 with room to spare: 768 steps of 64 floats, in 1 MiB.
-  const int64_t step_bytes = demand.planes * demand.weight_bytes;
-  best.block_depth = target.l2_bytes * 3 / 16 / (best.tile_columns() * step_bytes);
+  const int64_t step_bytes = bytes_per_column(c, method);
+  best.block_k = target.l2_bytes * 3 / 16 / (best.tile.columns() * step_bytes);
   // If all of `b` stays in cache, short blocks of rows keep `a` and the result there too. If not, each pass over it
   // has to serve many rows.
-  const int64_t b_bytes = ceil_divide(depth, demand.group) * columns * step_bytes;
-  best.block_tiles = (contraction.b_is_constant && b_bytes <= target.l2_bytes / 4 ? 96 : 288) / best.tile_rows;
+  const int64_t b_bytes = ceil_divide(k, method.instruction.k) * columns * step_bytes;
+  best.block_tiles = (c.b_is_constant && b_bytes <= target.l2_bytes / 4 ? 96 : 288) / best.tile.rows;
   // Measured: a single row streams through `b`, and the CPU's own prefetching does that up to 6% faster.
-  best.prefetch = contraction.b_is_constant && rows > 1 && b_bytes > target.l2_bytes / 16;
+  best.prefetch = c.b_is_constant && rows > 1 && b_bytes > target.l2_bytes / 16;
   best.cached_bytes = target.l2_bytes / 2;
   // Beside a longer sum, the way through memory costs under 2%, and saves code.
-  best.finishes_in_registers = depth <= 256 && estimate(work_in(contraction.epilogue)) <= 24;
+  best.finishes_in_registers = k <= 256 && estimate(work_in(c.epilogue)) <= 24;
   // Measured: an element from another core's cache costs about four of a prefetched constant.
-  best.splits_rows = contraction.b_is_constant && depth * columns < 4 * rows * (depth + columns);
+  best.splits_rows_above = c.b_is_constant ? k * columns / std::max<int64_t>(4 * (k + columns), 1) : kMaxSize;
 
-  best.block_depth = choices.scale("depth_block", {12, 25, 50, 300}, best.block_depth);
-  best.prefetch = contraction.b_is_constant && choices.flag("prefetch", best.prefetch);
-  if (rows > best.tile_rows) {
+  // Tuning records hold the names of these knobs.
+  best.block_k = choices.scale("depth_block", {12, 25, 50, 300}, best.block_k);
+  best.prefetch = c.b_is_constant && choices.flag("prefetch", best.prefetch);
+  if (rows > best.tile.rows) {
     best.block_tiles = choices.scale("row_block", {12, 25, 50, 200, 400}, best.block_tiles);
-    best.splits_rows = choices.flag("splits_rows", best.splits_rows);
+    best.splits_rows_above = pick_split(as_int(count_of(c.rows)), best.splits_rows_above, choices);
     best.finishes_in_registers = choices.flag("finishes_in_registers", best.finishes_in_registers);
   }
   best.fetched_bytes = choices.scale("fetches_results_from", {0, 100'000}, best.cached_bytes);

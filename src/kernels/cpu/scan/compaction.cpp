@@ -119,12 +119,12 @@ class Compactor {
       const Expr first = b_.let("start", start[axis]);
       const Expr period = b_.let("period", cast(DType::I32, min(extent, kMaskChunkBits)));
       const Expr shifted = offset + b_.let("shift", period - cast(DType::I32, min(extent - first, kMaskChunkBits)));
-      const Expr turns =
+      const Expr wraps =
           cast(DType::I32, (cast(DType::F32, shifted) + 0.5) * b_.let("inverse", 1.0 / cast(DType::F32, period)));
       const Expr in_first_row = first + cast(DType::I64, offset);
       at.set(all_.axes[axis].var,
-             axis == 0 ? in_first_row : select(eq(turns, 0), in_first_row, cast(DType::I64, shifted - turns * period)));
-      offset = turns;
+             axis == 0 ? in_first_row : select(eq(wraps, 0), in_first_row, cast(DType::I64, shifted - wraps * period)));
+      offset = wraps;
     }
     return at;
   }

@@ -1,5 +1,5 @@
 // If the scanned axis is the innermost, vectors run along it and are scanned in registers. If not, they run across a
-// strip of columns. When there are too few rows or strips for the threads, those take turns with chunks of the axis:
+// strip of columns. When there are too few rows or strips for the threads, the threads share chunks of the axis:
 // each scans one chunk, and then folds its next, whose total the others need.
 
 #include "ops/scan.h"
@@ -65,7 +65,7 @@ class ScanGenerator {
             [&] {
               b_.loop("task", tasks, LoopMark::Serial, [&](const Expr& task) {
                 open(task);
-                take_turns(threads);
+                scan_in_parts(threads);
               });
             },
             [&] {
@@ -163,10 +163,10 @@ class ScanGenerator {
     Expr done = b_.let("aligned", first + min(writes_forward() ? -offset % lanes_ : 0, max(end - first, 0)));
     b_.range("head", first, done, [&](const Expr& i) { body(i, 1, 1); });
     for (int count = unrolled; count >= 1; count /= kUnrolled) {
-      const Expr turns = b_.let("turns", max(end - done, 0) / (count * lanes_));
-      b_.loop("vector", turns, LoopMark::Serial,
+      const Expr steps = b_.let("steps", max(end - done, 0) / (count * lanes_));
+      b_.loop("vector", steps, LoopMark::Serial,
               [&](const Expr& turn) { body(done + turn * (count * lanes_), lanes_, count); });
-      done = b_.let("done", done + turns * (count * lanes_));
+      done = b_.let("done", done + steps * (count * lanes_));
     }
     b_.range("tail", done, end, [&](const Expr& i) { body(i, 1, 1); });
   }
@@ -254,7 +254,7 @@ class ScanGenerator {
 
   void for_each_column(const std::function<void(const Expr&)>& body) { b_.loop("j", width_, LoopKind::Plain, body); }
 
-  void take_turns(const Expr& threads) {
+  void scan_in_parts(const Expr& threads) {
     const Expr& size = step_.extent;
     const Expr longest = max(kChunkBytes / (width_ * element_bytes_), 1);
     const Expr rounds = b_.let("rounds", ceil_div(size, threads * longest));

@@ -21,7 +21,7 @@ constexpr int64_t kLargestTable = int64_t{1} << 30;
 
 /// Whether the sizes are fixed, and small enough for 32-bit tables.
 bool can_specialize(const SparseProduct& p) {
-  const auto columns = as_int(Facts().simplify(count_of(p.depth)));
+  const auto columns = as_int(Facts().simplify(count_of(p.reduced)));
   return is_float(p.sums->dtype) && as_int(p.feature.extent).value_or(kMaxSize) < kLargestTable &&
          columns.value_or(kMaxSize) < kLargestTable / 256;
 }
@@ -40,7 +40,7 @@ std::optional<KnownRows> read_rows(const SparseProduct& p, const BlockRows& matr
     interpreter.bind(at[2], {.i = column});
     return interpreter.evaluate(parts[part]);
   };
-  const int64_t columns = *as_int(Facts().simplify(count_of(p.depth)));
+  const int64_t columns = *as_int(Facts().simplify(count_of(p.reduced)));
   KnownRows rows(*as_int(p.feature.extent));
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
     std::vector<Entry> entries;
@@ -63,10 +63,10 @@ std::optional<KnownRows> read_rows(const SparseProduct& p, const BlockRows& matr
 
 /// The elements of a constant factor that are not zero, unless a sample shows that most are.
 std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read, const ConstantOf& constant_of) {
-  const auto matrix = as_constant_matrix(read, {p.feature}, p.depth, constant_of);
+  const auto matrix = as_constant_matrix(read, {p.feature}, p.reduced, constant_of);
   if (!matrix) return std::nullopt;
   const int64_t height = std::ssize(matrix->features);
-  const int64_t width = std::ssize(matrix->depths);
+  const int64_t width = std::ssize(matrix->along_k);
   constexpr int64_t kSamples = 512;
   int64_t zeros = 0;
   for (int64_t i = 0; i < kSamples; ++i) zeros += matrix->at(i * height / kSamples, i * 7919 % width).f == 0;
@@ -129,7 +129,7 @@ class Writer {
   /// A bit for each weight, which is set if it is zero.
   void list_zeros(const KnownRows& rows) {
     const int64_t features = std::ssize(rows);
-    const Tensor bits = Tensor::allocate(DType::U8, {ceil_divide(features * *as_int(count_of(p_.depth)), 8)});
+    const Tensor bits = Tensor::allocate(DType::U8, {ceil_divide(features * *as_int(count_of(p_.reduced)), 8)});
     const std::span bytes(reinterpret_cast<uint8_t*>(bits.bytes.data()), bits.bytes.size());
     std::ranges::fill(bytes, 0xff);
     for (int64_t row = 0; row < features; ++row) {
@@ -187,14 +187,14 @@ std::optional<Implementation> by_sparse_tensor(const StagedKernel& staged, const
 std::optional<Implementation> by_pruned_constant(const StagedKernel& staged, const FusedReduction& sum,
                                                  const ConstantOf& constant_of, const Target& target,
                                                  Choices& choices) {
-  if (sum.term()->has_check || sum.term()->has_call || !as_ints(extents_of(sum.depth))) return std::nullopt;
+  if (sum.term()->has_check || sum.term()->has_call || !as_ints(extents_of(sum.reduced))) return std::nullopt;
   for (const auto& [factor, dense] :
        {std::pair(sum.term()[0], sum.term()[1]), std::pair(sum.term()[1], sum.term()[0])}) {
     const Expr read = factor->op == Op::Cast && is_half(factor[0]->dtype) ? factor[0] : factor;
     Exprs own = vars_of(sum.outer);
     std::erase_if(own, [&](const Expr& var) { return !uses(read, var); });
     if (read->op != Op::Load || !constant_of(read->buffer) || own.size() != 1 || uses(dense, own[0])) continue;
-    const SparseProduct product = sparse_product_of(sum, own[0], sum.depth, dense);
+    const SparseProduct product = sparse_product_of(sum, own[0], sum.reduced, dense);
     const auto rows = can_specialize(product) ? find_nonzeros(product, read, constant_of) : std::nullopt;
     if (!rows) continue;
     const auto [height, share] = choose_block_height(product, *rows, true, target);

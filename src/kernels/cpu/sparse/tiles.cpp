@@ -44,10 +44,9 @@ class TileWriter {
   Expr features;  ///< In this chunk.
 
   void run(const Multiply& multiply) {
-    const Expr columns = count_of(p_.depth);
+    const Expr columns = count_of(p_.reduced);
     const Expr tiles = b_.let("tiles", ceil_div(count_, t_.tokens()));
-    const Expr threads = thread_count(b_);
-    b_.parallel("tile", tiles, outer_grain(tiles, columns * p_.feature.extent, is_uneven(tiles, threads)),
+    b_.parallel("tile", tiles, outer_grain(tiles, columns * p_.feature.extent, is_uneven(b_, tiles)),
                 [&](const Expr& tile) {
                   packed = b_.alloc("packed", dtype_, {(columns + 1) * t_.tokens()});
                   first_ = b_.let("first_token", tile * t_.tokens());
@@ -99,7 +98,7 @@ class TileWriter {
     return Substitution(vars_of(p_.tokens), at)(code);
   }
 
-  Expr packed_row() const { return linearize(vars_of(p_.depth), extents_of(p_.depth)) * t_.tokens(); }
+  Expr packed_row() const { return linearize(vars_of(p_.reduced), extents_of(p_.reduced)) * t_.tokens(); }
 
   void pack(const Expr& vectors) {
     if (p_.has_zero) {
@@ -107,22 +106,22 @@ class TileWriter {
       b_.loop("j", t_.tokens(), LoopKind::Vectorized, [&](const Expr& j) { b_.store(probes_, {j}, 0); });
     }
     std::vector<Loop> loops = p_.tokens;
-    loops.insert(loops.end(), p_.depth.begin(), p_.depth.end());
+    loops.insert(loops.end(), p_.reduced.begin(), p_.reduced.end());
     const Stmt flat = with_flat_views(b_, invoke("", {p_.dense}), loops);
     const Expr& dense = flat->args[0];
     const Exprs offsets = offsets_in(flat, loops);
     const auto is_unit = [&](const Loop& loop) {
       return !offsets.empty() && !is_int(loop.extent, 1) && estimate_stride(offsets.back(), loop) == 1;
     };
-    const auto across = std::ranges::find_if(p_.depth, is_unit);
-    const bool transposes = across != p_.depth.end() && !is_unit(p_.tokens.back());
+    const auto across = std::ranges::find_if(p_.reduced, is_unit);
+    const bool transposes = across != p_.reduced.end() && !is_unit(p_.tokens.back());
     const Expr run = run_length(p_.tokens, flat);
     const auto is_run = [&](const Expr& token, int64_t length) {
       return ((first_ + token) % run + length <= run) & (token + length <= width_);
     };
     const auto copy_run = [&](const Expr& token, int64_t length) {
       const Exprs at = token_at(token);
-      b_.add(nest(p_.depth, b_.capture([&] {
+      b_.add(nest(p_.reduced, b_.capture([&] {
         b_.loop("j", length, LoopKind::Vectorized, [&](const Expr& j) {
           const Expr element = b_.let("element", along_run(dense, at, j));
           b_.store(packed, {packed_row() + token + j}, element);
@@ -134,11 +133,13 @@ class TileWriter {
     b_.when(
         transposes ? false : is_run(0, t_.tokens()), [&] { copy_run(0, t_.tokens()); },
         [&] {
-          b_.parallel("vector", vectors, grain_for(count_of(p_.depth) * t_.lanes * 2), [&](const Expr& vector) {
+          b_.parallel("vector", vectors, grain_for(count_of(p_.reduced) * t_.lanes * 2), [&](const Expr& vector) {
             const Expr token = vector * t_.lanes;
             b_.when(
                 transposes ? across->extent >= t_.lanes : is_run(token, t_.lanes),
-                [&] { transposes ? transpose_in(dense, token, across - p_.depth.begin()) : copy_run(token, t_.lanes); },
+                [&] {
+                  transposes ? transpose_in(dense, token, across - p_.reduced.begin()) : copy_run(token, t_.lanes);
+                },
                 [&] {
                   b_.loop("lane", t_.lanes, LoopMark::Serial, [&](const Expr& lane) { copy_run(token + lane, 1); });
                 });
@@ -146,11 +147,11 @@ class TileWriter {
         });
   }
 
-  /// For a factor that is contiguous along this loop of the depth.
+  /// For a factor that is contiguous along this loop of K.
   void transpose_in(const Expr& dense, const Expr& token, ptrdiff_t axis) {
     Exprs rows;
     for (int lane = 0; lane < t_.lanes; ++lane) rows.push_back(along_run(dense, token_at(token + lane), 0));
-    std::vector<Loop> loops = p_.depth;
+    std::vector<Loop> loops = p_.reduced;
     const Loop across = loops[axis];
     loops.erase(loops.begin() + axis);
     const auto place = [&](const Expr& k) {
@@ -177,7 +178,7 @@ class TileWriter {
   }
 
   void add_skipped_zeros(const Expr& vectors) {
-    b_.loop("column", count_of(p_.depth), LoopMark::Serial, [&](const Expr& column) {
+    b_.loop("column", count_of(p_.reduced), LoopMark::Serial, [&](const Expr& column) {
       b_.loop("vector", vectors, LoopMark::Serial, [&](const Expr& vector) {
         const Expr factor = b_.let("factor", run_at(packed, {column * t_.tokens() + vector * t_.lanes}, t_.lanes));
         b_.when(has_non_finite(factor), [&] {
@@ -243,7 +244,7 @@ class TileWriter {
   Buffer probes_;
 };
 
-SumTile::Vectors places_from(const Buffer& sums, const Expr& first_row, int lanes) {
+RegisterTile::Vectors places_from(const Buffer& sums, const Expr& first_row, int lanes) {
   return [=](int row, int column) { return run_at(sums, {first_row + row, column}, lanes); };
 }
 
@@ -256,7 +257,7 @@ void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling
       const Expr first = b.index("first", matrix.start(row));
       const Expr end = b.index("end", matrix.start(row + 1));
       b.loop("part", matrix.height / tiling.rows, LoopKind::Plain, [&](const Expr& part) {
-        const SumTile sums(b, tile.sums->dtype, {tiling.rows, vectors, tiling.lanes});
+        const RegisterTile sums(b, multiply_add(tile.sums->dtype), {tiling.rows, vectors, tiling.lanes});
         b.sum_over("entry", first, end, [&](const Expr& entry) {
           const Expr column = b.index("column", matrix.column(entry) * matrix.width);
           b.loop("j", matrix.width, LoopMark::Reduction, [&](const Expr& j) {
@@ -279,11 +280,12 @@ void multiply_tiles(Builder& b, const SparseProduct& product, const SparseTiling
     });
     b.range("visit", table(0, tile.chunk), table(0, tile.chunk + 1), [&](const Expr& visit) {
       const auto field = [&](int i) { return table(1, visit * (tiling.groups + 1) + i); };
-      std::vector<SumTile::Vectors> places;
-      std::vector<SumTile> groups;
+      std::vector<RegisterTile::Vectors> places;
+      std::vector<RegisterTile> groups;
       for (int group = 0; group < tiling.groups; ++group) {
         places.push_back(places_from(tile.sums, b.index("row", field(group + 1)), tiling.lanes));
-        groups.emplace_back(b, tile.sums->dtype, TileShape{tiling.rows, vectors, tiling.lanes}, places.back());
+        groups.emplace_back(b, multiply_add(tile.sums->dtype), TileShape{tiling.rows, vectors, tiling.lanes},
+                            places.back());
       }
       b.range("step", field(0), field(tiling.groups + 1), [&](const Expr& step) {
         for (int group = 0; group < tiling.groups; ++group) {

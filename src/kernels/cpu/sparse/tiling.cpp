@@ -10,7 +10,7 @@ namespace treadle {
 namespace {
 
 int most_rows(const Target& target) { return target.vector_registers / 4; }
-int64_t columns_of(const SparseProduct& p) { return *as_int(Facts().simplify(count_of(p.depth))); }
+int64_t columns_of(const SparseProduct& p) { return *as_int(Facts().simplify(count_of(p.reduced))); }
 
 /// The columns in which any of `height` rows from `first` on has an entry.
 std::vector<int64_t> shared_columns(const KnownRows& rows, int64_t first, int64_t height) {
@@ -147,7 +147,7 @@ std::pair<int64_t, double> choose_block_height(const SparseProduct& p, const Kno
     if (cycles < best.second && (may_fill || steps * block == stored)) best = {block, cycles};
   }
   const double layout = 5 * (height + width);  // Transposing in and out.
-  const int64_t tokens = as_int(Facts().simplify(p.token_count())).value_or(1024);
+  const int64_t tokens = likely_extent(Facts().simplify(p.token_count()));
   const double unused_lanes = static_cast<double>(round_up(tokens, target.lanes())) / static_cast<double>(tokens);
   return {best.first, (best.second + layout) * unused_lanes / (0.55 * height * width)};
 }

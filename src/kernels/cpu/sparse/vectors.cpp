@@ -14,7 +14,7 @@ namespace {
 /// Whether the dense factor holds an infinity or a NaN. If its sum overflows, that only costs time.
 Expr has_non_finite_token(Builder& b, const SparseProduct& p) {
   std::vector<Loop> loops = p.tokens;
-  loops.insert(loops.end(), p.depth.begin(), p.depth.end());
+  loops.insert(loops.end(), p.reduced.begin(), p.reduced.end());
   for (Loop& loop : loops) loop.mark = LoopMark::Reduction;
   loops.back().kind = LoopKind::Vectorized;
   const Expr probe = b.cell("probe", number(p.sums->dtype, 0));
@@ -23,8 +23,8 @@ Expr has_non_finite_token(Builder& b, const SparseProduct& p) {
 }
 
 void add_skipped_zeros(Builder& b, const SparseProduct& p, const Expr& feature, const Expr& sum) {
-  b.loop("column", count_of(p.depth), LoopMark::Serial, [&](const Expr& column) {
-    b.when(p.has_zero(feature, column), [&] { b.set(sum, sum + at_position(p.depth, column)(p.dense) * 0.0); });
+  b.loop("column", count_of(p.reduced), LoopMark::Serial, [&](const Expr& column) {
+    b.when(p.has_zero(feature, column), [&] { b.set(sum, sum + at_position(p.reduced, column)(p.dense) * 0.0); });
   });
 }
 
@@ -41,7 +41,7 @@ void multiply_vectors(Builder& b, const SparseProduct& p, const BlockRows& matri
   const int along = across * down > 1 ? 1 : std::min(most, 8);
   const int lanes = across * down * along;
   const auto dense = [&](const Expr& entry, const Expr& j) {
-    return at_position(p.depth, matrix.column(entry) * matrix.width + j)(p.dense);
+    return at_position(p.reduced, matrix.column(entry) * matrix.width + j)(p.dense);
   };
 
   const Expr needs_zeros = p.has_zero ? has_non_finite_token(b, p) : false;

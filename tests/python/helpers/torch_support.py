@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import treadle as td
 from torch.export import Dim
+from treadle._compiling.graphs import compile_graph
 from treadle._torch import backend
 
 
@@ -30,9 +31,9 @@ def counting_compiles():
 
     def counted(*args, **options):
         calls.append(1)
-        return td.compile(*args, **options)
+        return compile_graph(*args, **options)
 
-    with mock.patch.object(backend, "compile", counted), warnings.catch_warnings():
+    with mock.patch.object(backend, "compile_graph", counted), warnings.catch_warnings():
         warnings.filterwarnings("error", "Treadle")
         yield calls
 

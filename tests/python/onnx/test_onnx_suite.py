@@ -16,7 +16,7 @@ from treadle import _compiler, onnx_backend
 from onnx import TensorProto, numpy_helper
 from support import session_of
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TARGET = os.environ.get("TREADLE_NODE_TARGET", "native")
 SUPPORTED_OPS = set(_compiler.supported_ops())
 # This case's own data counts the part of a window that hangs past the padding as padding. PyTorch, which the op's
@@ -30,7 +30,7 @@ REFUSED = {
 }
 
 # The expected values of these hold the rounding errors of NumPy's float32 or float16, by more than the tolerance. They
-# do not count as passed, and are held to the same model in float64 instead.
+# do not count as passed, and are compared with the same model in float64 instead.
 ROUGH = {"test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16_expanded"}
 
 with warnings.catch_warnings():

@@ -199,7 +199,7 @@ def test_a_pass_changes_generated_kernels_too():
     assert_close(model(normal(13, 900)), -normal(13, 900) @ w)
 
 
-def stranger(kernel):
+def namesake(kernel):
     return kernel.rewrite(td.ir.Store, lambda s: td.ir.Evaluate(td.call(print, td.ir.Var("j.outer"))))
 
 
@@ -214,7 +214,10 @@ def runs_too_far(kernel):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (stranger, 'after the pass "stranger": kernel "y": variable "j.outer" is not in scope: it is a stranger'),
+        (
+            namesake,
+            'after the pass "namesake": kernel "y": variable "j.outer" is not in scope: it is a different variable',
+        ),
         (writes_its_input, 'after the pass "writes_its_input": .* "x", which is one of its inputs'),
         (runs_too_far, 'after the pass "runs_too_far": .* from index 0 to 4 on axis 0, whose size is 4'),
         (lambda kernel: None, "must return a td.ir.Kernel, but it returned NoneType"),

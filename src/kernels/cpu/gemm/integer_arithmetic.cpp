@@ -1,28 +1,36 @@
-// Quantized products. The instructions multiply bytes of fixed signs, with no zero points, so
+// Quantized products. The instructions multiply narrow integers of fixed signs, with no zero points, so
 //
 //   sum (a - za) (b - zb) = sum a b - zb sum a - za sum (b - zb)
 //
-// Without VNNI, x86 clamps the sum of each two products to 16 bits. That is harmless unless their weights add up to
-// more than 128, which few do. Those are halved, and their other halves take extra steps. So the result is always
-// exact.
+// An instruction that saturates clamps the sum of each two products to 16 bits. That is harmless unless their weights
+// add up to more than 128, which few do. Those are halved, and their other halves take extra steps. So the result is
+// always exact.
+
+#include <algorithm>
 
 #include "arith/estimate.h"
+#include "ir/dot.h"
 #include "ir/visit.h"
 #include "kernels/cpu/gemm/arithmetic.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/match/constant_matrix.h"
 #include "support/bytes.h"
+#include "support/error.h"
 
 namespace treadle {
 namespace {
 
 constexpr int kLargestSafePair = 128;
 
-/// The same factor, with bytes of this type.
-ByteFactor recentred(const ByteFactor& factor, DType dtype) {
-  if (factor.bytes->dtype == dtype) return factor;
-  return {apply(Op::Xor, {bitcast(dtype, factor.bytes), Expr(dtype, {.i = 128})}),
-          factor.zero + (dtype == DType::U8 ? 128 : -128)};
+/// The same factor, with codes of a dtype that is at least as wide.
+IntegerFactor with_dtype(const IntegerFactor& factor, DType dtype) {
+  const DType own = factor.codes->dtype;
+  const bool fits = own == dtype || (size_of(own) < size_of(dtype) && (is_signed(dtype) || !is_signed(own)));
+  if (fits) return {cast(dtype, factor.codes), factor.zero};
+  // Flipping the top bit moves the codes by half their range, and the zero point moves with them.
+  const int half = 1 << ((8 * size_of(dtype)) - 1);
+  return {apply(Op::Xor, {cast(dtype, factor.codes), Expr(dtype, {.i = half})}),
+          factor.zero + (is_signed(dtype) ? -half : half)};
 }
 
 Exprs halved_where_unsafe(Exprs weights) {
@@ -36,18 +44,18 @@ Exprs halved_where_unsafe(Exprs weights) {
 
 /// The tables of `Arithmetic::extra_steps`, for what `halved_where_unsafe` leaves out.
 std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix, int64_t columns,
-                                                    const Tiling& tiling) {
-  const int64_t width = tiling.lanes;
+                                                    const TileShape& tile) {
+  const int64_t width = tile.lanes;
   const int flip = matrix.tensor->dtype == DType::U8 ? 0x80 : 0;
-  const int64_t length = std::ssize(matrix.depths);
+  const int64_t length = std::ssize(matrix.along_k);
   std::vector<int32_t> starts = {0};
   std::vector<int32_t> steps;
   std::vector<int32_t> words;
   const auto add_vector = [&](int64_t first, int64_t count) {
     // A last weight with no partner is safe.
     for (int64_t k = 0; k + 1 < length; k += 2) {
-      const char* const runs[] = {matrix.tensor->bytes.data() + matrix.depths[k],
-                                  matrix.tensor->bytes.data() + matrix.depths[k + 1]};
+      const char* const runs[] = {matrix.tensor->bytes.data() + matrix.along_k[k],
+                                  matrix.tensor->bytes.data() + matrix.along_k[k + 1]};
       for (int64_t j = 0; j < count; ++j) {
         const auto weight = [&](int i) { return static_cast<int8_t>(runs[i][matrix.features[first + j]] ^ flip); };
         if (std::abs(weight(0) + weight(1)) <= kLargestSafePair) continue;
@@ -62,7 +70,7 @@ std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix
     starts.push_back(static_cast<int32_t>(steps.size()));
   };
   for (int64_t batch = 0; batch < std::ssize(matrix.features); batch += columns) {
-    for (int64_t first = 0; first < round_up(columns, tiling.tile_columns()); first += width)
+    for (int64_t first = 0; first < round_up(columns, tile.columns()); first += width)
       add_vector(batch + first, std::min(width, columns - first));
   }
   const auto table = [](const char* name, std::vector<int32_t>& values) {
@@ -79,7 +87,7 @@ Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) 
   constexpr int64_t kRun = 64;
   Builder b;
   const Expr runs = ceil_div(c.column.extent, kRun);
-  b.parallel("run", table->shape[0] * runs, grain_for(count_of(c.depth) * kRun), [&](const Expr& run) {
+  b.parallel("run", table->shape[0] * runs, grain_for(count_of(c.reduced) * kRun), [&](const Expr& run) {
     const Buffer sums = b.alloc("sums", DType::I32, {kRun});
     enter(b, c.batch, run / runs);
     const Expr first = b.let("first", run % runs * kRun);
@@ -90,7 +98,7 @@ Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) 
       return Substitution(c.column.var, first + lane.var)(for_loop(lane, store(place->buffer, place->args, value)));
     };
     b.add(for_columns(sum, number(DType::I32, 0)));
-    b.add(nest(c.depth, for_columns(sum, sum + c.b)));
+    b.add(nest(c.reduced, for_columns(sum, sum + c.b)));
     b.add(for_columns(load(table, {batch_number(c), c.column.var}), sum * factor));
   });
   return b.finish();
@@ -98,49 +106,35 @@ Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) 
 
 }  // namespace
 
-std::optional<ByteFactor> as_byte_factor(const Expr& factor, const Contraction& c) {
-  const bool is_shifted = factor->op == Op::Sub && !uses_any(factor[1], vars_of(c.depth));
+std::optional<IntegerFactor> as_integer_factor(const Expr& factor, const Contraction& c) {
+  const bool is_shifted = factor->op == Op::Sub && !uses_any(factor[1], vars_of(c.reduced));
   const Expr& widened = is_shifted ? factor[0] : factor;
-  if (factor->dtype != DType::I32 || widened->op != Op::Cast ||
-      (widened[0]->dtype != DType::U8 && widened[0]->dtype != DType::I8))
+  if (factor->dtype != DType::I32 || widened->op != Op::Cast || !is_integer(widened[0]->dtype) ||
+      size_of(widened[0]->dtype) >= 4)
     return std::nullopt;
-  return ByteFactor{widened[0], is_shifted ? factor[1] : number(DType::I32, 0)};
+  return IntegerFactor{widened[0], is_shifted ? factor[1] : number(DType::I32, 0)};
 }
 
-std::optional<ConstantMatrix> constant_bytes(const Contraction& c, const ConstantOf& constant_of) {
+std::optional<ConstantMatrix> constant_codes(const Contraction& c, const ConstantOf& constant_of) {
   std::vector<Loop> features = c.batch;
   features.push_back(c.column);
-  return as_constant_matrix(as_byte_factor(c.b, c)->bytes, features, c.depth, constant_of);
+  return as_constant_matrix(as_integer_factor(c.b, c)->codes, features, c.reduced, constant_of);
 }
 
-Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& tiling, const ConstantOf& constant_of) {
-  const DType row_type = method == Method::SignedBytes ? DType::I8 : DType::U8;
-  const ByteFactor input = recentred(*as_byte_factor(c.a, c), row_type);
-  const ByteFactor weight = recentred(*as_byte_factor(c.b, c), DType::I8);
-  Arithmetic m{.name = "int8_"};
-  add_rows(m, c, row_type);
-  Exprs weights;
-  for (int i = 0; i < 4; ++i) weights.push_back(at_depth(c, weight.bytes, m.depth[0].var * 4 + i));
-  if (method == Method::SplitBytes) {
-    Exprs halves = weights;
-    for (size_t i = 0; i < weights.size(); ++i) weights[i] = weights[i] - (halves[i] = weights[i] >> 1);
-    m.b = {pack_word(halves)};
-  } else if (method == Method::SaturatingBytes) {
-    weights = halved_where_unsafe(weights);
-    m.extra_steps = other_halves(*constant_bytes(c, constant_of), *as_int(c.column.extent), tiling);
-  }
-  m.b.push_back(pack_word(weights));
-  const MatrixInstruction* op = find_instruction(method == Method::Bytes         ? "dot_bytes"
-                                                 : method == Method::SignedBytes ? "dot_signed_bytes"
-                                                                                 : "dot_bytes_saturating");
-  m.step = [op](Expr sum, const Expr& a, const Exprs& b) {
-    for (const Expr& part : b) sum = dot(*op, sum, a, part);
-    return sum;
-  };
+Arithmetic integer_arithmetic(const Contraction& c, const MatrixInstruction& instruction, const TileShape& tile,
+                              const ConstantOf& constant_of) {
+  const IntegerFactor given[] = {*as_integer_factor(c.a, c), *as_integer_factor(c.b, c)};
+  const IntegerFactor input = with_dtype(given[0], instruction.a);
+  const IntegerFactor weight = with_dtype(given[1], instruction.b);
+  const int bits = 8 * std::max(size_of(given[0].codes->dtype), size_of(given[1].codes->dtype));
+  Arithmetic m = dot_arithmetic(fmt::format("int{}_", bits), c, instruction);
+  const Exprs weights = parts_of_step(m, c, weight.codes);
+  m.b = pack_word(instruction.saturates ? halved_where_unsafe(weights) : weights);
+  if (instruction.saturates)
+    m.extra_steps = other_halves(*constant_codes(c, constant_of), *as_int(c.column.extent), tile);
 
   Builder b;
-  const Buffer row = view_row(b, m, c, row_type);
-  fill_row(b, row, c, input.bytes, tiling);
+  const Buffer row = pack_row(b, m, c, input.codes, tile.lanes);
   Expr excess = number(DType::I32, 0);
   if (!is_int(weight.zero, 0)) {
     const Expr sum = b.cell("sum", number(DType::I32, 0));
@@ -150,7 +144,7 @@ Arithmetic byte_arithmetic(const Contraction& c, Method method, const Tiling& ti
     b.set(kept, sum);
     excess = kept * weight.zero;
   }
-  m.recode_row = b.finish();
+  m.pack_row = b.finish();
   if (!is_int(input.zero, 0)) {
     const Expr one = number(DType::I32, 1);
     const bool is_fixed = input.zero->op == Op::Const;

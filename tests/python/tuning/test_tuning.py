@@ -195,7 +195,7 @@ def processes_with(text):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_stopping_the_tuner_loses_no_record_and_leaves_no_worker(number, path):
     program = f"import test_tuning as t; t.tune({str(path)!r}, 'slow', 'fast', 'hangs', timeout=100)"
-    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python", "examples"))]
+    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python/tuning", "examples"))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     # The earlier run leaves only the option that hangs.
     tune(path, "slow", "fast")

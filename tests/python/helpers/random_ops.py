@@ -93,8 +93,9 @@ def windows(x, size, strides, pads, fill):
 
 
 def log_softmax(x, axis):
+    """Along an outer axis NumPy adds term by term, so a long sum in float64 would be less accurate than Treadle's."""
     shifted = wide(x) - np.max(x, axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    return shifted - np.log(np.exp(shifted).sum(axis, np.longdouble, keepdims=True)).astype(shifted.dtype)
 
 
 class Generator:

@@ -12,7 +12,7 @@ import treadle as td
 from treadle import _runtime
 from treadle._running.arrays import EXTRA_DTYPES, numpy_dtype
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 IS_X86 = os.uname().machine == "x86_64"
 ARM = "aarch64-linux+dotprod+fp16"
 LOCAL_MODEL = _runtime.Model

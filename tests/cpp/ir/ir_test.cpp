@@ -59,7 +59,8 @@ TEST(Verifier, NamesWhatIsWrong) {
 TEST(Verifier, AStrangerOfTheSameNameIsNotInScope) {
   const Buffer x = make_buffer("x", DType::I64, {4});
   const Kernel kernel{"k", {}, {x}, for_loop({variable("i"), 4}, store(x, {variable("i")}, 0))};
-  EXPECT_THAT(error_of([&] { verify(kernel); }), HasSubstr("variable \"i\" is not in scope: it is a stranger"));
+  EXPECT_THAT(error_of([&] { verify(kernel); }),
+              HasSubstr("variable \"i\" is not in scope: it is a different variable"));
 }
 
 TEST(Interpreter, RunsLoopsAndChecksEveryIndex) {

@@ -8,15 +8,7 @@ import torchvision
 import transformers
 import treadle as td
 
-from support import assert_close, normal, session_of
-
-
-def tokens(batch, length, vocabulary=30522):
-    """Every row but the first is padded."""
-    rng = np.random.default_rng([batch, length])
-    mask = (np.arange(length) < np.r_[length, rng.integers(1, length + 1, batch - 1)][:, None]).astype("i8")
-    ids = rng.integers(2, vocabulary, (batch, length)) * mask
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": rng.integers(0, 2, (batch, length))}
+from support import assert_close, normal, session_of, tokens
 
 
 def test_resnet50(local_target):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import tdl
 import treadle as td
+from treadle._error import Kind
 
 from support import assert_equal, f32, i64, model_of, node, normal
 
@@ -59,6 +60,16 @@ def test_table_2_loads_and_runs():
     (total, first), (_, second) = (model(np.ones(5_000_000, "f4")) for _ in range(2))
     assert total == 5_000_000
     assert len({*first, *second}) == 8
+
+
+def test_table_3_loads_and_runs():
+    """Its product and its attention ask the runtime to split their work, and its check fails with a kind."""
+    model = td.load(FORMATS / f"1-table-3-{OWN}.tdl")
+    x = np.ones((100, 8), "f4")
+    assert_equal(model(x, x), np.full((100, 8), 8, "f4"))
+    with pytest.raises(td.Error, match="dimension") as raised:
+        model(x, x[:7])
+    assert raised.value._kind == Kind.DIMENSION_MISMATCH
 
 
 @pytest.mark.skipif(not deployed.IS_X86, reason="the pickle holds code for x86-64")

@@ -16,9 +16,8 @@ import tdl
 import torch
 import torchvision
 import treadle as td
-from test_models import tokens
 
-from support import assert_close, normal
+from support import assert_close, normal, tokens
 
 
 @functools.cache

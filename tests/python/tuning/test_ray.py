@@ -20,7 +20,7 @@ from support import model_of, node, normal
 
 @pytest.fixture(scope="module")
 def address():
-    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python", "examples"))]
+    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python/tuning", "examples"))]
     # A socket's path must be short.
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         own = {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}

@@ -8,6 +8,7 @@ import torch
 import torchvision
 import treadle as td
 from torch.export import Dim
+from torch_support import counting_compiles
 
 
 def check(actual, expected):
@@ -161,15 +162,8 @@ def test_what_cannot_be_imported_is_an_error():
 
 
 @pytest.fixture
-def compiles(monkeypatch):
-    """Counts them, and makes any warning of Treadle's an error."""
-    from treadle._torch import backend
-
-    torch.compiler.reset()
-    calls = []
-    monkeypatch.setattr(backend, "compile", lambda *args, **options: calls.append(1) or td.compile(*args, **options))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Treadle")
+def compiles():
+    with counting_compiles() as calls:
         yield calls
 
 

@@ -14,7 +14,7 @@ import torch
 import onnx
 from support import assert_close, model_of, node, normal
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 IMAGE, WEIGHT = normal(1, 3, 8, 8), normal(8, 16)
 

@@ -22,7 +22,7 @@ import treadle as td
 
 from support import assert_close, assert_equal, normal
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 
 
 @pytest.mark.parametrize("offline", [False, True])

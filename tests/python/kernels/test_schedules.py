@@ -255,7 +255,7 @@ def test_unrolling_does_not_fill_the_stack():
 
 def test_a_trace_of_format_1_replays():
     """The file never changes. It has most kinds of step."""
-    trace = td.Trace.load(Path(__file__).parents[1] / "formats" / "trace-1.json")
+    trace = td.Trace.load(Path(__file__).parents[2] / "formats" / "trace-1.json")
     loops = check(lambda s: s.replay(trace, intrinsics=[outer_product(by_loops)]))
     assert all(name in loops for name in ("b.staged", "parallel", "unrolled"))
 

@@ -1,0 +1,34 @@
+#pragma once
+
+// The cost model of the GEMM generator: which instruction multiplies, and how the product is cut up.
+
+#include "kernels/cpu/gemm/tile.h"
+#include "kernels/match/contraction.h"
+#include "schedule/choices.h"
+
+namespace treadle {
+
+struct Method {
+  MatrixInstruction instruction;
+  bool rounds_weights = false;  ///< Whether an FMA's constant weights are stored as bfloat16.
+};
+
+/// The cheapest instruction of the table that the target has, and that gives the result which `precision` asks for.
+Method choose_method(const Contraction& c, const ConstantOf& constant_of, const Target& target, Precision precision);
+
+struct Tiling {
+  TileShape tile;
+  int64_t block_tiles = 1;  ///< The most row tiles that pass over a panel of `b` in one task.
+  int64_t block_k = 1;      ///< The most steps of a panel that have to stay in cache meanwhile.
+  bool prefetch = false;    ///< Whether to fetch the next block of `b` while working on this one.
+
+  bool finishes_in_registers = false;  ///< Whether a whole tile gets its own unrolled epilogue.
+  /// With more rows than this, each thread keeps its own rows, as it did in the layer before, and reads all of `b`.
+  int64_t splits_rows_above = 0;
+  int64_t cached_bytes = 0;   ///< How much may be counted on to stay in a core's cache.
+  int64_t fetched_bytes = 0;  ///< What the epilogue touches of a buffer this large is fetched while its tile is summed.
+};
+
+Tiling choose_tiling(const Contraction& c, const Method& method, const Target& target, Choices& choices);
+
+}  // namespace treadle
