@@ -98,7 +98,7 @@ from treadle._ops.movement import (
 from treadle._ops.products import matmul
 from treadle._ops.reduction import all, any, argmax, argmin, max, mean, min, prod, sum
 from treadle._ops.scans import associative_scan, cumprod, cumsum, scan
-from treadle._ops.sorting import argsort, sort, topk, unique
+from treadle._ops.sorting import argsort, median, sort, topk, unique
 from treadle._running.callbacks import register
 from treadle._signature import TensorInfo
 from treadle._tuning.tune import tune
@@ -185,6 +185,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "median",
     "min",
     "minimum",
     "multiply",

@@ -112,6 +112,32 @@ Values topk(GraphBuilder& g, const Value& x, const Expr& k, int64_t axis, bool l
   return {g.compute("take", order.shape(), [&](Indices i) { return x(replaced(i, along, order(i))); }), order};
 }
 
+Values median(GraphBuilder& g, const Value& x, int64_t axis, bool averages) {
+  averages ? require_float(x) : require_comparable(x);
+  const int along = normalize_axis(axis, x.rank());
+  const Expr& size = x.shape()[along];
+  g.require(size > 0, "axis {} of {} is empty, so it has no median", {along, x.shape()});
+  // Only the lower half is ranked. Here NaN is below every number, so that one is in that half if the row has any.
+  const Expr half = size / 2 + 1;
+  const auto key = [&](Indices i) { return select(ne(x(i), x(i)), 0, sort_key(x(i), false)); };
+  const Value order = rank_keys(g, x.shape(), along, half, key, [&](Indices) { return half; });
+  const auto ranked = [&](Indices i, const Expr& rank) { return order(replaced(i, along, rank)); };
+  const auto element = [&](Indices i, const Expr& position) { return x(replaced(i, along, position)); };
+
+  const Value lower = g.compute("median_position", replaced(x.shape(), along, 1), [&](Indices i) {
+    const Expr first = element(i, ranked(i, 0));
+    return select(ne(first, first), ranked(i, 0), ranked(i, (size - 1) / 2));
+  });
+  const Value middle = g.compute("median", lower.shape(), [&](Indices i) {
+    if (!averages) return element(i, lower(i));
+    const Expr low = cast(accumulator_type(x.dtype()), element(i, lower(i)));
+    const Expr high = cast(low->dtype, element(i, ranked(i, size / 2)));
+    // Halving first cannot overflow.
+    return cast(x.dtype(), select(eq(low, high), low, low * 0.5 + high * 0.5));
+  });
+  return {middle, lower};
+}
+
 Values unique(GraphBuilder& g, const Value& x, int64_t axis, bool sorted) {
   require_comparable(x);
   const int along = normalize_axis(axis, x.rank());
@@ -142,6 +168,7 @@ Values unique(GraphBuilder& g, const Value& x, int64_t axis, bool sorted) {
 
 std::span<const TableRow> sort_rows() {
   static constexpr TableRow kRows[] = {
+      row<median>("median"),
       row<topk>("topk"),
       row<unique>("unique"),
   };

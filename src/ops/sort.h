@@ -16,6 +16,10 @@ Value rank_keys(GraphBuilder& g, const Exprs& shape, int axis, const Expr& lengt
 /// The values and the positions of the `k` greatest or least elements along an axis, in order.
 Values topk(GraphBuilder& g, const Value& x, const Expr& k, int64_t axis, bool largest);
 
+/// The middle element along an axis, which stays with size 1, and its position. Of an even number of elements it is the
+/// lower one, or with `averages`, the mean of the two. If a row holds a NaN, its median is the first NaN.
+Values median(GraphBuilder& g, const Value& x, int64_t axis, bool averages);
+
 /// The different slices of an axis; where each is first; for each slice of `x`, which it is; and how often each occurs.
 /// They are in ascending order, or else in that of `x`.
 Values unique(GraphBuilder& g, const Value& x, int64_t axis, bool sorted);

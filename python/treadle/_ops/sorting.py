@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle._graphs.apply import apply_op_list
+from treadle import _dtypes
+from treadle._graphs.apply import apply_op, apply_op_list
 from treadle._graphs.expr import Size
 from treadle._graphs.step import open_step
 from treadle._graphs.tensor import Tensor, TensorLike, to_tensor
 from treadle._ops.indexing import along, size_from
-from treadle._ops.movement import reshape
+from treadle._ops.movement import reshape, squeeze
 
 
 def topk(x: TensorLike, k: Size | Tensor, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
@@ -32,6 +33,16 @@ def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> T
 
 def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     return _in_order("argsort", x, axis, descending)[1]
+
+
+def median(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """As in NumPy: of an even number of elements, the mean of the middle two. It is NaN if any element is."""
+    with open_step("median"):
+        tensor, own = along(x, axis)
+        middle = apply_op("median", tensor if tensor.dtype in _dtypes.FLOATS else tensor.astype("float32"), own, True)
+        if axis is None:
+            return reshape(middle, [1] * to_tensor(x).ndim * keepdims)
+        return middle if keepdims else squeeze(middle, own)
 
 
 def unique(

@@ -160,6 +160,14 @@ def _stable_sort(x: Tensor, _: object, dim: int, descending: bool) -> tuple[Tens
     return _sort(x, dim, descending)
 
 
+@converts("median.default median.dim")
+def _median(x: Tensor, dim: int | None = None, keeps: bool = False) -> Tensor | list[Tensor]:
+    results = apply_op_list("median", *indexing.along(at_least_1d(x), dim), False)
+    return (
+        results[0].reshape(()) if dim is None else [each if keeps else movement.squeeze(each, dim) for each in results]
+    )
+
+
 @converts("kthvalue")
 def _kth_value(x: Tensor, k: int | Expr, dim: int, keeps: bool) -> list[Tensor]:
     return [indexing.take(part, [-1] if keeps else -1, dim) for part in _topk(x, k, dim, False, True)]

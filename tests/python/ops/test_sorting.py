@@ -123,3 +123,21 @@ def test_onnx_nms(centred, target):
             assert_equal(model(**feeds), session.run(None, feeds)[0])
             if count < 100:
                 assert_equal(interpret(source, feeds)[0], model(**feeds))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["int32", "float32", "float64"])
+def test_medians_are_those_of_numpy_and_pytorch(dtype, target):
+    model = compiled(lambda x: [td.median(x, 1), td.median(x, keepdims=True)], (dtype, (3, "n")), target=target)
+    example = torch.zeros(3, 5, dtype=getattr(torch, dtype))
+    graph = td.from_torch(lambda x: tuple(x.median(1)), (example,), dynamic_shapes=({1: torch.export.Dim.AUTO},))
+    lower = td.compile(graph, target=target)
+    for size in (2, 7, 300):
+        for x in orders(dtype, 3, size):
+            floats = x.astype("float32") if dtype == "int32" else x
+            assert_all_equal(model(x), [np.median(floats, 1), np.median(floats, keepdims=True)])
+            assert_all_equal(
+                lower(np.ascontiguousarray(x)), [part.numpy() for part in torch.tensor(x.copy()).median(1)]
+            )
+    with pytest.raises(td.Error, match="is empty, so it has no median"):
+        model(np.zeros((3, 0), dtype))
