@@ -13,6 +13,7 @@ constexpr MatrixInstruction kDots[] = {
   {"dot_bytes",            "x86_64",     {"avx512vnni", "avxvnni"}, I32, U8,   I8,   4},
   {"dot_signed_bytes",     "aarch64",    {"dotprod"},               I32, I8,   I8,   4},
   {"dot_bytes_saturating", "x86_64",     {},                        I32, U8,   I8,   4, 2,          2,     true},
+  {"dot_int16",            "x86_64",     {},                        I32, I16,  I16,  2, 1,          1},
   // It may take subnormal numbers as zero.
   {"dot_bfloat16",         "x86_64",     {"avx512bf16"},            F32, BF16, BF16, 2},
 };

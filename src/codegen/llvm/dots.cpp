@@ -39,13 +39,14 @@ LlvmValue emit_vdpbf16ps(const LlvmBuilder& b, const Operands& x) {
   return call_intrinsic(b, "llvm.x86.avx512bf16.dpbf16ps." + x.bits(), {x.sum, x.a, x.b});
 }
 
+LlvmValue emit_vpmaddwd(const LlvmBuilder& b, const Operands& x) {
+  const char* name = x.lanes == 16 ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd";
+  return LLVMBuildAdd(b, x.sum, call_intrinsic(b, name, {x.a, x.b}), "");
+}
+
 LlvmValue emit_vpmaddubsw(const LlvmBuilder& b, const Operands& x) {
-  const bool is_wide = x.lanes == 16;
-  LlvmValue pairs =
-      call_intrinsic(b, is_wide ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw", {x.a, x.b});
-  LlvmValue products = call_intrinsic(b, is_wide ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd",
-                                      {pairs, b.integer(1, DType::I16, 2 * x.lanes)});
-  return LLVMBuildAdd(b, x.sum, products, "");
+  const char* name = x.lanes == 16 ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw";
+  return emit_vpmaddwd(b, {x.sum, call_intrinsic(b, name, {x.a, x.b}), b.integer(1, DType::I16, 2 * x.lanes), x.lanes});
 }
 
 LlvmValue emit_sdot(const LlvmBuilder& b, const Operands& x) {
@@ -60,10 +61,8 @@ struct Emitter {
 };
 
 constexpr Emitter kEmitters[] = {
-    {"dot_bytes", emit_vpdpbusd},
-    {"dot_signed_bytes", emit_sdot},
-    {"dot_bytes_saturating", emit_vpmaddubsw},
-    {"dot_bfloat16", emit_vdpbf16ps},
+    {"dot_bytes", emit_vpdpbusd}, {"dot_signed_bytes", emit_sdot},  {"dot_bytes_saturating", emit_vpmaddubsw},
+    {"dot_int16", emit_vpmaddwd}, {"dot_bfloat16", emit_vdpbf16ps},
 };
 
 }  // namespace

@@ -12,7 +12,19 @@ from onnx.reference import ReferenceEvaluator
 from treadle import _compiler
 
 import onnx
-from support import assert_close, assert_equal, compiled, f32, is_cpu, kernels_run, model_of, node, normal, session_of
+from support import (
+    assert_all_equal,
+    assert_close,
+    assert_equal,
+    compiled,
+    f32,
+    is_cpu,
+    kernels_run,
+    model_of,
+    node,
+    normal,
+    session_of,
+)
 
 CPUS = ["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots", ARM]
 
@@ -58,6 +70,22 @@ def test_integer_products_are_exact(left, right, is_constant, any_target):
         a, b, za, zb = (array.astype("i4") for array in arrays.values())
         assert_equal(model(**feeds), (a - za[:, None]) @ (b - zb))
         assert uses("int8", model, feeds) == is_cpu(any_target)
+
+
+@pytest.mark.parametrize(("left", "right"), [("i2", "i2"), ("u2", "i2"), ("u1", "u2")])
+def test_products_of_16_bit_integers_wrap_as_int32_does(left, right, any_target):
+    a, b = integers(left, 37, 131), integers(right, 131, 50)
+    a[0], b[:, 0] = np.iinfo(left).min, np.iinfo(right).min
+
+    def product(x, y):
+        k = td.reduce_axis(131)
+        return td.compute((37, 50), lambda i, j: td.sum(x[i, k].astype("int32") * y[k, j].astype("int32"), k))
+
+    model = compiled(lambda x: product(x, td.constant(b)), (left, a.shape), target=any_target)
+    both = compiled(product, (left, a.shape), (right, b.shape), target=any_target)
+    assert_all_equal([model(a), both(a, b)], [a.astype("i4") @ b.astype("i4")] * 2)
+    names = [info.name for info in both.inputs]
+    assert uses("int16", both, dict(zip(names, (a, b), strict=True))) == (is_cpu(any_target) and any_target != ARM)
 
 
 def test_integer_products_of_any_size(any_target):
