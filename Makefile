@@ -22,7 +22,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Some containers set this. Each of the tests' many processes would then compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-gpu zoo clean
+.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-wide bench-gpu zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -121,6 +121,10 @@ bench: build .venv/test.done .venv/bench.done
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
 	$(BIN)/python bench/run.py
+
+bench-wide: build .venv/test.done
+	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
+	$(BIN)/python bench/wide.py
 
 bench-gpu: build .venv/nvcc.done
 	$(BIN)/python bench/gpu.py
