@@ -35,7 +35,7 @@ Plan with_schedules(Plan plan, const CompileOptions& options) {
   return plan;
 }
 
-Graph optimize(Graph graph, const CompileOptions& options) {
+Graph optimize(Graph graph, const Target& target, const CompileOptions& options) {
   const int64_t budget = folding_budget(graph);
   if (options.schedule) graph = keep_for_schedules(std::move(graph), options.scheduled_tensors);
   graph = find_quantized_products(std::move(graph));
@@ -44,6 +44,11 @@ Graph optimize(Graph graph, const CompileOptions& options) {
   graph = fold_batch_norms(std::move(graph));
   graph = find_attention(std::move(graph));
   graph = merge_projections(std::move(graph));
+  graph = unmerge_channels(std::move(graph));
+  graph = extend_concatenations(std::move(graph));
+  // A schedule for all kernels may ask any convolution for the loops over its window.
+  const bool schedules_all = options.schedule && options.scheduled_tensors.empty();
+  if (!target.has_gpu() && !schedules_all) graph = widen_convolutions(std::move(graph), target.lanes());
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   if (!options.quantizes_weights) return graph;
   graph = quantize_weights(std::move(graph));
@@ -63,7 +68,7 @@ Plan fused_plan(Graph graph, const CompileOptions& options) {
     fail("a GPU has no kernels for the precision bfloat16");
 
   report(options, "folding constants");
-  graph = optimize(std::move(graph), options);
+  graph = optimize(std::move(graph), target, options);
 
   report(options, "fusing");
   Plan plan = fuse(graph, static_cast<bool>(options.schedule));

@@ -56,6 +56,15 @@ Loops loops_of(const Node& node) {
   return std::get<Loops>(node.definition);
 }
 
+int joined_axis(const Node& concatenation) {
+  // Its first choice is between two ranges of that axis. A part that comes twice is one input, so it has no one place.
+  const Compute& compute = *concatenation.as<Compute>();
+  if (compute.value->op != Op::If || loads_in(compute.value).size() != concatenation.inputs.size()) return -1;
+  const auto axis =
+      std::ranges::find_if(compute.axes, [&](const Loop& loop) { return uses(compute.value[0], loop.var); });
+  return axis == compute.axes.end() ? -1 : static_cast<int>(axis - compute.axes.begin());
+}
+
 Exprs bound_symbols(const Node& node) {
   if (const auto* bind = node.as<Bind>()) return {bind->symbol};
   if (const auto* branch = node.as<Branch>()) return branch->symbols;

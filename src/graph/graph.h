@@ -92,6 +92,8 @@ bool folds_by(const Node& node, Op reducer);
 /// Of a node that is nothing but a routine; else null.
 const Routine* routine_of(const Node& node);
 bool is_attention(const Node& node);
+/// The axis along which a concatenation joins its inputs, which are its parts in order; or else -1.
+int joined_axis(const Node& concatenation);
 /// The symbols that a node binds.
 Exprs bound_symbols(const Node& node);
 /// Whether a node calls a user's function. A Compute never does: one that would is made a Loops.

@@ -25,6 +25,7 @@ enum class Trait : uint8_t {
   Dequantize,     ///< (integers - zero point) * scale, maybe with no scale.
   Coordinates,    ///< The coordinates of a mask's true elements, by a `routines::Compact`.
   Concatenation,
+  Reshape,
   Padding,
   Scatter,        ///< Loops that copy one input, and then update some elements.
   TrustsIndices,  ///< It indexes by a sparse tensor's indices and row pointers, without checking them.

@@ -22,20 +22,31 @@ Expr polynomial(const Expr& x, const std::vector<double>& coefficients) {
   return sum;
 }
 
-/// exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2.
-Expr expand_exp(const Expr& input) {
-  // Masked attention feeds huge negative numbers. They bypass the arithmetic, since underflow is slow on many CPUs.
-  const Expr underflows = input < -103.98;
-  const Expr x = select(underflows, number(DType::F32, 0), min(input, 89.0));
+/// exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2. Returns n, as an int32, and `scale * exp(r)`.
+std::pair<Expr, Expr> split_exp(const Expr& x, double scale) {
   constexpr double kRounder = 0x1.8p23;  // Adding it leaves the nearest integer in the low bits.
   const Expr shifted = fma(x, std::numbers::log2e, kRounder);
   const Expr n = shifted - kRounder;
   const Expr r = fma(n, -kLn2Low, fma(n, -kLn2High, x));
-  const Expr y = polynomial(r, {1, 1, 0.499999934, 0.166665203, 0.0416683918, 0.00836875603, 0.00138145177});
+  std::vector coefficients = {1.0, 1.0, 0.499999934, 0.166665203, 0.0416683918, 0.00836875603, 0.00138145177};
+  for (double& coefficient : coefficients) coefficient *= scale;
+  return {bitcast(DType::I32, shifted) - 0x4b400000, polynomial(r, coefficients)};
+}
+
+Expr expand_exp(const Expr& input) {
+  // Masked attention feeds huge negative numbers. They bypass the arithmetic, since underflow is slow on many CPUs.
+  const Expr underflows = input < -103.98;
+  const auto [exponent, y] = split_exp(select(underflows, number(DType::F32, 0), min(input, 89.0)), 1);
   // Scaling in two steps reaches the subnormal numbers and infinity.
-  const Expr exponent = bitcast(DType::I32, shifted) - 0x4b400000;
   const Expr half = exponent >> 1;
   return select(underflows, 0.0, y * two_to_the(half) * two_to_the(exponent - half));
+}
+
+/// exp(x) + 1, as every sigmoid has it. Beside the 1 no small power counts, so one step of scaling is enough.
+Expr expand_exp_plus_one(const Expr& input) {
+  const Expr above = select(input < -20.0, -20.0, input);
+  const auto [exponent, y] = split_exp(select(above > 89.0, 89.0, above), 2);
+  return fma(y, two_to_the(exponent - 1), 1.0);
 }
 
 /// Near 0, where subtracting 1 would cancel, it is the Taylor series.
@@ -68,6 +79,8 @@ Expr saturating_odd(const Expr& x, double limit, const std::vector<double>& p, c
   return clamp(select(apply(Op::Abs, {x}) < limit, ratio, x), -1.0, 1.0);
 }
 
+bool is_one(const Expr& e) { return same(e, broadcast(number(DType::F32, 1), e->lanes)); }
+
 Expr expand(const Expr& e) {
   if (e->dtype != DType::F32) return e;
   switch (e->op) {
@@ -87,6 +100,12 @@ Expr expand(const Expr& e) {
 
 }  // namespace
 
-Kernel expand_math(const Kernel& kernel) { return with_body(kernel, rewrite_exprs(kernel.body, expand)); }
+Kernel expand_math(const Kernel& kernel) {
+  const Stmt body = rewrite_exprs(kernel.body, [](const Expr& e) {
+    const bool adds_one = e->op == Op::Add && e->dtype == DType::F32 && e[0]->op == Op::Exp && is_one(e[1]);
+    return adds_one ? expand_exp_plus_one(e[0][0]) : e;
+  });
+  return with_body(kernel, rewrite_exprs(body, expand));
+}
 
 }  // namespace treadle

@@ -266,11 +266,25 @@ class LoopVectorizer {
   bool succeeded_ = true;
 };
 
+/// A function such as exp is one long chain of operations, and a core looks too little ahead to overlap several such
+/// chains. A vector of twice the width interleaves two of them.
+bool gains_from_pairs(const Stmt& loop, int lanes) {
+  int functions = 0;
+  visit_exprs(loop->body[0], [&](const Expr& e) {
+    functions += e->dtype == DType::F32 && (e->op == Op::Exp || e->op == Op::Tanh || e->op == Op::Erf);
+  });
+  const int64_t extent = as_int(loop->args[0]).value_or(1);
+  return functions == 1 && loop->mark == LoopMark::Independent && lanes > 1 &&
+         (extent % (2 * lanes) == 0 || extent >= int64_t{16} * lanes);
+}
+
 Stmt vectorize(const Stmt& s, int lanes, Facts facts) {
   if (s->body.empty()) return s;
   const bool is_vectorized = s->kind == StmtKind::For && s->loop_kind == LoopKind::Vectorized;
   if (is_vectorized && s->args.size() > 1) lanes = static_cast<int>(s->args[1]->value.i);
-  if (Stmt vectors = is_vectorized ? LoopVectorizer(s, lanes, facts).run() : Stmt()) return vectors;
+  const bool runs_pairs = is_vectorized && s->args.size() == 1 && gains_from_pairs(s, lanes);
+  if (Stmt vectors = is_vectorized ? LoopVectorizer(s, runs_pairs ? 2 * lanes : lanes, facts).run() : Stmt())
+    return vectors;
   if (s->kind == StmtKind::For) facts.enter(loop_of(s));
   Stmts body;
   for (const Stmt& child : s->body) {

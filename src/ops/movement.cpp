@@ -115,7 +115,8 @@ Value reshape(GraphBuilder& g, const Value& x, Exprs shape) {
     size = g.facts().simplify(select(eq(size, -1), is_exact ? quotient.expr() : count / known, size));
   g.require(eq(product(shape), count), kMessage, details);
   if (g.facts().proves_equal(shape, x.shape())) return x;
-  return g.compute("reshape", shape, [&](Indices i) { return x(reshaped_indices(g.facts(), x.shape(), shape, i)); });
+  return g.compute({"reshape", {Trait::Reshape}}, shape,
+                   [&](Indices i) { return x(reshaped_indices(g.facts(), x.shape(), shape, i)); });
 }
 
 Value flatten(GraphBuilder& g, const Value& x, int64_t axis) {

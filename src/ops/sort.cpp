@@ -118,7 +118,7 @@ Values median(GraphBuilder& g, const Value& x, int64_t axis, bool averages) {
   const Expr& size = x.shape()[along];
   g.require(size > 0, "axis {} of {} is empty, so it has no median", {along, x.shape()});
   // Only the lower half is ranked. Here NaN is below every number, so that one is in that half if the row has any.
-  const Expr half = size / 2 + 1;
+  Expr half = size / 2 + 1;
   const auto key = [&](Indices i) { return select(ne(x(i), x(i)), 0, sort_key(x(i), false)); };
   const Value order = rank_keys(g, x.shape(), along, half, key, [&](Indices) { return half; });
   const auto ranked = [&](Indices i, const Expr& rank) { return order(replaced(i, along, rank)); };

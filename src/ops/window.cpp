@@ -1,6 +1,7 @@
 #include "ops/window.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/printer.h"
 #include "ops/elementwise.h"
@@ -119,6 +120,42 @@ Geometry conv_geometry(GraphBuilder& g, const Value& x, const Exprs& weight, con
   return {g, x, window};
 }
 
+bool is_finite_constant(const Value& x) {
+  for (int64_t i = 0; x.constant && is_float(x.dtype()) && i < x.constant->count(); ++i) {
+    if (!std::isfinite(x.constant->get(i).f)) return false;
+  }
+  return x.constant != nullptr;
+}
+
+/// Drops the taps that meet only padding, as a wide dilation has on a small image, and returns the rest of the weight.
+/// Their products are zero, unless a weight is not finite.
+Value without_idle_taps(GraphBuilder& g, const Value& weight, Geometry& geometry, const Exprs& image) {
+  Value kept = weight;
+  for (int axis = 0; axis < std::ssize(geometry.size); ++axis) {
+    const auto sizes =
+        as_ints({image[axis + 2], geometry.positions[axis], geometry.before[axis], geometry.after[axis]});
+    if (!sizes) continue;
+    const int64_t dilation = geometry.dilations[axis];
+    const int64_t travel = ((*sizes)[1] - 1) * geometry.strides[axis];
+    const auto meets_image = [&](int64_t tap) {
+      const int64_t start = (tap * dilation) - (*sizes)[2];
+      return start < (*sizes)[0] && start + travel >= 0;
+    };
+    int64_t first = 0;
+    int64_t last = 0;
+    while (first + 1 < geometry.size[axis] && !meets_image(first)) ++first;
+    while (first + last + 1 < geometry.size[axis] && !meets_image(geometry.size[axis] - 1 - last)) ++last;
+    if (first + last == 0 || first * dilation > (*sizes)[2] || last * dilation > (*sizes)[3] ||
+        !is_finite_constant(weight))
+      continue;
+    kept = slice_axis(g, kept, axis + 2, first, geometry.size[axis] - last, 1);
+    geometry.size[axis] -= first + last;
+    geometry.before[axis] = geometry.before[axis] - first * dilation;
+    geometry.after[axis] = geometry.after[axis] - last * dilation;
+  }
+  return kept;
+}
+
 Value with_bias(GraphBuilder& g, const Value& sums, const Value& bias) {
   if (!bias) return sums;
   return g.compute("bias", sums.shape(), [&](Indices i) { return sums(i) + cast(sums.dtype(), bias({i[1]})); });
@@ -137,7 +174,8 @@ Window completed(Window window, size_t rank) {
 Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bias, Window window, int64_t groups,
            std::optional<DType> sum_dtype) {
   require_same_dtype({x, weight, sum_dtype ? Value() : bias});
-  const Geometry geometry = conv_geometry(g, x, weight.shape(), bias, std::move(window), groups);
+  Geometry geometry = conv_geometry(g, x, weight.shape(), bias, std::move(window), groups);
+  const Value taps = without_idle_taps(g, weight, geometry, x.shape());
   const Expr& outputs = weight.shape()[0];
   const Expr& group_inputs = weight.shape()[1];
   const Value padded = geometry.padded(g, x, number(x.dtype(), 0));
@@ -145,11 +183,11 @@ Value conv(GraphBuilder& g, const Value& x, const Value& weight, const Value& bi
   const bool is_depthwise = groups > 1 && is_int(group_inputs, 1);
   Ints channels_last = axis_range(1, x.rank());
   channels_last.push_back(0);
-  const Value filter = is_depthwise ? transpose(g, weight, channels_last) : weight;
+  const Value filter = is_depthwise ? transpose(g, taps, channels_last) : taps;
   const DType working = sum_dtype.value_or(accumulator_type(x.dtype()));
   const Value sums = g.reduce(
       {"conv", {Trait::Convolution}}, joined({x.shape()[0], outputs}, geometry.positions), Op::Add,
-      part(weight.shape(), 1),
+      part(taps.shape(), 1),
       [&](Indices i, Indices k) {
         const Expr channel = groups == 1 ? k[0] : i[1] / (outputs / groups) * group_inputs + k[0];
         return cast(working, padded(geometry.source(i, channel, part(k, 1)))) *

@@ -58,7 +58,9 @@ Graph keep_for_schedules(Graph graph, const std::set<std::string>& named) {
   for (Node& node : graph.nodes) {
     const bool is_scheduled = is_named(node) || (is_named_compute(node) && (named.empty() || near.contains(&node)));
     if (is_scheduled) node.op.declare(Trait::Scheduled);
-    if (is_scheduled || as_written.contains(&node)) node.op.declare(Trait::AsWritten);
+    // A schedule for all kernels may ask any of them for its padding, so that stays a stage.
+    const bool is_offered = named.empty() && node.has(Trait::Padding);
+    if (is_scheduled || is_offered || as_written.contains(&node)) node.op.declare(Trait::AsWritten);
     node.definition.rewrite_bodies([&](const Graph& body) { return keep_for_schedules(body, named); });
   }
   return graph;

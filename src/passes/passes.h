@@ -35,6 +35,16 @@ Graph quantize_weights(Graph graph);
 /// Replaces matrix products of one tensor by constants, which all go to attention, by one product and views of it.
 Graph merge_projections(Graph graph);
 
+/// Moves elementwise ops and reductions from after a reshape that merges channels with pixels to the image itself.
+Graph unmerge_channels(Graph graph);
+
+/// Where a concatenation repeats all the parts of an earlier one, as in a dense block, it takes that one as its first
+/// part. Then each part has one place in memory, and none is copied.
+Graph extend_concatenations(Graph graph);
+
+/// Rewrites each convolution with too few output channels for a vector of `lanes`, so that its taps fill the lanes.
+Graph widen_convolutions(Graph graph, int lanes);
+
 /// Replaces each node whose inputs are all constant by its result, unless that would be much larger than they are.
 /// All the results together take at most `budget` bytes.
 Graph fold_constants(Graph graph, int64_t budget, const Evaluator& evaluate);

@@ -85,7 +85,7 @@ class ProgramWriter {
     find_readers(groups);
     // From the last, since a whole may itself be a part of a later one.
     for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
-      if (group->node && group->node->as<Compute>()) place_parts(*std::exchange(group->node, {}), program);
+      if (group->node && !group->corners.empty()) place_parts(*std::exchange(group->node, {}), group->corners, program);
     }
     for (const FusionGroup& group : groups) {
       if (group.node) {
@@ -113,16 +113,14 @@ class ProgramWriter {
     return buffer;
   }
 
-  void place_parts(const Node& concatenation, Program& program) {
-    const Buffer whole = stored(concatenation.outputs[0].buffer);
-    const int axis = joined_axis(concatenation);
+  void place_parts(const Node& node, const std::vector<Exprs>& corners, Program& program) {
+    const Buffer whole = stored(node.outputs[0].buffer);
     const auto [owner, first] = program.region_of(whole);
-    Expr start = 0;
-    for (const Value& part : concatenation.inputs) {
+    for (size_t i = 0; i < corners.size(); ++i) {
+      const Value& part = node.inputs[i];
       const Buffer& placed = storage_[part.buffer] =
           make_strided_buffer(part.name(), part.dtype(), graph_.facts.simplify(part.shape()), whole->strides);
-      program.aliases[placed] = {Alias::Kind::Part, whole, {owner, first + start * whole->strides[axis]}};
-      start = start + placed->shape[axis];
+      program.aliases[placed] = {Alias::Kind::Part, whole, {owner, first + offset_in(whole, corners[i])}};
     }
   }
 

@@ -11,6 +11,7 @@
 #include "kernels/match/contraction.h"
 #include "kernels/match/strides.h"
 #include "ops/compaction.h"
+#include "plan/border.h"
 
 namespace treadle {
 namespace {
@@ -96,7 +97,7 @@ class Grouper {
   std::vector<FusionGroup> run() {
     for (const Node& node : graph_.nodes) {
       if (node.as<Compute>()) {
-        if (!add_in_place(node)) add(node, expand(node));
+        if (!add_in_place(node) && !pad_in_place(node)) add(node, expand(node));
       } else {
         add_single(expand_loops(node), sources_of(node));
       }
@@ -204,6 +205,8 @@ class Grouper {
     } else if (!gains_in_place(node)) {
       return false;
     }
+    std::vector<Exprs> corners;
+    Expr start = 0;
     for (Value& part : node.inputs) {
       if (!can_place(part, whole)) {
         const std::vector<Loop> axes = make_loops("i", graph_.facts.simplify(part.shape()));
@@ -212,10 +215,36 @@ class Grouper {
         open(Kind::Elementwise, node,
              {part.buffer, {.axes = axes, .value = element}, layout.loops, "copy", sources_of(node)});
       }
-      placed_.insert(part.buffer);
+      corners.push_back(ops::replaced(Exprs(whole.rank(), 0), joined_axis(given), start));
+      start = start + graph_.facts.simplify(part.shape()[joined_axis(given)]);
     }
-    homes_[whole.buffer] = {groups_.size(), 0};
-    groups_.push_back({.node = std::move(node)});
+    add_whole(std::move(node), std::move(corners));
+    return true;
+  }
+
+  /// Adds a node whose result is made up of its inputs, which are computed in their places.
+  void add_whole(Node node, std::vector<Exprs> corners) {
+    for (const Value& part : node.inputs) placed_.insert(part.buffer);
+    homes_[node.outputs[0].buffer] = {groups_.size(), 0};
+    groups_.push_back({.node = std::move(node), .corners = std::move(corners)});
+  }
+
+  /// A product reads its padding from memory. So the image is computed inside its border, and only that is filled.
+  bool pad_in_place(const Node& node) {
+    const Value& whole = node.outputs[0];
+    const Node* consumer = uses_.sole_consumer(whole);
+    if (!node.has(Trait::Padding) || node.has(Trait::AsWritten) || !consumer || consumer->has(Trait::AsWritten) ||
+        !is_contraction(*consumer) || node.inputs.size() != 1 || !can_place(node.inputs[0], whole))
+      return false;
+    // Measured: the copy of a smaller image stays in cache, and costs less than the gaps between its rows do.
+    constexpr int64_t kLeastBytes = 1 << 20;
+    if (as_int(product(whole.shape()) * size_of(whole.dtype())).value_or(kLeastBytes) < kLeastBytes) return false;
+    std::optional<Border> border = border_of(node, layouts_.at(whole.buffer).storage, graph_.facts);
+    if (!border) return false;
+    add_single(border->fill, {node.origin.name});
+    Node assembled = node;
+    std::ranges::copy(border->fill.outputs, std::back_inserter(assembled.inputs));
+    add_whole(std::move(assembled), std::move(border->corners));
     return true;
   }
 
@@ -417,8 +446,10 @@ class Grouper {
     const bool feeds_reduction = consumer && consumer->has(Trait::Reduction);
     const bool is_better_joined =
         group && (group->kind == Kind::Reduction || (group->kind == Kind::Rows && !feeds_reduction));
-    if (may_inline(node, member) && (is_view(member.compute.value) || is_better_narrow(node) ||
-                                     (!is_better_joined && is_free_to_inline(node, member)))) {
+    // Reflected padding is a view, but its index costs far more than a step of a product.
+    const bool is_plain_view = is_view(member.compute.value) && !node.has(Trait::Padding);
+    if (may_inline(node, member) &&
+        (is_plain_view || is_better_narrow(node) || (!is_better_joined && is_free_to_inline(node, member)))) {
       inlined_[member.result] = member;
     } else if (group) {
       const bool opens_nest =
@@ -441,15 +472,6 @@ class Grouper {
 };
 
 }  // namespace
-
-int joined_axis(const Node& concatenation) {
-  // Its first choice is between two ranges of that axis. A part that comes twice is one input, so it has no one place.
-  const Compute& compute = *concatenation.as<Compute>();
-  if (compute.value->op != Op::If || loads_in(compute.value).size() != concatenation.inputs.size()) return -1;
-  const auto axis =
-      std::ranges::find_if(compute.axes, [&](const Loop& loop) { return uses(compute.value[0], loop.var); });
-  return axis == compute.axes.end() ? -1 : static_cast<int>(axis - compute.axes.begin());
-}
 
 std::vector<FusionGroup> group_nodes(const Graph& graph, const Layouts& layouts, const Values& carried) {
   return Grouper(graph, layouts, carried).run();

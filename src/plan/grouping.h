@@ -23,8 +23,8 @@ struct FusionGroup {
   enum class Kind : uint8_t {
     Elementwise,  ///< One nest.
     Reduction,    ///< A reduction, and maybe an elementwise nest after it.
-    Rows,         ///< Clusters that share their first `rows` dimensions, and read each other only within a row.
-    Single,       ///< A node that is not a Compute, or a concatenation whose inputs are computed in their places.
+    Rows,         ///< Nests that share their first `rows` dimensions, and read each other only within a row.
+    Single,       ///< A node that is not a Compute, or one whose inputs are computed in their places in its result.
   };
   Kind kind = Kind::Single;
   std::vector<LoopNest> nests;
@@ -32,10 +32,8 @@ struct FusionGroup {
   Attributes attributes;
   std::optional<Node> node;          ///< Of a Single, with inlined producers written into its definition.
   std::vector<std::string> sources;  ///< Of a Single.
+  std::vector<Exprs> corners;  ///< For each input that is computed in its place, the indices of its first element.
 };
-
-/// The axis along which a concatenation joins its inputs, which are its parts in order; or else -1.
-int joined_axis(const Node& concatenation);
 
 /// In the order in which they run. `carried` are the graph's inputs if it is the body of a loop.
 std::vector<FusionGroup> group_nodes(const Graph& graph, const Layouts& layouts, const Values& carried);

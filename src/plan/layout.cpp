@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
+#include <unordered_set>
 
 #include "graph/uses.h"
 
@@ -31,17 +33,46 @@ std::vector<int> order_following(const std::vector<Loop>& axes, const Expr& read
   return result;
 }
 
-std::vector<int> loop_order(const Node& node, const Layouts& layouts) {
+/// The values that a convolution reads, directly or through elementwise ops that keep their channels on axis 1.
+std::unordered_set<Buffer> find_images(const Graph& graph) {
+  std::unordered_set<Buffer> images;
+  for (const Node& node : graph.nodes | std::views::reverse) {
+    if (node.has(Trait::Convolution)) images.insert(node.inputs[0].buffer);
+    if (!node.has(Trait::Elementwise) || !images.contains(node.outputs[0].buffer)) continue;
+    const Compute& compute = *node.as<Compute>();
+    for (const Expr& read : loads_in(compute.value)) {
+      if (read->args.size() > 2 && uses(read[1], compute.axes[1].var)) images.insert(read->buffer);
+    }
+  }
+  return images;
+}
+
+int64_t count_moving_axes(const Compute& compute, const Expr& read) {
+  return std::ranges::count_if(compute.axes,
+                               [&](const Loop& axis) { return !is_int(axis.extent, 1) && uses(read, axis.var); });
+}
+
+std::vector<int> loop_order(const Node& node, const Layouts& layouts, bool is_image) {
   const Compute& compute = *node.as<Compute>();
   std::vector<int> order = row_major(compute.axes.size());
   if (!compute.order.empty()) return compute.order;
   if (node.has(Trait::MatrixProduct) || compute.routine) return order;
-  for (const Expr& read : loads_in(compute.value)) {
+
+  // An operand that is broadcast, such as a scale for each channel, costs little in any order. The largest decides.
+  const Exprs reads = loads_in(compute.value);
+  Expr leader;
+  for (const Expr& read : reads) {
     const auto source = layouts.find(read->buffer);
-    if (source != layouts.end() && !std::ranges::is_sorted(source->second.loops))
-      return order_following(compute.axes, read, source->second.loops);
+    if (source == layouts.end() || std::ranges::is_sorted(source->second.loops)) continue;
+    if (!leader || count_moving_axes(compute, read) > count_moving_axes(compute, leader)) leader = read;
   }
-  return order;
+  if (leader) return order_following(compute.axes, leader, layouts.at(leader->buffer).loops);
+
+  // Tokens that are viewed as an image have their channels last already, which is how the convolution wants them.
+  const bool has_channels_last = is_image && node.has(Trait::View) && compute.value->args.size() > 2 &&
+                                 compute.value->args.back().is(compute.axes[1].var);
+  return has_channels_last ? order_following(compute.axes, compute.value, row_major(compute.value->args.size()))
+                           : order;
 }
 
 /// A scatter follows its operands, and attention computes row by row.
@@ -91,10 +122,13 @@ bool is_row_major(std::vector<int> order, const Exprs& shape) {
 
 Layouts choose_layouts(const Graph& graph) {
   const Uses uses(graph);
+  const std::unordered_set<Buffer> images = find_images(graph);
   Layouts layouts;
   for (const Node& node : graph.nodes) {
     if (!node.as<Compute>() && !node.has(Trait::RowWise) && !node.has(Trait::Scatter)) continue;
-    const std::vector<int> loops = node.as<Compute>() ? loop_order(node, layouts) : scatter_order(node, layouts);
+    const std::vector<int> loops = node.as<Compute>()
+                                       ? loop_order(node, layouts, images.contains(node.outputs[0].buffer))
+                                       : scatter_order(node, layouts);
     layouts[node.outputs[0].buffer] = {loops, choose_storage(node.outputs[0], loops, uses)};
   }
   return layouts;

@@ -18,8 +18,8 @@ using Layouts = std::unordered_map<Buffer, Layout>;
 bool is_row_major(std::vector<int> order, const Exprs& shape);
 
 /// A layout for the result of each Compute, scatter and attention. Convolutions put channels last, and other ops follow
-/// their inputs, so one layout runs through a network with no copy. Outputs, like all values not listed, are stored
-/// row-major.
+/// their largest inputs, so one layout runs through a network with no copy. Outputs, like all values not listed, are
+/// stored row-major.
 Layouts choose_layouts(const Graph& graph);
 
 }  // namespace treadle

@@ -57,7 +57,7 @@ struct Region {
 /// Why a buffer has no memory of its own.
 struct Alias {
   enum class Kind : uint8_t {
-    Part,    ///< It is a part of `host`, a concatenation, which is complete once all its parts are.
+    Part,    ///< It is a part of `host`, a concatenation or a padded image, which is complete once all its parts are.
     Reused,  ///< `host` starts as a copy of it, and takes over its memory.
   };
   Kind kind = Kind::Part;

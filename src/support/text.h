@@ -13,7 +13,7 @@ std::string quote(std::string_view text);
 
 /// Joins `show(item)` for each item.
 template <class Items, class Show>
-std::string join(const Items& items, Show show, std::string_view separator = ", ") {
+std::string join(const Items& items, const Show& show, std::string_view separator = ", ") {
   std::string text;
   bool first = true;
   for (const auto& item : items) {

@@ -41,10 +41,11 @@ class DefaultScheduler {
         return std::ranges::count(std::span(stage.loops).subspan(depth), mark, &Loop::mark) > 0;
       });
     };
+    // A reduction of one term leaves nothing in a row to run a vector along.
+    const bool has_rows = has_inner(LoopMark::Reduction) && std::ranges::all_of(stages(), reads_along_rows);
     if (!has_inner(LoopMark::Reduction) && stages().size() == 1) {
       schedule_elementwise();
-    } else if (depth == 0 || has_inner(LoopMark::Independent) || has_ragged_columns(depth) ||
-               std::ranges::all_of(stages(), reads_along_rows)) {
+    } else if (depth == 0 || has_inner(LoopMark::Independent) || has_ragged_columns(depth) || has_rows) {
       schedule_rows(depth);
     } else {
       schedule_columns(depth);

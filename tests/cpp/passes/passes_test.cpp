@@ -3,6 +3,7 @@
 #include "driver/evaluator.h"
 #include "graphs.h"
 #include "ops/creation.h"
+#include "ops/movement.h"
 #include "ops/normalization.h"
 #include "ops/quantization.h"
 #include "ops/reduction.h"
@@ -117,6 +118,48 @@ TEST(RefineLogSums, ASmallTermSurvivesBesideOne) {
   x.set(1, {.f = -30});
   EXPECT_EQ(interpret(before, {x})[0].get(0).f, 0);
   EXPECT_NEAR(interpret(refine_log_sums(before), {x})[0].get(0).f / std::exp(-30.0), 1, 1e-5);
+}
+
+TEST(UnmergeChannels, AGroupIsSummedChannelByChannel) {
+  TestGraph g;
+  const Value x = g.floats("x", {2, 6, 5, 7});
+  const Value groups = ops::reshape(g, x, {2, 2, 105});
+  const Value centred = ops::subtract(g, groups, ops::reduce(g, Op::Add, groups, {2}, true));
+  const Graph before = g.returning(ops::reshape(g, centred, x.shape()));
+  const Graph after = unmerge_channels(before);
+  EXPECT_EQ(count_nodes(after, Trait::Reduction), 2);
+  for (const Node& node : after.nodes) EXPECT_FALSE(is_int(node.outputs[0].shape().back(), 105));
+  expect_same_results(before, after);
+}
+
+TEST(ExtendConcatenations, ALaterOneStartsWithTheEarlier) {
+  TestGraph g;
+  const Value a = g.floats("a", {40, 2});
+  const Value b = g.floats("b", {40, 3});
+  const Value c = g.times_weights(ops::concatenate(g, {a, b}, 1), 4);
+  const Graph before = g.returning(ops::concatenate(g, {a, b, c}, 1));
+  const Graph after = extend_concatenations(before);
+  EXPECT_EQ(after.nodes.back().inputs[0].buffer, after.nodes[0].outputs[0].buffer);
+  expect_same_results(before, after);
+}
+
+TEST(ExtendConcatenations, NoPartComesTwice) {
+  TestGraph g;
+  const Value a = g.floats("a", {40, 2});
+  const Value b = g.floats("b", {40, 3});
+  const Graph before = g.returning(ops::concatenate(g, {a, b, ops::concatenate(g, {a, b}, 1)}, 1));
+  EXPECT_EQ(extend_concatenations(before).nodes.back().inputs.size(), 3);
+}
+
+TEST(WidenConvolutions, TapsFillTheLanesOnlyIfChannelsDoNot) {
+  for (const int64_t outputs : {1, 3, 8}) {
+    TestGraph g;
+    const Value x = g.floats("x", {1, 16, 6, 7});
+    const Graph before = g.returning(ops::conv(g, x, g.weights({outputs, 16, 3, 3}), {}, {}, 1));
+    const Graph after = widen_convolutions(before, 8);
+    EXPECT_TRUE(is_int(after.nodes[0].outputs[0].shape()[1], outputs == 8 ? 8 : 9));
+    expect_same_results(before, after);
+  }
 }
 
 TEST(Hooks, OnlyAHookInsideAPatternStopsIt) {

@@ -1,6 +1,7 @@
 #include "graphs.h"
 #include "ops/activations.h"
 #include "ops/gather.h"
+#include "ops/movement.h"
 #include "ops/window.h"
 #include "passes/passes.h"
 #include "plan/layout.h"
@@ -61,6 +62,25 @@ TEST(ChooseLayouts, AConvolutionPutsChannelsLastButTheOutputIsRowMajor) {
   EXPECT_THAT(layouts.at(graph.nodes.back().inputs[0].buffer).storage, ElementsAre(0, 2, 3, 1));
   const Value& output = graph.outputs[0].value;
   EXPECT_TRUE(is_row_major(layouts.at(output.buffer).storage, output.shape()));
+}
+
+std::vector<int> order_of(const Graph& graph, const Value& value) {
+  return choose_layouts(graph).at(value.buffer).loops;
+}
+
+TEST(ChooseLayouts, AScaleForEachChannelDoesNotDecide) {
+  TestGraph g;
+  const Value x = g.floats("x", {1, 16, 8, 8});
+  const Value image = ops::conv(g, x, g.weights({16, 16, 1, 1}), {}, {}, 1);
+  const Value scaled = ops::multiply(g, ops::conv(g, x, g.weights({16, 16, 8, 8}), {}, {}, 1), image);
+  EXPECT_THAT(order_of(g.returning(scaled), scaled), ElementsAre(0, 2, 3, 1));
+}
+
+TEST(ChooseLayouts, TokensThatAConvolutionReadsKeepTheirChannelsLast) {
+  TestGraph g;
+  const Value image = ops::relu(g, ops::transpose(g, g.floats("x", {2, 8, 8, 16}), {0, 3, 1, 2}));
+  const Graph graph = g.returning(ops::conv(g, image, g.weights({16, 1, 3, 3}), {}, {}, 16));
+  EXPECT_THAT(order_of(graph, image), ElementsAre(0, 2, 3, 1));
 }
 
 TEST(ApplySchedules, OtherKernelsKeepTheirCode) {

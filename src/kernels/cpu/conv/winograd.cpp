@@ -6,6 +6,8 @@
 //       for each of the (m + 2)^2 positions, a matrix product over the input channels
 //       transform the results back, and run the epilogue
 //
+// A 3 x 3 x n convolution of a volume is the same on each plane, with n times the input channels.
+//
 // F(4, 3) uses the points 0, +-1/sqrt(2), +-sqrt(2) and infinity, with which it is about as accurate as the plain sum.
 //
 // The transforms mix all the pixels of a square. So one infinity among them makes NaN of results that it has no part
@@ -65,24 +67,30 @@ struct Convolution {
   std::array<Loop, 2> pixel;
   Loop output;
   Loop channel;
+  Loop slice;  ///< The taps along the depth of a volume, which count as more channels. An image has one.
   Exprs taps;
   Expr input;
   Expr weight;
   FusedReduction sum;
+
+  int64_t k() const { return *as_int(slice.extent * channel.extent); }
+  Expr position_in_k() const { return slice.var * channel.extent + channel.var; }
 };
 
 std::optional<Convolution> match_convolution(const StagedKernel& staged, const ConstantOf& constant_of) {
   const auto sum = match_sum_of_products(staged);
-  if (!sum || sum->outer.size() < 3 || sum->reduced.size() != 3 || sum->sums->dtype != DType::F32 ||
-      sum->term()->has_check || sum->term()->has_call || !as_ints(extents_of(sum->reduced)) ||
-      !as_int(sum->outer.back().extent))
+  if (!sum || sum->outer.size() < 3 || sum->reduced.size() < 3 || sum->reduced.size() > 4 ||
+      sum->sums->dtype != DType::F32 || sum->term()->has_check || sum->term()->has_call ||
+      !as_ints(extents_of(sum->reduced)) || !as_int(sum->outer.back().extent))
     return std::nullopt;
   const auto last = sum->outer.end() - 1;
+  const auto taps = sum->reduced.end() - 2;
   Convolution c{{sum->outer.begin(), last - 2},
                 {last[-2], last[-1]},
                 *last,
                 sum->reduced[0],
-                {sum->reduced[1].var, sum->reduced[2].var},
+                sum->reduced.size() == 4 ? sum->reduced[1] : Loop{variable("slice"), 1, LoopMark::Reduction},
+                {taps[0].var, taps[1].var},
                 sum->term()[0],
                 sum->term()[1],
                 *sum};
@@ -91,7 +99,7 @@ std::optional<Convolution> match_convolution(const StagedKernel& staged, const C
   if (uses(c.input, c.output.var) || !is_constant_over(c.weight, of_weight, constant_of)) return std::nullopt;
   for (int axis : {0, 1}) {
     const Substitution moved({c.pixel[axis].var, c.taps[axis]}, {c.pixel[axis].var + c.taps[axis], 0});
-    if (!is_int(sum->reduced[axis + 1].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
+    if (!is_int(taps[axis].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
       return std::nullopt;
   }
   return c;
@@ -99,7 +107,7 @@ std::optional<Convolution> match_convolution(const StagedKernel& staged, const C
 
 /// The side of the square of results that takes least time, or 0 if the plain sum does.
 int choose_side(const Convolution& c, const Target& target) {
-  const auto inputs = static_cast<double>(c.channel.extent->value.i);
+  const auto inputs = static_cast<double>(c.k());
   const auto outputs = static_cast<double>(c.output.extent->value.i);
   const auto cycles = [&](int side) {
     // A single image reuses the weights least. What wins there also wins for a batch.
@@ -124,7 +132,7 @@ class WinogradWriter {
       : c_(c),
         side_(side),
         span_(side + 2),
-        channels_(c.channel.extent->value.i),
+        channels_(c.k()),
         target_(target),
         choices_(choices),
         tile_(tile_for(kFma, c.output.extent->value.i, target)),
@@ -168,9 +176,10 @@ class WinogradWriter {
   /// Runs `body` for each input channel, and each column of each panel.
   void for_each_filter(const std::function<void(const Expr& panel, const Expr& lane)>& body) {
     b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
-      b_.loop(c_.channel, [&] {
+      const Loop along_k[] = {c_.slice, c_.channel};
+      b_.add(nest(along_k, b_.capture([&] {
         b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) { body(panel, lane); });
-      });
+      })));
     });
   }
 
@@ -186,7 +195,7 @@ class WinogradWriter {
           3, [&](const Exprs& g) { return transform_weight(g, side_); },
           [&](int i, int j) { return weight_at(panel, lane, i, j); },
           [&](int i, int j, const Expr& value) {
-            b_.store(weights_, {panel, (i * span_) + j, c_.channel.var, lane}, value);
+            b_.store(weights_, {panel, (i * span_) + j, c_.position_in_k(), lane}, value);
           });
     });
   }
@@ -194,7 +203,7 @@ class WinogradWriter {
   void copy_weights() {
     for_each_filter([&](const Expr& panel, const Expr& lane) {
       for (int tap = 0; tap < 9; ++tap)
-        b_.store(plain_weights_, {panel, tap / 3, tap % 3, c_.channel.var, lane},
+        b_.store(plain_weights_, {panel, tap / 3, tap % 3, c_.position_in_k(), lane},
                  weight_at(panel, lane, tap / 3, tap % 3));
     });
   }
@@ -224,13 +233,15 @@ class WinogradWriter {
         pixels[axis].push_back(
             b_.let("pixel", i < 3 ? corner[axis] + i : min(corner[axis] + i, c_.pixel[axis].extent + 1)));
     }
-    b_.loop("channel", channels_, LoopKind::Vectorized, [&](const Expr& channel) {
-      const auto read = [&](int i, int j) {
-        return Substitution({c_.pixel[0].var, c_.pixel[1].var, c_.taps[0], c_.taps[1], c_.channel.var},
-                            {pixels[0][i], pixels[1][j], 0, 0, channel})(c_.input);
-      };
-      transform_square(span_, transform_input, read, [&](int i, int j, const Expr& value) {
-        b_.store(inputs, {(i * span_) + j, row, channel}, value);
+    b_.loop({c_.slice.var, c_.slice.extent}, [&] {
+      b_.loop("channel", c_.channel.extent, LoopKind::Vectorized, [&](const Expr& channel) {
+        const auto read = [&](int i, int j) {
+          return Substitution({c_.pixel[0].var, c_.pixel[1].var, c_.taps[0], c_.taps[1], c_.channel.var},
+                              {pixels[0][i], pixels[1][j], 0, 0, channel})(c_.input);
+        };
+        transform_square(span_, transform_input, read, [&](int i, int j, const Expr& value) {
+          b_.store(inputs, {(i * span_) + j, row, c_.slice.var * c_.channel.extent + channel}, value);
+        });
       });
     });
   }
@@ -264,9 +275,9 @@ class WinogradWriter {
         return Substitution({c_.pixel[0].var, c_.pixel[1].var},
                             {corner[0] + y, min(corner[1] + x, c_.pixel[1].extent - 1)})(c_.input);
       };
-      const Loop terms[] = {c_.sum.reduced[1], c_.sum.reduced[2], c_.channel};
+      const Loop terms[] = {c_.sum.reduced.end()[-2], c_.sum.reduced.back(), c_.slice, c_.channel};
       b_.add(nest(terms, b_.capture([&] {
-        sums.add(input, address(plain_weights_, {panel, c_.taps[0], c_.taps[1], c_.channel.var, 0}));
+        sums.add(input, address(plain_weights_, {panel, c_.taps[0], c_.taps[1], c_.position_in_k(), 0}));
       })));
       sums.store([&](int x, int j) { return run_at(results, {y, x, j}, tile_.lanes); });
     });
@@ -329,7 +340,7 @@ class WinogradWriter {
   const Convolution& c_;
   int side_;
   int span_;
-  int64_t channels_;
+  int64_t channels_;  ///< Of all slices.
   const Target& target_;
   Choices& choices_;
   TileShape tile_;

@@ -27,8 +27,21 @@ Arithmetic fma_arithmetic(const Contraction& c, const Expr& factor) {
   return {.steps = c.reduced, .a = c.a, .b = stored, .widen = widen, .epilogue = c.epilogue};
 }
 
+/// The same, with `a` converted once, into packed rows.
+Arithmetic with_packed_rows(const Arithmetic& plain, const Contraction& c, const MatrixInstruction& instruction,
+                            int lanes) {
+  Arithmetic m = packed_arithmetic("", c, instruction);
+  m.a = bitcast(instruction.a, m.a);
+  m.b = at_position(c.reduced, m.steps[0].var)(plain.b);
+  m.widen = plain.widen;
+  Builder b;
+  pack_row(b, m, c, c.a, lanes);
+  m.pack_row = b.finish();
+  return m;
+}
+
 Arithmetic float_dot_arithmetic(const Contraction& c, const MatrixInstruction& instruction, int lanes) {
-  Arithmetic m = dot_arithmetic(std::string(str(instruction.b)) + "_", c, instruction);
+  Arithmetic m = packed_arithmetic(std::string(str(instruction.b)) + "_", c, instruction);
   m.b = pack_word(parts_of_step(m, c, cast(instruction.b, c.b)));
   Builder b;
   pack_row(b, m, c, cast(instruction.a, c.a), lanes);
@@ -41,8 +54,10 @@ Arithmetic float_dot_arithmetic(const Contraction& c, const MatrixInstruction& i
 Arithmetic arithmetic_of(const Contraction& c, const Method& method, const TileShape& tile,
                          const ConstantOf& constant_of) {
   const MatrixInstruction& instruction = method.instruction;
-  if (!instruction.is_dot())
-    return fma_arithmetic(c, method.rounds_weights ? cast(DType::F32, cast(DType::BF16, c.b)) : c.b);
+  if (!instruction.is_dot()) {
+    const Arithmetic plain = fma_arithmetic(c, method.rounds_weights ? cast(DType::F32, cast(DType::BF16, c.b)) : c.b);
+    return method.packs_rows ? with_packed_rows(plain, c, instruction, tile.lanes) : plain;
+  }
   return is_float(instruction.sum) ? float_dot_arithmetic(c, instruction, tile.lanes)
                                    : integer_arithmetic(c, instruction, tile, constant_of);
 }
@@ -56,7 +71,7 @@ Expr narrow_source(const Expr& b) {
   return narrowest;
 }
 
-Arithmetic dot_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction) {
+Arithmetic packed_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction) {
   Arithmetic m{.name = std::move(name), .epilogue = c.epilogue};
   m.steps = {{variable("step"), ceil_div(k_of(c), instruction.k), LoopMark::Reduction}};
   // The rows lie an odd number of lines apart, so they share no cache sets.

@@ -1,7 +1,7 @@
 #pragma once
 
-// The operands that a contraction's tiles multiply. An FMA reads the rows where they lie. A dot instruction needs
-// them packed first, with neighbours along K in one word.
+// The operands that a contraction's tiles multiply. An FMA mostly reads the rows where they lie. A dot instruction
+// needs them packed first, with neighbours along K in one word.
 
 #include "ir/builder.h"
 #include "kernels/cpu/gemm/tiling.h"
@@ -38,8 +38,8 @@ Arithmetic arithmetic_of(const Contraction& c, const Method& method, const TileS
                          const ConstantOf& constant_of);
 /// The narrowest value that `b` is only a conversion of, less a constant.
 Expr narrow_source(const Expr& b);
-/// An arithmetic with steps of a dot instruction, and a buffer for the packed rows.
-Arithmetic dot_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction);
+/// An arithmetic with one loop of steps, and a buffer for the packed rows.
+Arithmetic packed_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction);
 /// The values of `e` that one step of a dot instruction multiplies. Past the end of K they are zero.
 Exprs parts_of_step(const Arithmetic& arithmetic, const Contraction& c, const Expr& e);
 /// Stores `value` along K in the current packed row, and zeros after it to the end of a cache line. Returns that row.

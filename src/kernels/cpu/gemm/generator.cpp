@@ -1,5 +1,5 @@
 // `b` is packed into panels as wide as a tile, in the order in which they are read. `a` is read where it lies, unless
-// a dot instruction needs it packed, which happens for a span of rows at a time.
+// the arithmetic needs it packed, which happens for a span of rows at a time.
 //
 //   parallel for each batch, block of rows and panel:
 //     for each block of K:
@@ -143,7 +143,10 @@ class Generator {
           const Buffer sums = b_.alloc("sums", dtype_, {has_one_block ? 1 : t_.block_tiles, t_.tile.rows, width_});
           const Buffer rests = is_long_ && !has_one_block ? b_.alloc("rests", dtype_, sums->shape) : nullptr;
           const Buffer own_panel = packed_ ? nullptr : b_.alloc("panel", m_.b->dtype, {blocks_.steps(), width_});
-          const Exprs at = delinearize(task.var, {batches_, row_blocks, panels_});
+          Exprs extents = {batches_, row_blocks, panels_};
+          if (t_.interleaves_batches) std::swap(extents[0], extents[1]);
+          Exprs at = delinearize(task.var, extents);
+          if (t_.interleaves_batches) std::swap(at[0], at[1]);
           const Expr batch = b_.let("batch", is_int(batches_, 1) ? 0 : at[0]);
           const Expr row_block = b_.let("row_block", at[1]);
           const Expr panel = b_.let("panel_index", at[2]);

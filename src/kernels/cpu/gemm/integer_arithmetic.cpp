@@ -127,7 +127,7 @@ Arithmetic integer_arithmetic(const Contraction& c, const MatrixInstruction& ins
   const IntegerFactor input = with_dtype(given[0], instruction.a);
   const IntegerFactor weight = with_dtype(given[1], instruction.b);
   const int bits = 8 * std::max(size_of(given[0].codes->dtype), size_of(given[1].codes->dtype));
-  Arithmetic m = dot_arithmetic(fmt::format("int{}_", bits), c, instruction);
+  Arithmetic m = packed_arithmetic(fmt::format("int{}_", bits), c, instruction);
   const Exprs weights = parts_of_step(m, c, weight.codes);
   m.b = pack_word(instruction.saturates ? halved_where_unsafe(weights) : weights);
   if (instruction.saturates)

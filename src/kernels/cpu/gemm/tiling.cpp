@@ -4,6 +4,7 @@
 
 #include "arith/estimate.h"
 #include "kernels/cpu/gemm/arithmetic.h"
+#include "kernels/match/strides.h"
 #include "support/bytes.h"
 #include "support/error.h"
 #include "support/limits.h"
@@ -48,6 +49,13 @@ TileShape choose_tile(const Contraction& c, const Method& method, const Target& 
   return std::ranges::find(costs, choices.pick_named("tile", close, name_of(usual)), name_of)->shape;
 }
 
+bool batches_lie_within_rows(const Contraction& c) {
+  if (c.batch.empty() || c.rows.empty()) return false;
+  const Loop loops[] = {c.batch.back(), c.rows.back()};
+  const Exprs offsets = offsets_in(c.a, loops);
+  return !offsets.empty() && estimate_stride(offsets.back(), loops[0]) < estimate_stride(offsets.back(), loops[1]);
+}
+
 /// If the rows are not known, the kernel compares them with `usual` when it runs, unless the tuner says otherwise.
 int64_t pick_split(const std::optional<int64_t>& rows, int64_t usual, Choices& choices) {
   if (rows) return choices.flag("splits_rows", *rows > usual) ? 0 : kMaxSize;
@@ -65,8 +73,13 @@ Method choose_method(const Contraction& c, const ConstantOf& constant_of, const 
         (is_float(each.sum) ? holds_floats(each, c, precision) : holds_integers(each, c, constant_of)))
       best = each;
   }
-  return {best, best.b == DType::F32 && precision == Precision::BFloat16 && c.b_is_constant &&
-                    size_of(narrow_source(c.b)->dtype) == 4};
+  if (best.b != DType::F32) return {best};
+  // In place, each panel would convert every 16-bit element of `a` again, and one at a time.
+  const bool converts_a = c.a->op == Op::Cast && is_half(c.a[0]->dtype);
+  return {
+      .instruction = best,
+      .rounds_weights = precision == Precision::BFloat16 && c.b_is_constant && size_of(narrow_source(c.b)->dtype) == 4,
+      .packs_rows = converts_a && likely_extent(c.column.extent) > int64_t{2} * target.lanes()};
 }
 
 Tiling choose_tiling(const Contraction& c, const Method& method, const Target& target, Choices& choices) {
@@ -84,9 +97,10 @@ Tiling choose_tiling(const Contraction& c, const Method& method, const Target& t
   best.block_tiles = (c.b_is_constant && b_bytes <= target.l2_bytes / 4 ? 96 : 288) / best.tile.rows;
   // Measured: a single row streams through `b`, and the CPU's own prefetching does that up to 6% faster.
   best.prefetch = c.b_is_constant && rows > 1 && b_bytes > target.l2_bytes / 16;
+  best.interleaves_batches = c.b_is_constant && batches_lie_within_rows(c);
   best.cached_bytes = target.l2_bytes / 2;
   // Beside a longer sum, the way through memory costs under 2%, and saves code.
-  best.finishes_in_registers = k <= 256 && estimate(work_in(c.epilogue)) <= 24;
+  best.finishes_in_registers = k <= 256 && estimate(work_in(c.epilogue)) <= 12;
   // Measured: an element from another core's cache costs about four of a prefetched constant.
   best.splits_rows_above = c.b_is_constant ? k * columns / std::max<int64_t>(4 * (k + columns), 1) : kMaxSize;
 

@@ -11,6 +11,7 @@ namespace treadle {
 struct Method {
   MatrixInstruction instruction;
   bool rounds_weights = false;  ///< Whether an FMA's constant weights are stored as bfloat16.
+  bool packs_rows = false;      ///< Whether an FMA reads `a` from packed rows, as a dot instruction always does.
 };
 
 /// The cheapest instruction of the table that the target has, and that gives the result which `precision` asks for.
@@ -22,6 +23,9 @@ struct Tiling {
   int64_t block_k = 1;      ///< The most steps of a panel that have to stay in cache meanwhile.
   bool prefetch = false;    ///< Whether to fetch the next block of `b` while working on this one.
 
+  /// Whether a block of rows goes through all the batches before the next. That keeps it in cache if they are groups of
+  /// channels, which share its cache lines and pages.
+  bool interleaves_batches = false;
   bool finishes_in_registers = false;  ///< Whether a whole tile gets its own unrolled epilogue.
   /// With more rows than this, each thread keeps its own rows, as it did in the layer before, and reads all of `b`.
   int64_t splits_rows_above = 0;
