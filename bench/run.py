@@ -17,6 +17,7 @@ SECTIONS = {
     "tuning": "tuning",
     "loading": "deploy",
     "growth": "deploy",
+    "symbolic": "symbolic",
     "precision": "precision",
     "irregular": "irregular",
     "scaling": "irregular",

@@ -14,12 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import engines
-import torch
 import treadle as td
 from engines import Job, Worker
 from timing import Timing, print_table, relative_error, sample_side_by_side
 from treadle import _compiler
-from wide_models import FAMILIES, onnx_file
 
 THREADS = 2
 PEERS = {"ONNX Runtime": engines.onnxruntime, "OpenVINO": engines.openvino}
@@ -47,6 +45,10 @@ class Result:
 
 
 def measure(name: str, target: str) -> Result:
+    # Imported late, since every worker process starts by importing this file.
+    import torch
+    from wide_models import FAMILIES, onnx_file
+
     family = FAMILIES[name]
     job = Job(name, onnx_file(name), family.feeds(), family.dims(), THREADS)
     source = (
@@ -64,7 +66,7 @@ def measure(name: str, target: str) -> Result:
         workers |= {peer: Worker(engine, job, 600, **environment) for peer, engine in PEERS.items()}
         running = {engine: worker for engine, worker in workers.items() if not worker.failure}
         relative_error(running["Treadle"].result, running["ONNX Runtime"].result)
-        times = sample_side_by_side({engine: worker.sample for engine, worker in running.items()}, 5, 0.1)
+        times = sample_side_by_side({engine: worker.sample for engine, worker in running.items()}, 9, 0.1)
     finally:
         for worker in workers.values():
             worker.close()
@@ -94,7 +96,25 @@ def losses(results: dict[str, Result], limits: Limits) -> list[list[object]]:
     ]
 
 
+def cliffs(results: dict[str, Result], limits: Limits) -> list[list[object]]:
+    """The code that takes over 3% of a model's time, in all its calls, and reaches under 30% of its limit."""
+    rows: list[list[object]] = []
+    for name, result in results.items():
+        total = sum(kernel.seconds for kernel in result.kernels)
+        calls = defaultdict(list)
+        for kernel in result.kernels:
+            calls[kernel.kernel].append(kernel)
+        for code, kernels in calls.items():
+            seconds = sum(kernel.seconds for kernel in kernels)
+            reached = sum(map(limits.seconds_for, kernels)) / max(seconds, 1e-9)
+            if seconds > 0.03 * total and reached < 0.3:
+                rows.append([name, f"`{code}`", f"{seconds / total:.0%}", f"{reached:.0%}"])
+    return rows
+
+
 def main() -> None:
+    from wide_models import FAMILIES
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
     parser.add_argument("--target", default="native")
@@ -122,6 +142,7 @@ def main() -> None:
     print_table("wide", header, rows, publish=is_published)
     header = ["Kernels", "Time lost, over all models", "Most in"]
     print_table("wide losses", header, losses(results, limits), publish=is_published)
+    print_table("cliffs", ["Family", "Kernel", "Of the time", "Of its limit"], cliffs(results, limits), publish=False)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ void create_options(CompileOptions* self, const std::string& target, const std::
 nb::tuple compile_graph(const Graph& graph, const CompileOptions& options) {
   const Compiled compiled = [&] {
     const nb::gil_scoped_release unlocked;
-    return compile(graph, options);
+    return with_progress(options, [&](const CompileOptions& shown) { return compile(graph, shown); });
   }();
   nb::list functions;
   for (const CalleePointer& callee : compiled.callees)

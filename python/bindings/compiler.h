@@ -10,6 +10,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "driver/compile.h"
+#include "driver/progress.h"
 #include "ir/stage.h"
 #include "shared.h"
 
@@ -63,6 +65,17 @@ void bind_tune(nb::module_& m);
 
 /// Issues a Python warning, with or without the GIL.
 void warn(const std::string& text);
+
+/// Calls `compile` with options that also show a long compile's progress on a terminal.
+template <class Compile>
+auto with_progress(CompileOptions options, Compile compile) {
+  ProgressLine line(std::chrono::seconds(1));
+  options.progress = [&line, given = options.progress](std::string_view phase, size_t done, size_t total) {
+    given(phase, done, total);
+    line.update(fmt::format("treadle: {}", phase), done, total);
+  };
+  return compile(options);
+}
 
 }  // namespace treadle::python
 

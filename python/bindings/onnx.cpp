@@ -142,8 +142,12 @@ void bind_onnx(nb::module_& m) {
       .def_static("from_bytes",
                   [](const nb::bytes& data) { return OnnxSource{.bytes = Bytes::copy({data.c_str(), data.size()})}; })
       .def("import_graph", import_onnx, Unlocked())
-      .def("compile", nb::overload_cast<const OnnxSource&, const ImportOptions&, const CompileOptions&>(compile),
-           Unlocked())
+      .def(
+          "compile",
+          [](const OnnxSource& source, const ImportOptions& import, const CompileOptions& options) {
+            return with_progress(options, [&](const CompileOptions& shown) { return compile(source, import, shown); });
+          },
+          Unlocked())
       .def("needs", find_needs, Unlocked())
       .def("declarations", declarations)
       .def("uses", [](const OnnxSource& source, const Names& ops) {

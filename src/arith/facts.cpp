@@ -55,7 +55,7 @@ Expr Facts::replacement(const Expr& e) const {
 
 void Facts::bound(const Expr& var, const Expr& low, const Expr& high) {
   const Expr least = simplify(low);
-  const Expr most = simplify(high);
+  const Expr most = high.is(low) ? least : simplify(high);
   Known known{.atom = var, .range = {range(least).low, range(most).high}};
   if (!least->may_wrap && !as_int(least)) known.lows = {least};
   if (!most->may_wrap && !as_int(most)) known.highs = {most};
@@ -63,6 +63,10 @@ void Facts::bound(const Expr& var, const Expr& low, const Expr& high) {
 }
 
 void Facts::enter(const Loop& loop) {
+  if (const int64_t count = as_int(loop.extent).value_or(0); count > 0) {
+    entry(loop.var) = {.atom = loop.var, .range = {0, count - 1}};
+    return;
+  }
   // A positive product of sizes has positive factors.
   const Polynomial extent(simplify(loop.extent));
   const Exprs factors = extent.terms().size() == 1 ? extent.terms()[0].atoms : Exprs{loop.extent};

@@ -200,7 +200,7 @@ struct Context {
   Buffers long_sums;
 };
 
-Stmt cut(const Stmt& s, Context context);
+Stmt cut(const Stmt& s, const Context& context);
 
 Stmt cut_inside(const Stmt& s, Context context) {
   if (s->kind == StmtKind::For) context.facts.enter(loop_of(s));
@@ -257,7 +257,7 @@ bool has_reduction(const Stmt& s) {
   return (s->kind == StmtKind::For && s->mark == LoopMark::Reduction) || std::ranges::any_of(s->body, has_reduction);
 }
 
-Stmt cut(const Stmt& s, Context context) {
+Stmt cut(const Stmt& s, const Context& context) {
   if (!has_reduction(s)) return s;
   const bool runs_in_order = s->loop_kind == LoopKind::Plain || s->loop_kind == LoopKind::Vectorized;
   if (s->kind == StmtKind::For && s->mark == LoopMark::Reduction && runs_in_order && !has_effects(s)) {
@@ -265,7 +265,7 @@ Stmt cut(const Stmt& s, Context context) {
     std::erase_if(sums, [&](const Accumulator& sum) { return context.short_sums.contains(sum.place->buffer); });
     if (!sums.empty()) return cut_loop(s, sums, context);
   }
-  return cut_inside(s, std::move(context));
+  return cut_inside(s, context);
 }
 
 }  // namespace

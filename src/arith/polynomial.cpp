@@ -38,15 +38,35 @@ Polynomial::Polynomial(int64_t constant) { add({constant, {}}); }
 
 Polynomial::Polynomial(Term term) { add(std::move(term)); }
 
-Polynomial::Polynomial(const Expr& e) {
+Polynomial::Polynomial(const Expr& e) { add(e, false); }
+
+void Polynomial::add(const Expr& e, bool is_negated) {
+  const auto add_scaled = [&](int64_t coefficient, Exprs atoms) {
+    has_overflowed_ |= __builtin_mul_overflow(coefficient, is_negated ? -1 : 1, &coefficient);
+    add({coefficient, std::move(atoms)});
+  };
   switch (e->op) {
-    case Op::Const: add({e->value.i, {}}); break;
-    case Op::Neg: *this = Polynomial(e[0]) * -1; break;
-    case Op::Add: *this = Polynomial(e[0]) + Polynomial(e[1]); break;
-    case Op::Sub: *this = Polynomial(e[0]) - Polynomial(e[1]); break;
-    case Op::Mul: *this = Polynomial(e[0]) * Polynomial(e[1]); break;
-    default: add({1, {e}});
+    case Op::Const: add_scaled(e->value.i, {}); break;
+    case Op::Neg: add(e[0], !is_negated); break;
+    case Op::Add:
+    case Op::Sub:
+      add(e[0], is_negated);
+      add(e[1], is_negated != (e->op == Op::Sub));
+      break;
+    case Op::Mul: {
+      Polynomial whole = Polynomial(e[0]) * Polynomial(e[1]);
+      has_overflowed_ |= whole.has_overflowed_;
+      for (Term& term : whole.terms_) add_scaled(term.coefficient, std::move(term.atoms));
+      break;
+    }
+    default: add_scaled(1, {e});
   }
+}
+
+Polynomial Polynomial::scaled(int64_t factor) && {
+  for (Term& term : terms_) has_overflowed_ |= __builtin_mul_overflow(term.coefficient, factor, &term.coefficient);
+  std::erase_if(terms_, [](const Term& term) { return term.coefficient == 0; });
+  return std::move(*this);
 }
 
 void Polynomial::add(Term term) {
@@ -72,7 +92,11 @@ int64_t Polynomial::constant_term() const {
 
 Expr Polynomial::expr() const {
   const auto subtracts = [](const Term& term) { return term.coefficient < 0 && term.coefficient != kLowest; };
-  const auto scaled = [](const Term& term, int64_t coefficient) { return product(term.atoms) * coefficient; };
+  const auto scaled = [](const Term& term, int64_t coefficient) {
+    return term.atoms.empty() ? coefficient
+           : coefficient == 1 ? product(term.atoms)
+                              : product(term.atoms) * coefficient;
+  };
   // Start with a term that is added, so that "n - i" does not come out as "i * -1 + n".
   const auto first = std::ranges::find_if_not(terms_, subtracts);
   Expr sum = first == terms_.end() ? Expr(0) : scaled(*first, first->coefficient);
@@ -83,16 +107,19 @@ Expr Polynomial::expr() const {
   return sum;
 }
 
-Polynomial operator+(const Polynomial& a, const Polynomial& b) {
-  Polynomial sum = a;
-  sum.has_overflowed_ |= b.has_overflowed_;
-  for (const Term& term : b.terms_) sum.add(term);
-  return sum;
+Polynomial operator+(Polynomial a, Polynomial b) {
+  if (a.terms_.size() < b.terms_.size()) std::swap(a, b);
+  a.has_overflowed_ |= b.has_overflowed_;
+  for (Term& term : b.terms_) a.add(std::move(term));
+  return a;
 }
 
-Polynomial operator*(const Polynomial& a, const Polynomial& b) {
+Polynomial operator*(Polynomial a, Polynomial b) {
+  a.has_overflowed_ = b.has_overflowed_ = a.has_overflowed_ || b.has_overflowed_;
+  if (const auto factor = b.as_constant()) return std::move(a).scaled(*factor);
+  if (const auto factor = a.as_constant()) return std::move(b).scaled(*factor);
   Polynomial zero;
-  zero.has_overflowed_ = a.has_overflowed_ || b.has_overflowed_;
+  zero.has_overflowed_ = a.has_overflowed_;
   const auto as_atom = [&] { return zero + Polynomial::atom(a.expr() * b.expr()); };
   if (std::min(a.terms_.size(), b.terms_.size()) > 1 && a.terms_.size() * b.terms_.size() > kMostTerms)
     return as_atom();
@@ -102,6 +129,7 @@ Polynomial operator*(const Polynomial& a, const Polynomial& b) {
       if (!x.atoms.empty() && !y.atoms.empty() && x.atoms.size() + y.atoms.size() > kHighestDegree) return as_atom();
       Term term;
       result.has_overflowed_ |= __builtin_mul_overflow(x.coefficient, y.coefficient, &term.coefficient);
+      term.atoms.reserve(x.atoms.size() + y.atoms.size());
       std::ranges::merge(x.atoms, y.atoms, std::back_inserter(term.atoms), atom_before);
       result.add(std::move(term));
     }
@@ -109,7 +137,17 @@ Polynomial operator*(const Polynomial& a, const Polynomial& b) {
   return result;
 }
 
-Polynomial::Split Polynomial::split(const Expr& atom) const { return divide(Polynomial::atom(atom)); }
+Polynomial::Split Polynomial::split(const Expr& atom) const {
+  Split result;
+  result.factor.has_overflowed_ = result.rest.has_overflowed_ = has_overflowed_;
+  for (Term term : terms_) {
+    const auto found = std::ranges::find_if(term.atoms, [&](const Expr& each) { return same(each, atom); });
+    const bool has_atom = found != term.atoms.end() && term.coefficient != kLowest;
+    if (has_atom) term.atoms.erase(found);
+    (has_atom ? result.factor : result.rest).add(std::move(term));
+  }
+  return result;
+}
 
 Polynomial::Split Polynomial::divide(const Polynomial& divisor) const {
   if (divisor.terms_.empty()) return {0, *this};
@@ -123,8 +161,8 @@ Polynomial::Split Polynomial::divide(const Polynomial& divisor) const {
       if (auto part = exact_quotient(term, lead)) quotient.add(std::move(*part));
     }
     if (quotient.terms_.empty()) break;
-    result.factor = result.factor + quotient;
-    for (const Term& term : divisor.terms_) result.rest = result.rest - quotient * Polynomial(term);
+    for (const Term& term : divisor.terms_) result.rest = std::move(result.rest) - quotient * Polynomial(term);
+    result.factor = std::move(result.factor) + std::move(quotient);
   }
   result.factor.has_overflowed_ |= result.rest.has_overflowed_;
   return result;

@@ -31,10 +31,10 @@ class Polynomial {
   /// Whether a coefficient overflowed on the way here. It is then right modulo 2^64 only, so its sign says nothing.
   bool has_overflowed() const { return has_overflowed_; }
 
-  friend Polynomial operator+(const Polynomial& a, const Polynomial& b);
-  friend Polynomial operator-(const Polynomial& a, const Polynomial& b) { return a + b * -1; }
+  friend Polynomial operator+(Polynomial a, Polynomial b);
+  friend Polynomial operator-(Polynomial a, Polynomial b) { return std::move(a) + std::move(b).scaled(-1); }
   /// A product too large to multiply out keeps its factors as atoms.
-  friend Polynomial operator*(const Polynomial& a, const Polynomial& b);
+  friend Polynomial operator*(Polynomial a, Polynomial b);
 
   /// Writes this as `factor * atom + rest`, where no term of `rest` has `atom` as a factor.
   struct Split;
@@ -45,6 +45,9 @@ class Polynomial {
 
  private:
   void add(Term term);
+  void add(const Expr& e, bool is_negated);
+  Polynomial scaled(int64_t factor) &&;
+
   std::vector<Term> terms_;
   bool has_overflowed_ = false;
 };

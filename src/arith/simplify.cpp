@@ -33,6 +33,7 @@ class Simplifier {
 
   Expr run(const Expr& e) {
     if (e->op == Op::Const) return e;
+    if (e->op == Op::Var) return run_on_atom(e);
     if (const auto found = done_.find(e.get()); found != done_.end()) return found->second.second;
     Expr result = is_scalar_int64(e) && is_ring_operation(e) && !e->has_call && e->size <= kTooLarge
                       ? recombine(expand(e)).expr()
@@ -61,12 +62,13 @@ class Simplifier {
     for (bool changed = true; changed;) {
       changed = false;
       for (const Term& term : p.terms()) {
-        const auto atom =
-            std::ranges::find_if(term.atoms, [](const Expr& a) { return a->op == Op::Mod || a->op == Op::Div; });
-        if (atom == term.atoms.end()) continue;
-        const Polynomial candidate = recombined(p, *atom);
-        if (candidate.expr()->size >= p.expr()->size) continue;
-        p = candidate;
+        // The newest is an index, where the others may be sizes.
+        const auto atom = std::find_if(term.atoms.rbegin(), term.atoms.rend(),
+                                       [](const Expr& a) { return a->op == Op::Mod || a->op == Op::Div; });
+        if (atom == term.atoms.rend()) continue;
+        auto candidate = recombined(p, *atom);
+        if (!candidate || candidate->expr()->size >= p.expr()->size) continue;
+        p = std::move(*candidate);
         changed = true;
         break;
       }
@@ -74,13 +76,13 @@ class Simplifier {
     return p;
   }
 
-  Polynomial recombined(const Polynomial& p, const Expr& atom) {
+  std::optional<Polynomial> recombined(const Polynomial& p, const Expr& atom) {
+    if (atom->op == Op::Div && !is_int(facts_.replacement(atom[0] % atom[1]), 0)) return std::nullopt;
     const Polynomial a(atom[0]);
     const Polynomial b(atom[1]);
     const auto [factor, rest] = p.split(atom);
-    if (atom->op == Op::Mod)
-      return rest.as_constant() ? p : rest + factor * (a - b * Polynomial(run(atom[0] / atom[1])));
-    if (!is_int(facts_.replacement(atom[0] % atom[1]), 0)) return p;
+    if (atom->op == Op::Mod && rest.as_constant()) return std::nullopt;
+    if (atom->op == Op::Mod) return rest + factor * (a - b * Polynomial(run(atom[0] / atom[1])));
     const auto [times, left] = factor.divide(b);
     return rest + times * a + left * Polynomial::atom(atom);
   }

@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "cli/npy.h"
-#include "cli/progress.h"
+#include "driver/progress.h"
 #include "runtime/arguments.h"
 #include "support/error.h"
 #include "support/file.h"

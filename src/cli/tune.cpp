@@ -1,7 +1,7 @@
 #include <filesystem>
 
 #include "cli/loading.h"
-#include "cli/progress.h"
+#include "driver/progress.h"
 #include "driver/sources.h"
 #include "tune/search.h"
 

@@ -3,6 +3,7 @@
 #include "codegen/gpu/gpu.h"
 #include "driver/library.h"
 #include "runtime/gpu/gpu.h"
+#include "runtime/machine.h"
 
 namespace treadle {
 namespace {
@@ -19,16 +20,17 @@ void add_cuda_code(Signature& signature, std::span<const Launch> launches, const
     code.push_back({GpuCode::kCubin, architecture, std::vector<std::string>(modules)});
   // The driver compiles this for later GPUs.
   code.push_back({GpuCode::kPtx, code[0].architecture, std::vector<std::string>(modules)});
-  for_each_in_parallel(modules * target.architectures.size(), "compiling for CUDA", options.progress, [&](size_t job) {
-    const size_t module = job % modules;
-    GpuCode& own = code[job / modules];
-    const std::span<const Launch> rest = launches.subspan(module * kModuleKernels);
-    Nvrtc::Output output =
-        nvrtc.compile(generate_source(rest.first(std::min<size_t>(rest.size(), kModuleKernels)), DeviceKind::Cuda),
-                      static_cast<int>(own.architecture));
-    own.modules[module] = std::move(output.cubin);
-    if (job < modules) code.back().modules[module] = std::move(output.ptx);
-  });
+  for_each_in_parallel(
+      modules * target.architectures.size(), usable_cpus(), "compiling for CUDA", options.progress, [&](size_t job) {
+        const size_t module = job % modules;
+        GpuCode& own = code[job / modules];
+        const std::span<const Launch> rest = launches.subspan(module * kModuleKernels);
+        Nvrtc::Output output =
+            nvrtc.compile(generate_source(rest.first(std::min<size_t>(rest.size(), kModuleKernels)), DeviceKind::Cuda),
+                          static_cast<int>(own.architecture));
+        own.modules[module] = std::move(output.cubin);
+        if (job < modules) code.back().modules[module] = std::move(output.ptx);
+      });
 }
 
 }  // namespace

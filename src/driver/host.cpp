@@ -143,24 +143,31 @@ class HostWriter {
     for (const Buffer& owner : written) copy(place_of(owner), copies.at(owner), owner, abi::kToDevice);
   }
 
+  /// Returns the name to invoke it by.
+  const std::string& add_kernel(const Kernel& given, bool is_on_gpu) {
+    // Steps that share their code have the very same statement.
+    std::string& name = names_[{given.body, given.buffers}];
+    if (!name.empty()) return name;
+    const Kernel kernel = number_callees(given);
+    if (!is_on_gpu) module_.cpu_features.merge(features_needed(kernel, target_));
+    return name = kernels_.add(kernel, is_on_gpu);
+  }
+
   void write_kernel(const Step& step, const Program& program) {
     const KernelStep& chosen = *step.kernel();
-    const Kernel kernel = number_callees(chosen.implementation.kernel);
-    if (!chosen.is_on_gpu) module_.cpu_features.merge(features_needed(kernel, target_));
-
-    const std::string& name = kernels_.add(kernel, chosen.is_on_gpu);
+    const Kernel& kernel = chosen.implementation.kernel;
+    const std::string& name = add_kernel(kernel, chosen.is_on_gpu);
     if (target_.has_gpu() && !chosen.is_on_gpu) {
       b_.add(b_.capture([&] { invoke_on_copies(name, kernel, step, program); }));
     } else {
-      Exprs args = kernel.scalars;
-      for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(buffer));
+      Exprs args = chosen.arguments.scalars(kernel.scalars);
+      for (const Buffer& buffer : kernel.buffers) args.push_back(place_of(chosen.arguments(buffer)));
       b_.add(invoke(name, args));
     }
 
     const size_t site = module_.call_sites.size();
-    const Work work = work_of(chosen.staged);
-    const Expr& flops = chosen.implementation.flops ? chosen.implementation.flops : work.flops;
-    b_.add(evaluation(call(Service::kCheckpoint, DType::I32, {site, flops, work.bytes})));
+    const auto& [flops, bytes] = chosen.implementation.work;
+    b_.add(evaluation(call(Service::kCheckpoint, DType::I32, chosen.arguments.scalars({site, flops, bytes}))));
     if (!chosen.choices.key.empty()) {
       module_.choices[site] = chosen.choices;
       for (const Buffer& result : watcher_ ? step.results : std::vector<Buffer>()) show_to_watcher(result);
@@ -328,6 +335,7 @@ class HostWriter {
   std::unordered_map<Buffer, std::pair<int64_t, Buffer>> growing_;
   int64_t segments_ = 0;
   KernelSet kernels_;
+  std::map<std::pair<Stmt, std::vector<Buffer>>, std::string> names_;
   Module module_;
   Builder b_;
   std::optional<Poisoner> poisoner_;

@@ -23,8 +23,8 @@ class KernelSet {
   std::unordered_map<std::string, std::string> names_;
 };
 
-/// Runs `job` for each number below `count`, on all the cores.
-void for_each_in_parallel(size_t count, std::string_view phase, const Progress& progress,
+/// Runs `job` for each number below `count`, on up to that many threads.
+void for_each_in_parallel(size_t count, int threads, std::string_view phase, const Progress& progress,
                           const std::function<void(size_t)>& job);
 
 /// Lowers and compiles the kernels in parallel, and links them into the bytes of a shared object.

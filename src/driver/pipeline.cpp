@@ -3,6 +3,7 @@
 #include "driver/evaluator.h"
 #include "driver/tuned.h"
 #include "passes/passes.h"
+#include "runtime/machine.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -28,7 +29,7 @@ Plan with_schedules(Plan plan, const CompileOptions& options) {
       options.schedule(schedule);
       choices = schedule.choices;
     };
-    const Choices made = generate_tuned(options, {&plain.kernel()}, generate, [&] { return schedule.build(); });
+    const Choices made = generate_tuned(options, {&plain.kernel(), 1}, generate, [&] { return schedule.build(); });
     schedule.choices = made;
   });
   require_all_scheduled(options.scheduled_tensors, stages);
@@ -79,8 +80,13 @@ Plan fused_plan(Graph graph, const CompileOptions& options) {
 }
 
 Plan complete(Plan plan, const Target& target, const CompileOptions& options) {
-  const Selection selection{target, options.precision, std::bind_front(generate_tuned, std::cref(options)),
-                            [&] { report(options, "generating kernels"); }};
+  Selection selection{target, options.precision, std::bind_front(generate_tuned, std::cref(options)),
+                      options.passes.empty()};
+  // Tuning records may lead to notes, which only the compiling thread gives.
+  const int threads = options.winners ? 1 : usable_cpus();
+  selection.for_each = [&](size_t count, const std::function<void(size_t)>& job) {
+    for_each_in_parallel(count, threads, "generating kernels", options.progress, job);
+  };
   plan = select_kernels(std::move(plan), selection);
   plan = run_user_passes(std::move(plan), options.passes, target);
   plan = place_on_devices(std::move(plan), target);

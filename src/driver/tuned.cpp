@@ -13,12 +13,12 @@ namespace {
 
 std::string short_digest(const std::string& text) { return digest(text).substr(0, 16); }
 
-std::string identity_of(const std::vector<const StagedKernel*>& parts, const CompileOptions& options) {
+std::string identity_of(std::span<const StagedKernel> layers, const CompileOptions& options) {
   const Target target = find_target(options.target);
   std::string text = fmt::format("{} {} {}", target.name, join(target.extensions), static_cast<int>(options.precision));
-  for (const StagedKernel* part : parts) {
+  for (const StagedKernel& layer : layers) {
     Stmts stages;
-    for (const Stage& stage : part->stages) stages.push_back(nest(stage));
+    for (const Stage& stage : layer.stages) stages.push_back(nest(stage));
     text += fingerprint(make_kernel("", free_buffers(block(stages)), block(stages)));
   }
   return short_digest(text);
@@ -35,12 +35,12 @@ void use_records(CompileOptions& options, const std::string& path) {
         fmt::format("{}: its records are for the CPU {}, but this is {}", path, quote(other->cpu), quote(this_cpu())));
 }
 
-Choices generate_tuned(const CompileOptions& options, const std::vector<const StagedKernel*>& parts,
+Choices generate_tuned(const CompileOptions& options, std::span<const StagedKernel> layers,
                        const std::function<void(Choices&)>& generate, const std::function<Kernel()>& made) {
   Choices usual;
   generate(usual);
   if (!options.winners || usual.knobs.empty()) return usual;
-  const std::string identity = identity_of(parts, options) + "-";
+  const std::string identity = identity_of(layers, options) + "-";
   usual.code = short_digest(fingerprint(made()));
   usual.key = identity + usual.code;
   const auto note_stale = [&](const Record& record) {

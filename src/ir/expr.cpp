@@ -1,6 +1,7 @@
 #include "ir/expr.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <cmath>
@@ -82,6 +83,14 @@ Expr fold_identity(Op op, const Exprs& args) {
   return {};
 }
 
+constexpr int64_t kSmallNumbers = 257;
+
+std::array<ExprNode, kSmallNumbers> small_numbers() {
+  std::array<ExprNode, kSmallNumbers> nodes;
+  for (int64_t i = 0; i < kSmallNumbers; ++i) nodes[i] = *make_expr({.dtype = DType::I64, .value = {.i = i}}).get();
+  return nodes;
+}
+
 template <class T>
 int order(const T& a, const T& b) {
   return a < b ? -1 : b < a;
@@ -89,7 +98,15 @@ int order(const T& a, const T& b) {
 
 }  // namespace
 
-Expr::Expr(DType dtype, Scalar value) : Expr(make_expr({.dtype = dtype, .value = normalize(dtype, value)})) {}
+Expr::Expr(DType dtype, Scalar value) {
+  // Index arithmetic makes small numbers all the time. These live for ever, so their pointers count no references.
+  static const auto* const kSmall = new std::array(small_numbers());
+  if (dtype == DType::I64 && value.i >= 0 && value.i < kSmallNumbers) {
+    node_ = {std::shared_ptr<void>(), &(*kSmall)[value.i]};
+  } else {
+    *this = make_expr({.dtype = dtype, .value = normalize(dtype, value)});
+  }
+}
 
 Expr make_expr(ExprNode node) {
   constexpr uint32_t kSaturated = 1U << 30;
@@ -308,7 +325,8 @@ bool same(const Exprs& a, const Exprs& b) {
 
 Expr product(const Exprs& factors) {
   Expr result = 1;
-  for (const Expr& factor : factors) result = result * factor;
+  for (const Expr& factor : factors)
+    result = is_int(result, 1) && factor->dtype == DType::I64 ? factor : result * factor;
   return result;
 }
 

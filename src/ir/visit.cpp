@@ -22,9 +22,15 @@ Expr rewrite_once(const Expr& e, const ExprRewriter& rewriter, std::unordered_ma
   if (e->args.empty() && !e->has_call) return rewriter(e);
   if (const auto found = done.find(e.get()); found != done.end()) return found->second;
   Exprs args;
-  args.reserve(e->args.size());
-  for (const Expr& arg : e->args) args.push_back(rewrite_once(arg, rewriter, done));
-  return done[e.get()] = rewriter(with_args(e, std::move(args)));
+  for (size_t i = 0; i < e->args.size(); ++i) {
+    Expr arg = rewrite_once(e[i], rewriter, done);
+    if (arg.is(e[i])) continue;
+    if (args.empty()) args = e->args;
+    args[i] = std::move(arg);
+  }
+  Expr result = rewriter(args.empty() ? e : with_args(e, std::move(args)));
+  if (!result.is(e) || e->size >= kWorthRemembering) done[e.get()] = result;
+  return result;
 }
 
 bool declares_buffer(const Stmt& s) { return s->kind == StmtKind::Alloc || s->kind == StmtKind::View; }
@@ -142,6 +148,7 @@ Expr Substitution::replace(const Expr& node) const {
 }
 
 Expr Substitution::operator()(const Expr& e) const {
+  if (values_.empty()) return e;
   return rewrite(e, [this](const Expr& node) { return replace(node); });
 }
 
@@ -151,6 +158,7 @@ Exprs Substitution::operator()(Exprs exprs) const {
 }
 
 Stmt Substitution::operator()(const Stmt& s) const {
+  if (values_.empty()) return s;
   return rewrite_exprs(s, [this](const Expr& node) { return replace(node); });
 }
 

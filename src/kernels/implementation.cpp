@@ -16,7 +16,7 @@ Preparation preparation_for(const StagedKernel& staged, const Buffer& result, co
   return {kernel_for({.name = staged.name + "." + result->name}, code), result};
 }
 
-Work work_of(const StagedKernel& staged) {
+Work work_of(const StagedKernel& staged, const Work& known) {
   Work work{0, 0};
   Expr most_steps = 0;
   for (const Stage& stage : staged.stages) {
@@ -32,7 +32,8 @@ Work work_of(const StagedKernel& staged) {
     // A gather touches no more of its table than it has steps.
     work.bytes = work.bytes + min(product(buffer->shape), most_steps) * size_of(buffer->dtype);
   }
-  return {Facts().simplify(work.flops), Facts().simplify(work.bytes)};
+  return {known.flops ? known.flops : Facts().simplify(work.flops),
+          known.bytes ? known.bytes : Facts().simplify(work.bytes)};
 }
 
 }  // namespace treadle

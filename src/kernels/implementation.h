@@ -16,13 +16,19 @@ struct Preparation {
   Buffer result;
 };
 
+/// What some stages have to do: the yardstick in a profile.
+struct Work {
+  Expr flops;  ///< Only the multiplications and additions of sums of products count.
+  Expr bytes;
+};
+
 /// The fast form of some fused stages. Beside their own buffers, its kernel may read the results of its preparations,
 /// and tables that the generator made.
 struct Implementation {
   Kernel kernel;
   std::vector<Preparation> preparations;
   std::vector<std::pair<Buffer, Tensor>> tables;
-  Expr flops;  ///< Set by an algorithm that does fewer than the stages' own.
+  Work work;  ///< A generator sets only what differs from the stages' own.
 };
 
 /// A buffer's contents, or null if it is not a constant.
@@ -36,11 +42,7 @@ Kernel kernel_for(const StagedKernel& staged, const Stmt& body);
 /// The preparation that fills `result` by `code`.
 Preparation preparation_for(const StagedKernel& staged, const Buffer& result, const Stmt& code);
 
-/// What some stages have to do: the yardstick in a profile.
-struct Work {
-  Expr flops;  ///< Only the multiplications and additions of sums of products count.
-  Expr bytes;
-};
-Work work_of(const StagedKernel& staged);
+/// What `known` lacks is counted from the stages.
+Work work_of(const StagedKernel& staged, const Work& known = {});
 
 }  // namespace treadle

@@ -19,7 +19,10 @@ Kernel for_any_target(const Kernel& kernel, const Target& /*target*/) {
   return Run(kernel);
 }
 
-Kernel simplify_kernel(const Kernel& kernel) { return with_body(kernel, simplify(kernel.body)); }
+/// Code without loops, such as most host programs, has no indices to gain on.
+Kernel simplify_kernel(const Kernel& kernel) {
+  return has_loop(kernel.body) ? with_body(kernel, simplify(kernel.body)) : kernel;
+}
 
 Kernel cut_sums(const Kernel& kernel) { return with_body(kernel, cut_long_sums(kernel.body)); }
 
@@ -35,9 +38,7 @@ constexpr Pass kLowering[] = {
     {"expand-math", for_any_target<expand_math>},
 };
 
-}  // namespace
-
-Kernel lower(Kernel kernel, const Target& target) {
+void blame_a_pass(Kernel kernel, const Target& target) {
   for (const Pass& pass : kLowering) {
     kernel = pass.run(kernel, target);
     try {
@@ -46,7 +47,20 @@ Kernel lower(Kernel kernel, const Target& target) {
       bug("after the pass {}: {}", pass.name, error.what());
     }
   }
-  return kernel;
+}
+
+}  // namespace
+
+Kernel lower(const Kernel& kernel, const Target& target) {
+  Kernel result = kernel;
+  for (const Pass& pass : kLowering) result = pass.run(result, target);
+  try {
+    verify(result);
+  } catch (const Error&) {
+    blame_a_pass(kernel, target);
+    throw;
+  }
+  return result;
 }
 
 }  // namespace treadle

@@ -15,8 +15,8 @@ Kernel outline_launches(const Kernel& kernel, const Target& target, std::vector<
 /// `e` for the host, when what it loads is on a GPU.
 Expr with_fetches(const Expr& e);
 
-/// Runs the passes below in order, and the verifier after each.
-Kernel lower(Kernel kernel, const Target& target);
+/// Runs the passes below in order, and then the verifier.
+Kernel lower(const Kernel& kernel, const Target& target);
 
 /// Turns `sum = sum + a * b` on floats, inside a reduction loop, into a fused multiply-add.
 Kernel fuse_multiply_adds(const Kernel& kernel);

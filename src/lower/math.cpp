@@ -81,6 +81,14 @@ Expr saturating_odd(const Expr& x, double limit, const std::vector<double>& p, c
 
 bool is_one(const Expr& e) { return same(e, broadcast(number(DType::F32, 1), e->lanes)); }
 
+/// GELU divides by the root of 2. A product with its inverse is faster, and erf makes less than 1e-7 of the difference.
+Expr without_division(const Expr& x) {
+  if (x->op != Op::Div) return x;
+  const Expr& divisor = x[1]->op == Op::Broadcast ? x[1][0] : x[1];
+  const bool is_moderate = divisor->op == Op::Const && divisor->value.f >= 1 && divisor->value.f <= 2;
+  return is_moderate ? x[0] * (1 / divisor->value.f) : x;
+}
+
 Expr expand(const Expr& e) {
   if (e->dtype != DType::F32) return e;
   switch (e->op) {
@@ -91,7 +99,7 @@ Expr expand(const Expr& e) {
       return saturating_odd(e[0], 9.02, {0.999999979, 0.133797186, 0.00349403534, 2.05834934e-05, 1.33190874e-08},
                             {1, 0.467130338, 0.0258710762, 0.000328309409, 7.76202607e-07});
     case Op::Erf:
-      return saturating_odd(e[0], 3.92,
+      return saturating_odd(without_division(e[0]), 3.92,
                             {1.12837915, 0.190407143, 0.0527488176, 0.0037656474, 0.000284883654, 2.05008521e-06},
                             {1, 0.502076678, 0.114109396, 0.0149692772, 0.00116254335, 3.80917423e-05});
     default: return e;

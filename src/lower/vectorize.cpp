@@ -118,6 +118,20 @@ class Widener {
     return ramp(base(0) * base(1), stride(0) * base(1) + base(0) * stride(1), lanes_);
   }
 
+  /// A comparison of indices that are linear in the lane, in 32 bits. It then takes one vector, not two and a
+  /// repacking.
+  Expr narrow_comparison(const Expr& e, const Exprs& args) const {
+    constexpr int64_t kLargestStride = 1 << 16;
+    if (!is_comparison(e->op) || e[0]->dtype != DType::I64 || e->may_wrap) return {};
+    const Expr gap = as_ramp(Op::Sub, args);
+    const auto stride = gap ? as_int(gap[1]) : std::nullopt;
+    if (!stride || std::abs(*stride) > kLargestStride) return {};
+    // From further away, all lanes are on the same side of zero.
+    const int64_t reach = (std::abs(*stride) * lanes_) + 1;
+    const auto narrow = [](const Expr& index) { return cast(DType::I32, index); };
+    return apply(e->op, {ramp(narrow(clamp(gap[0], -reach, reach)), narrow(*stride), lanes_), narrow(0)});
+  }
+
   Expr widen(const Expr& e) {
     if (e->lanes != 1) {
       succeeded_ = false;
@@ -144,6 +158,7 @@ class Widener {
     const bool all_scalar = std::ranges::all_of(args, is_scalar);
     succeeded_ &= e->op != Op::Call && (all_scalar || e->op != Op::Address);
     if (const Expr linear = all_scalar ? Expr() : as_ramp(e->op, args)) return linear;
+    if (const Expr narrow = all_scalar ? Expr() : narrow_comparison(e, args)) return narrow;
     return with_args(e, std::move(args));
   }
 
@@ -267,24 +282,31 @@ class LoopVectorizer {
 };
 
 /// A function such as exp is one long chain of operations, and a core looks too little ahead to overlap several such
-/// chains. A vector of twice the width interleaves two of them.
-bool gains_from_pairs(const Stmt& loop, int lanes) {
+/// chains. A vector of several times the width interleaves them.
+int interleaved_vectors(const Stmt& loop, int lanes) {
   int functions = 0;
+  bool has_branch = false;
+  visit(loop->body[0], [&](const Stmt& s) { has_branch |= s->kind == StmtKind::If; });
   visit_exprs(loop->body[0], [&](const Expr& e) {
     functions += e->dtype == DType::F32 && (e->op == Op::Exp || e->op == Op::Tanh || e->op == Op::Erf);
+    has_branch |= e->op == Op::If;
   });
+  if (functions != 1 || loop->mark != LoopMark::Independent || lanes == 1) return 1;
   const int64_t extent = as_int(loop->args[0]).value_or(1);
-  return functions == 1 && loop->mark == LoopMark::Independent && lanes > 1 &&
-         (extent % (2 * lanes) == 0 || extent >= int64_t{16} * lanes);
+  for (int count = 4; count > 1; --count) {
+    // The lanes of a mask have to be a power of two.
+    if (extent % (count * lanes) == 0 && (count != 3 || !has_branch)) return count;
+  }
+  return extent >= int64_t{16} * lanes ? 2 : 1;
 }
 
-Stmt vectorize(const Stmt& s, int lanes, Facts facts) {
-  if (s->body.empty()) return s;
+Stmt vectorize(const Stmt& s, int lanes, const Facts& outer) {
+  if (!has_loop(s, [](LoopKind kind) { return kind == LoopKind::Vectorized; })) return s;
+  Facts facts = outer;
   const bool is_vectorized = s->kind == StmtKind::For && s->loop_kind == LoopKind::Vectorized;
   if (is_vectorized && s->args.size() > 1) lanes = static_cast<int>(s->args[1]->value.i);
-  const bool runs_pairs = is_vectorized && s->args.size() == 1 && gains_from_pairs(s, lanes);
-  if (Stmt vectors = is_vectorized ? LoopVectorizer(s, runs_pairs ? 2 * lanes : lanes, facts).run() : Stmt())
-    return vectors;
+  const int vectors_at_once = is_vectorized && s->args.size() == 1 ? interleaved_vectors(s, lanes) : 1;
+  if (Stmt vectors = is_vectorized ? LoopVectorizer(s, vectors_at_once * lanes, facts).run() : Stmt()) return vectors;
   if (s->kind == StmtKind::For) facts.enter(loop_of(s));
   Stmts body;
   for (const Stmt& child : s->body) {

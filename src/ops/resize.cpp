@@ -2,6 +2,8 @@
 
 #include "ops/resize.h"
 
+#include <algorithm>
+
 #include "ops/elementwise.h"
 
 namespace treadle::ops {
@@ -109,7 +111,11 @@ Value resize(GraphBuilder& g, const Value& x, const std::vector<ResizedAxis>& ax
       interpolates
           ? astype(g, x, size_of(dtype) == 8 || (is_integer(dtype) && size_of(dtype) == 4) ? DType::F64 : DType::F32)
           : x;
-  for (const ResizedAxis& to : axes) {
+  // Along the last axis elements are picked one by one, so that goes first if the others grow.
+  std::vector<ResizedAxis> in_order = axes;
+  const auto shrinks = [&](const ResizedAxis& to) { return g.facts().proves(to.size < x.shape()[to.axis]); };
+  if (std::ranges::none_of(axes, shrinks)) std::ranges::sort(in_order, std::greater(), &ResizedAxis::axis);
+  for (const ResizedAxis& to : in_order) {
     const Expr is_same =
         eq(to.size, x.shape()[to.axis]) & (to.scale ? eq(to.scale, 1.0) : true) & eq(to.start, 0.0) & eq(to.end, 1.0);
     if (!g.facts().proves(is_same)) result = resize_axis(g, result, to, how);

@@ -39,7 +39,12 @@ Value overlap_add(GraphBuilder& g, const Exprs& shape, const Window& window, con
     const Expr value = contribution(i, position, tap);
     return if_else(reaches, value, number(value->dtype, 0));
   };
-  return g.reduce("overlap_add", shape, Op::Add, steps, term, {}, channels_last_order(static_cast<int>(shape.size())));
+  const std::vector<int> order = channels_last_order(static_cast<int>(shape.size()));
+  if (!is_int(product(steps), 1)) return g.reduce("overlap_add", shape, Op::Add, steps, term, {}, order);
+  // Windows that do not overlap only move their results. Adding zero turns -0 into 0, as a sum does.
+  Compute moved{.axes = make_loops("i", g.facts().simplify(shape)), .order = order};
+  moved.value = term(vars_of(moved.axes), Exprs(steps.size(), 0)) + 0;
+  return g.add_compute("overlap_add", std::move(moved));
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ class Matcher {
     const Node* softmax = find_before(pv.value[0], Trait::Softmax);
     const Node* highest = softmax ? maximum_in(*softmax) : nullptr;
     if (!highest) return std::nullopt;
-    const Expr weight = facts.simplify(inline_down_to(*softmax, pv.value[0]));
+    const Expr weight = facts.simplify(without_rounding(inline_down_to(*softmax, pv.value[0])));
     const Expr probability = only_read(weight, *softmax);
     if (!probability) return std::nullopt;
     const bool zeroes_nan = same(weight, select(ne(probability, probability), 0.0, probability));
@@ -66,6 +66,23 @@ class Matcher {
     const Compute& compute = *node.as<Compute>();
     return node.has(Trait::MatrixProduct) && node.has(Trait::Contraction) && compute.value->dtype == DType::F32 &&
            !compute.value->has_check;
+  }
+
+  /// A model in 16-bit floats rounds the probabilities. The fused node never has them, and is the more accurate for it.
+  static Expr without_rounding(const Expr& weight) {
+    bool only_selects = true;
+    visit(weight, [&](const Expr& e) {
+      only_selects &= !is_half(e->dtype) || e->op == Op::Cast || e->op == Op::Const || e->op == Op::Select;
+    });
+    return only_selects ? in_float32(weight) : weight;
+  }
+
+  static Expr in_float32(const Expr& e) {
+    if (e->op == Op::Const && is_half(e->dtype)) return cast(DType::F32, e);
+    if (e->op == Op::Load) return e;
+    Exprs args = e->args;
+    std::ranges::transform(args, args.begin(), in_float32);
+    return e->op == Op::Cast && is_half(e->dtype) ? cast(DType::F32, args[0]) : with_args(e, std::move(args));
   }
 
   static bool is_elementwise(const Node* node) { return node && node->has(Trait::Elementwise); }

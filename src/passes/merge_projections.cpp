@@ -17,9 +17,9 @@ bool goes_to_attention(const Node& product, const Uses& uses) {
 
 bool is_projection(const Node& node, const Uses& uses) {
   return node.has(Trait::MatrixProduct) && !node.has(Trait::AsWritten) && node.inputs.size() == 2 &&
-         node.inputs[1].constant && node.inputs[1].rank() == 2 && node.inputs[0].dtype() == DType::F32 &&
-         node.inputs[1].dtype() == DType::F32 && node.outputs[0].dtype() == DType::F32 && node.attributes.empty() &&
-         goes_to_attention(node, uses);
+         node.inputs[1].constant && node.inputs[1].rank() == 2 && is_float(node.inputs[0].dtype()) &&
+         node.inputs[1].dtype() == node.inputs[0].dtype() && node.outputs[0].dtype() == DType::F32 &&
+         node.attributes.empty() && goes_to_attention(node, uses);
 }
 
 std::vector<Node> merged(const std::vector<const Node*>& products) {

@@ -47,6 +47,22 @@ class Unmerger {
     }
   }
 
+  /// Adds a copy of what `read` gives each group, for each of its channels. A vector of channels can load from that.
+  Value for_each_channel(const Node& node, const Expr& read, const std::vector<Loop>& merged, const Exprs& image) {
+    const std::vector<Loop> axes = make_loops("i", ops::part(image, 0, 2));
+    const Substitution in_group({merged[0].var, merged[1].var},
+                                {axes[0].var, axes[1].var / (image[1] / merged[1].extent)});
+    Value result{make_buffer(read->buffer->name, read->dtype, extents_of(axes))};
+    const Compute copy{.axes = axes, .value = in_group(read), .order = {0, 1}};
+    nodes_.push_back({"copy",
+                      {*std::ranges::find(node.inputs, read->buffer, &Value::buffer)},
+                      {result},
+                      copy,
+                      node.origin,
+                      node.attributes});
+    return result;
+  }
+
   /// Adds the node's work on the image, and leaves the node to reshape or to total that.
   void move_to_image(Node& node) {
     Compute& compute = std::get<Compute>(node.definition);
@@ -72,9 +88,14 @@ class Unmerger {
     Substitution to_image(vars_of(merged),
                           {at[0], at[1] / size, linearize(ops::joined({at[1] % size}, ops::part(at, 2)), group_shape)});
     if (reduces && compute.axes.size() == 3) to_image.set(compute.axes[2].var, 0);
+    bool has_condition = false;
+    visit(compute.value, [&](const Expr& e) { has_condition |= e->op == Op::If; });
     Values known = node.inputs;
     Compute moved{.axes = axes, .reducer = compute.reducer};
     moved.value = to_image(rewrite(compute.value, [&](const Expr& e) {
+      const bool is_of_group = e->op == Op::Load && uses(e, merged[1].var) && !uses(e, merged[2].var) && !e->has_check;
+      if (is_of_group && !reduces && loads_in(e).size() == 1 && !has_condition)
+        return known.emplace_back(for_each_channel(node, e, merged, shape))({at[0], at[1]});
       if (!is_own_element(e) || !facts_.proves_equal(images_.at(e->buffer).shape(), shape)) return e;
       return known.emplace_back(images_.at(e->buffer))(at);
     }));

@@ -1,16 +1,20 @@
+#include <algorithm>
+
+#include "kernels/cpu/chain.h"
 #include "plan/passes.h"
 
 namespace treadle {
 namespace {
 
 /// Whether two kernels may become one, which nothing outside them could tell.
-bool may_join(const Step& first, const Step& second, const Program& program,
-              const std::unordered_map<Buffer, int>& users) {
-  const KernelStep* producer = first.kernel();
-  const KernelStep* consumer = second.kernel();
-  if (!producer || !consumer || producer->bands || producer->schedule || consumer->schedule) return false;
-  return first.results.size() == 1 && users.at(first.results[0]) == 2 && !program.aliases.contains(first.results[0]) &&
-         producer->staged.attributes == consumer->staged.attributes;
+bool may_join(const Step& first, const Step& second, const std::unordered_map<Buffer, int>& users) {
+  const auto is_free = [](const KernelStep* kernel) {
+    return kernel && !kernel->schedule && !kernel->updates_in_place;
+  };
+  if (!is_free(first.kernel()) || !is_free(second.kernel()) || first.results.size() != 1) return false;
+  const Buffer& image = first.results[0];
+  return users.at(image) == 2 && std::ranges::count(second.kernel()->staged.buffers, image) > 0 &&
+         first.kernel()->staged.attributes == second.kernel()->staged.attributes;
 }
 
 }  // namespace
@@ -22,17 +26,22 @@ Plan fuse_tiles(Plan plan, const Target& target) {
     for (const Buffer& buffer : buffers_used(step)) ++users[buffer];
   }
   for (const Buffer& output : program.outputs) ++users[output];
+  for (const auto& [buffer, alias] : program.aliases) {
+    ++users[buffer];
+    ++users[alias.host];
+  }
 
   std::vector<Step> steps;
   for (Step& step : program.steps) {
-    if (!steps.empty() && may_join(steps.back(), step, program, users)) {
+    if (!steps.empty() && may_join(steps.back(), step, users)) {
       const KernelStep& producer = *steps.back().kernel();
-      const Buffer& image = steps.back().results[0];
       KernelStep& consumer = *step.kernel();
-      consumer.bands = plan_bands(producer.staged, image, consumer.staged, target);
-      if (consumer.bands) {
+      std::vector<StagedKernel> chain = producer.layers();
+      chain.push_back(consumer.staged);
+      if (gains_as_chain(chain, target)) {
+        consumer.chain = std::move(chain);
         std::ranges::copy(producer.staged.buffers, std::back_inserter(consumer.staged.buffers));
-        std::erase(consumer.staged.buffers, image);
+        std::erase(consumer.staged.buffers, steps.back().results[0]);
         consumer.sources.insert(consumer.sources.begin(), producer.sources.begin(), producer.sources.end());
         steps.pop_back();
       }

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "arith/estimate.h"
 #include "graph/uses.h"
 
 namespace treadle {
@@ -45,6 +46,23 @@ std::unordered_set<Buffer> find_images(const Graph& graph) {
     }
   }
   return images;
+}
+
+/// The values that cost least if they are computed row-major, as the outputs are. Changing the order costs about the
+/// same for each element wherever it is done, so it moves back from an output past every op that enlarges its operand.
+std::unordered_set<Buffer> find_row_major(const Graph& graph, const Uses& uses) {
+  std::unordered_set<Buffer> wanted;
+  std::unordered_set<Buffer> found;
+  for (const Output& output : graph.outputs) wanted.insert(output.value.buffer);
+  const auto count = [&](const Value& value) { return estimate(product(graph.facts.simplify(value.shape()))); };
+  for (const Node& node : graph.nodes | std::views::reverse) {
+    if (!node.as<Compute>() || !wanted.contains(node.outputs[0].buffer) || node.inputs.empty()) continue;
+    const Value& largest = *std::ranges::max_element(node.inputs, {}, count);
+    if (!node.as<Compute>()->order.empty() || count(largest) * 2 > count(node.outputs[0])) continue;
+    found.insert(node.outputs[0].buffer);
+    if (uses.sole_consumer(largest)) wanted.insert(largest.buffer);
+  }
+  return found;
 }
 
 int64_t count_moving_axes(const Compute& compute, const Expr& read) {
@@ -123,10 +141,12 @@ bool is_row_major(std::vector<int> order, const Exprs& shape) {
 Layouts choose_layouts(const Graph& graph) {
   const Uses uses(graph);
   const std::unordered_set<Buffer> images = find_images(graph);
+  const std::unordered_set<Buffer> stays_row_major = find_row_major(graph, uses);
   Layouts layouts;
   for (const Node& node : graph.nodes) {
     if (!node.as<Compute>() && !node.has(Trait::RowWise) && !node.has(Trait::Scatter)) continue;
-    const std::vector<int> loops = node.as<Compute>()
+    const std::vector<int> loops = stays_row_major.contains(node.outputs[0].buffer) ? row_major(node.outputs[0].rank())
+                                   : node.as<Compute>()
                                        ? loop_order(node, layouts, images.contains(node.outputs[0].buffer))
                                        : scatter_order(node, layouts);
     layouts[node.outputs[0].buffer] = {loops, choose_storage(node.outputs[0], loops, uses)};

@@ -21,20 +21,24 @@ Plan apply_schedules(Plan plan, const std::function<void(Schedule&)>& schedule);
 /// or appends a few elements costs only those.
 Plan update_in_place(Plan plan);
 
-/// Joins the neighbouring kernels that gain by running in bands of rows.
+/// Joins the neighbouring kernels that gain by running as a chain, in bands of rows.
 Plan fuse_tiles(Plan plan, const Target& target);
 
-/// Runs `generate`, maybe several times with other picks, and returns the choices of the last run. `parts` is the work
+/// Runs `generate`, maybe several times with other picks, and returns the choices of the last run. `layers` is the work
 /// as the graph has it, and `made` gives the code of the latest run.
-using Tuner =
-    std::function<Choices(const std::vector<const StagedKernel*>& parts, const std::function<void(Choices&)>& generate,
-                          const std::function<Kernel()>& made)>;
+using Tuner = std::function<Choices(std::span<const StagedKernel> layers, const std::function<void(Choices&)>& generate,
+                                    const std::function<Kernel()>& made)>;
 
 struct Selection {
   Target target;
   Precision precision = Precision::Float32;
-  Tuner tune;                         ///< Without one, the cost models decide.
-  std::function<void()> before_each;  ///< May be null.
+  Tuner tune;               ///< Without one, the cost models decide.
+  bool shares_code = true;  ///< If not, each step's code has the names of its own buffers, and its own numbers.
+  /// Runs `job` for each number below `count`, in any order and on any threads.
+  std::function<void(size_t count, const std::function<void(size_t)>& job)> for_each = [](size_t count,
+                                                                                          const auto& job) {
+    for (size_t i = 0; i < count; ++i) job(i);
+  };
 };
 
 /// Gives each kernel its implementation: a user's schedule, a generator's code or the default schedule.

@@ -7,13 +7,23 @@
 
 #include "arith/facts.h"
 #include "graph/control_flow.h"
-#include "kernels/cpu/conv/bands.h"
+#include "ir/visit.h"
 #include "plan/weights.h"
 #include "schedule/schedule.h"
 
 namespace treadle {
 
 struct Program;
+
+/// What a step passes to its code, which may be that of other steps too. Whatever is not listed stands for itself.
+struct Arguments {
+  Substitution scalars;
+  std::unordered_map<Buffer, Buffer> buffers;
+
+  const Buffer& operator()(const Buffer& parameter) const {
+    return buffers.contains(parameter) ? buffers.at(parameter) : parameter;
+  }
+};
 
 /// Nodes that run as one kernel.
 struct KernelStep {
@@ -25,13 +35,17 @@ struct KernelStep {
   bool is_hook = false;    ///< No part of the model, so schedules and passes do not see it.
 
   std::optional<Schedule> schedule;  ///< From `apply_schedules`: a user's, of `plain`.
-  std::optional<Bands> bands;     ///< From `fuse_tiles`: it runs with the layer before, whose buffers `staged` lists.
+  /// From `fuse_tiles`: the layers that run as one, if any. `staged` is the last, with the buffers of all.
+  std::vector<StagedKernel> chain;
   bool updates_in_place = false;  ///< From `update_in_place`: its first result holds an input when it starts.
 
   // From `select_kernels`.
   Implementation implementation;
+  Arguments arguments;
   Choices choices;
   bool is_on_gpu = false;  ///< `place_on_devices` has the last word.
+
+  std::vector<StagedKernel> layers() const { return chain.empty() ? std::vector{staged} : chain; }
 };
 
 struct Step {

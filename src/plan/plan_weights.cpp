@@ -12,15 +12,16 @@ Plan plan_weights(Plan plan) {
     if (!step.kernel()) return;
 
     const Implementation& implementation = step.kernel()->implementation;
+    const Arguments& argument = step.kernel()->arguments;
     for (const auto& [buffer, table] : implementation.tables)
       plan.weight_offsets[buffer] = plan.weights.add(std::make_shared<const Tensor>(table));
     for (const Preparation& preparation : implementation.preparations) {
       std::vector<Weights::Constant> operands;
       for (const Buffer& buffer : preparation.kernel.buffers)
-        operands.push_back(buffer == preparation.result ? nullptr : plan.constants.at(buffer));
-      plan.weight_offsets[preparation.result] = plan.weights.add(preparation, operands);
+        operands.push_back(buffer == preparation.result ? nullptr : plan.constants.at(argument(buffer)));
+      plan.weight_offsets[argument(preparation.result)] = plan.weights.add(preparation, operands);
     }
-    std::ranges::for_each(implementation.kernel.buffers, add_if_constant);
+    for (const Buffer& buffer : implementation.kernel.buffers) add_if_constant(argument(buffer));
   });
   return plan;
 }

@@ -38,11 +38,10 @@ class ProgramPrinter {
       text += indent + "  result " + printer_.declare(result);
       text += (owner == result ? "" : " in " + printer_.name(owner)) + "\n";
     }
-    if (kernel.bands) {
-      text += indent + "  # With each band of rows, first:\n";
-      for (const Stage& stage : kernel.bands->producer.stages) text += printer_.print(nest(stage), depth + 2);
+    for (const StagedKernel& layer : kernel.layers()) {
+      if (!kernel.chain.empty()) text += indent + "  # For each band of rows:\n";
+      for (const Stage& stage : layer.stages) text += printer_.print(nest(stage), depth + 2);
     }
-    for (const Stage& stage : kernel.staged.stages) text += printer_.print(nest(stage), depth + 2);
     return text + indent + "}";
   }
 

@@ -1,34 +1,44 @@
+#include "kernels/cpu/chain.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/gpu/gpu.h"
 #include "kernels/user_schedule.h"
+#include "plan/generic.h"
 #include "plan/passes.h"
 
 namespace treadle {
 namespace {
 
-void select_for_cpu(KernelStep& kernel, const ConstantOf& constant_of, const Selection& selection) {
+/// Steps that get the same code.
+struct Family {
+  std::vector<const GenericWork*> members;
+  Implementation implementation;
+  Choices choices;
+};
+
+void implement_on_cpu(const std::vector<StagedKernel>& layers, const ConstantOf& constant_of,
+                      const Selection& selection, Implementation& code, Choices& made) {
   const auto generate = [&](Choices& choices) {
-    kernel.implementation =
-        kernel.bands ? implement_bands(*kernel.bands, constant_of, selection.target, selection.precision, choices)
-                     : implement_for_cpu(kernel.staged, constant_of, selection.target, selection.precision, choices);
+    code = layers.size() > 1
+               ? implement_chain(layers, constant_of, selection.target, selection.precision, choices)
+               : implement_for_cpu(layers[0], constant_of, selection.target, selection.precision, choices);
   };
-  if (!selection.tune) return generate(kernel.choices);
-  std::vector<const StagedKernel*> parts = {&kernel.staged};
-  if (kernel.bands) parts.push_back(&kernel.bands->producer);
-  kernel.choices = selection.tune(parts, generate, [&] { return kernel.implementation.kernel; });
+  if (!selection.tune) return generate(made);
+  made = selection.tune(layers, generate, [&] { return code.kernel; });
 }
 
-void select(KernelStep& kernel, const ConstantOf& constant_of, const Selection& selection) {
+/// For a user's schedule, and for every kernel of a model that has a GPU.
+void select_alone(KernelStep& kernel, const ConstantOf& constant_of, const Selection& selection) {
   const Target& target = selection.target;
   if (kernel.schedule) {
     kernel.implementation = complete_schedule(*kernel.schedule, constant_of, target);
     kernel.choices = kernel.schedule->choices;
-  } else if (auto for_gpu = target.has_gpu() ? implement_for_gpu(kernel.staged, constant_of, target) : std::nullopt) {
+  } else if (auto for_gpu = implement_for_gpu(kernel.staged, constant_of, target)) {
     kernel.implementation = std::move(*for_gpu);
     kernel.is_on_gpu = true;
   } else {
-    select_for_cpu(kernel, constant_of, selection);
+    implement_on_cpu({kernel.staged}, constant_of, selection, kernel.implementation, kernel.choices);
   }
+  kernel.implementation.work = work_of(kernel.staged, kernel.implementation.work);
   // A user's own loops may be bound to a GPU.
   kernel.is_on_gpu |= target.has_gpu() && has_loop(kernel.implementation.kernel.body, is_bound);
 }
@@ -36,10 +46,48 @@ void select(KernelStep& kernel, const ConstantOf& constant_of, const Selection& 
 }  // namespace
 
 Plan select_kernels(Plan plan, const Selection& selection) {
+  const ConstantOf constant_of = plan.constant_of();
+  const auto is_generic = [&](const KernelStep& kernel) { return !kernel.schedule && !selection.target.has_gpu(); };
+  std::vector<KernelStep> kernels;
+  for_each_step(plan.program, [&](const Step& step) {
+    if (step.kernel()) kernels.push_back(*step.kernel());
+  });
+  std::vector<std::optional<GenericWork>> works(kernels.size());
+  selection.for_each(kernels.size(), [&](size_t i) {
+    if (is_generic(kernels[i])) {
+      works[i].emplace(kernels[i], constant_of);
+    } else {
+      select_alone(kernels[i], constant_of, selection);
+    }
+  });
+
+  std::vector<Family> families;
+  std::vector<size_t> family_of(kernels.size());
+  std::unordered_map<std::string, size_t> by_key;
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    if (!works[i]) continue;
+    const bool may_share = selection.shares_code && !works[i]->key().empty();
+    family_of[i] = may_share ? by_key.try_emplace(works[i]->key(), families.size()).first->second : families.size();
+    if (family_of[i] == families.size()) families.emplace_back();
+    families[family_of[i]].members.push_back(&*works[i]);
+  }
+  selection.for_each(families.size(), [&](size_t i) {
+    auto& [members, implementation, choices] = families[i];
+    const std::vector<StagedKernel> layers = members[0]->layers_for(members);
+    implement_on_cpu(layers, constant_of, selection, implementation, choices);
+    implementation.work = work_of(layers.back(), implementation.work);
+  });
+
+  size_t next = 0;
   for_each_step(plan.program, [&](Step& step) {
     if (!step.kernel()) return;
-    if (selection.before_each) selection.before_each();
-    select(*step.kernel(), plan.constant_of(), selection);
+    const size_t i = next++;
+    KernelStep& kernel = *step.kernel() = std::move(kernels[i]);
+    if (!works[i]) return;
+    const Family& family = families[family_of[i]];
+    kernel.implementation = family.implementation;
+    kernel.choices = family.choices;
+    kernel.arguments = works[i]->arguments_for(*family.members[0], family.implementation);
   });
   return plan;
 }

@@ -40,7 +40,9 @@ void require_only_results_written(const Kernel& kernel, const std::vector<Buffer
 
 /// Nothing if the passes leave the kernel as it is.
 std::optional<Kernel> run_passes(Kernel kernel, const std::vector<UserPass>& passes, const Step& step) {
-  const std::vector<Buffer>& results = step.results;
+  std::vector<Buffer> results = step.results;
+  for (const auto& [parameter, argument] : step.kernel()->arguments.buffers)
+    std::ranges::replace(results, argument, parameter);
   std::string place;
   for (const UserPass& pass : passes) {
     const Kernel changed = with_body(kernel, block({pass.run(kernel)}));
@@ -88,6 +90,7 @@ Plan run_user_passes(Plan plan, const std::vector<UserPass>& passes, const Targe
     const std::optional<Kernel> changed = run_passes(offered.kernel, passes, step);
     if (!changed) return;
     offered.kernel = *changed;
+    offered.work = kernel->implementation.work;
     if (kernel->is_on_gpu && fits_gpu(*changed, target)) offered.kernel.body = spread_top_loops(changed->body);
     kernel->implementation = std::move(offered);
   });

@@ -68,7 +68,7 @@ class Verifier {
       const std::string place = "kernel " + quote(kernel->staged.name);
       // Its writes come first, since it may go on reading after it has begun to write.
       for (const Buffer& result : step.results) write(result, place);
-      for (const Buffer& buffer : kernel->implementation.kernel.buffers) read(buffer, place);
+      for (const Buffer& buffer : kernel->implementation.kernel.buffers) read(kernel->arguments(buffer), place);
       return;
     }
     if (step.as<Bind>()) {

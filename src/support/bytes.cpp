@@ -34,6 +34,13 @@ Bytes Bytes::allocate(int64_t size) {
   return {std::move(data), size};
 }
 
+Bytes Bytes::zeros(int64_t size) {
+  Bytes bytes = allocate(size);
+  // Fresh pages are zero already.
+  if (size < kHugePage) std::fill_n(bytes.data(), size, 0);
+  return bytes;
+}
+
 Bytes Bytes::copy(std::string_view bytes) {
   Bytes out = allocate(std::ssize(bytes));
   std::ranges::copy(bytes, out.data());

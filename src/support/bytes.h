@@ -23,6 +23,7 @@ class Bytes {
 
   /// Aligned and uninitialised; on huge pages when big enough. Running out of memory is an `Error`.
   static Bytes allocate(int64_t size);
+  static Bytes zeros(int64_t size);
   static Bytes copy(std::string_view bytes);
 
   char* data() const { return data_.get(); }

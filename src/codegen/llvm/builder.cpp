@@ -173,6 +173,22 @@ LLVMBasicBlockRef LlvmBuilder::new_block(const char* name) const {
   return LLVMAppendBasicBlockInContext(context_, LLVMGetBasicBlockParent(current_block()), name);
 }
 
+LlvmValue LlvmBuilder::opaque(LlvmValue integer) const {
+  constexpr std::string_view kSameRegister = "=r,0";
+  LLVMTypeRef type = LLVMTypeOf(integer);
+  LLVMTypeRef signature = LLVMFunctionType(type, &type, 1, 0);
+  LlvmValue nothing =
+      LLVMGetInlineAsm(signature, "", 0, kSameRegister.data(), kSameRegister.size(), 0, 0, LLVMInlineAsmDialectATT, 0);
+  LlvmValue result = LLVMBuildCall2(builder_, signature, nothing, &integer, 1, "");
+  // It touches no memory and returns, so it keeps nothing else from moving.
+  for (const std::string_view name : {"memory", "nounwind", "willreturn"}) {
+    LLVMAddCallSiteAttribute(
+        result, LLVMAttributeFunctionIndex,
+        LLVMCreateEnumAttribute(context_, LLVMGetEnumAttributeKindForName(name.data(), name.size()), 0));
+  }
+  return result;
+}
+
 LlvmValue LlvmBuilder::begin_loop(LlvmValue first) const {
   LLVMBasicBlockRef before = current_block();
   LLVMBasicBlockRef head = new_block("loop");

@@ -61,6 +61,8 @@ class LlvmBuilder {
   LLVMBasicBlockRef new_block(const char* name) const;
   LLVMBasicBlockRef current_block() const { return LLVMGetInsertBlock(builder_); }
   void move_to(LLVMBasicBlockRef block) const { LLVMPositionBuilderAtEnd(builder_, block); }
+  /// The same value, of which LLVM knows nothing.
+  LlvmValue opaque(LlvmValue integer) const;
   /// Starts a loop that runs at least once, and returns its counter.
   LlvmValue begin_loop(LlvmValue first) const;
   /// Goes round again with the counter at `next`, unless that equals `end`.
@@ -82,6 +84,8 @@ class LlvmBuilder {
 
 /// An operation on values that are already computed: a cast, arithmetic, a comparison, or one of the vector forms.
 LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& args);
+/// Div or Mod of two int64 that are not negative.
+LlvmValue emit_natural_division(const LlvmBuilder& b, Op op, LlvmValue x, LlvmValue y);
 
 /// `Op::Compress`, with the best instruction that the target has for it.
 LlvmValue emit_compress(const LlvmBuilder& b, const Expr& e, LlvmValue vector, LlvmValue bits);

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <map>
 #include <mutex>
 #include <set>
 
@@ -29,6 +30,8 @@ namespace {
 constexpr const char* kPasses =
     "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm),gvn)";
 
+constexpr const char* kFewestPasses = "function(sroa,early-cse)";
+
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, void (*)(Handle)>;
 
@@ -42,59 +45,66 @@ void initialize_llvm() {
   LLVMInitializeX86Target();
   LLVMInitializeX86TargetMC();
   LLVMInitializeX86AsmPrinter();
+  LLVMInitializeX86AsmParser();
   LLVMInitializeAArch64TargetInfo();
   LLVMInitializeAArch64Target();
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
+  LLVMInitializeAArch64AsmParser();
 }
 
-/// The time of LLVM's usual register allocator grows with the square of the values that are alive at once. So the host
-/// program of a model with many hundreds of inputs gets the simple one, which adds a few cycles to each step.
-LLVMCodeGenOptLevel effort_for(const Kernel& kernel) {
-  constexpr int64_t kMostValues = 1000;
-  const auto values = std::ranges::count_if(
-      statements_of(kernel.body), [](const Stmt& s) { return s->kind == StmtKind::Let && s->args[0]->op == Op::Load; });
-  return kernel.name == abi::kEntryName && values > kMostValues ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
+/// The host program of a whole model is long, and each of its statements runs once for a kernel's worth of work. LLVM
+/// takes ten times as long to optimize it, and its time grows with the square of the values that are alive at once. The
+/// plain translation adds a few dozen cycles to each step.
+bool is_worth_optimizing(const Kernel& kernel) {
+  constexpr int64_t kMostStatements = 150;
+  int64_t statements = 0;
+  visit(kernel.body, [&](const Stmt&) { ++statements; });
+  return kernel.name != abi::kEntryName || statements <= kMostStatements;
 }
 
-Owned<LLVMTargetMachineRef> target_machine(const Target& target, const std::string& features,
-                                           LLVMCodeGenOptLevel effort) {
+/// Setting one up takes as long as compiling a small kernel, so each thread keeps its own.
+LLVMTargetMachineRef target_machine(const Target& target, const std::string& features, bool optimizes) {
   static std::once_flag once;
   std::call_once(once, initialize_llvm);
+  thread_local std::map<std::string, Owned<LLVMTargetMachineRef>> machines;
+  const std::string key = fmt::format("{} {} {} {}", target.triple, target.cpu, features, optimizes);
+  if (machines.contains(key)) return machines.at(key).get();
   LLVMTargetRef back_end = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(target.triple.c_str(), &back_end, &message)) fail("LLVM: {}", take_message(message));
-  return {LLVMCreateTargetMachine(back_end, target.triple.c_str(), target.cpu.c_str(), features.c_str(), effort,
-                                  LLVMRelocPIC, LLVMCodeModelDefault),
-          LLVMDisposeTargetMachine};
+  LLVMTargetMachineRef machine = LLVMCreateTargetMachine(
+      back_end, target.triple.c_str(), target.cpu.c_str(), features.c_str(),
+      optimizes ? LLVMCodeGenLevelDefault : LLVMCodeGenLevelNone, LLVMRelocPIC, LLVMCodeModelDefault);
+  return machines.try_emplace(key, machine, LLVMDisposeTargetMachine).first->second.get();
 }
 
-void optimize(LLVMModuleRef module, LLVMTargetMachineRef machine) {
+void optimize(LLVMModuleRef module, LLVMTargetMachineRef machine, const char* passes) {
   char* message = nullptr;
   const bool broken = LLVMVerifyModule(module, LLVMReturnStatusAction, &message);
   if (const std::string text = take_message(message); broken) bug("invalid LLVM IR: {}", text);
   const Owned<LLVMPassBuilderOptionsRef> options(LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
-  if (LLVMErrorRef error = LLVMRunPasses(module, kPasses, machine, options.get())) {
+  if (LLVMErrorRef error = LLVMRunPasses(module, passes, machine, options.get())) {
     bug("LLVM: {}", Owned<char*>(LLVMGetErrorMessage(error), LLVMDisposeErrorMessage).get());
   }
 }
 
 std::string generate(const Kernel& kernel, const Target& target, CodeFormat format, const std::string& features) {
   const ForkGuard guard;
-  const auto machine = target_machine(target, features, effort_for(kernel));
+  const bool optimizes = is_worth_optimizing(kernel);
+  LLVMTargetMachineRef machine = target_machine(target, features, optimizes);
   const LlvmBuilder builder(kernel.name, target);
   LLVMSetTarget(builder.module(), target.triple.c_str());
-  LLVMSetModuleDataLayout(
-      builder.module(),
-      Owned<LLVMTargetDataRef>(LLVMCreateTargetDataLayout(machine.get()), LLVMDisposeTargetData).get());
+  LLVMSetModuleDataLayout(builder.module(),
+                          Owned<LLVMTargetDataRef>(LLVMCreateTargetDataLayout(machine), LLVMDisposeTargetData).get());
   emit_kernel(builder, kernel);
-  optimize(builder.module(), machine.get());
+  optimize(builder.module(), machine, optimizes ? kPasses : kFewestPasses);
   if (format == CodeFormat::Llvm) return take_message(LLVMPrintModuleToString(builder.module()));
 
   char* message = nullptr;
   LLVMMemoryBufferRef buffer = nullptr;
   const LLVMCodeGenFileType type = format == CodeFormat::Object ? LLVMObjectFile : LLVMAssemblyFile;
-  if (LLVMTargetMachineEmitToMemoryBuffer(machine.get(), builder.module(), type, &message, &buffer))
+  if (LLVMTargetMachineEmitToMemoryBuffer(machine, builder.module(), type, &message, &buffer))
     bug("LLVM: {}", take_message(message));
   const Owned<LLVMMemoryBufferRef> owned(buffer, LLVMDisposeMemoryBuffer);
   return {LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer)};

@@ -7,6 +7,7 @@
 
 #include "codegen/llvm/builder.h"
 #include "codegen/llvm/polling.h"
+#include "codegen/llvm/signs.h"
 #include "ir/visit.h"
 #include "runtime/abi.h"
 #include "support/bytes.h"
@@ -20,6 +21,16 @@ constexpr int64_t kLargestStackBuffer = 16 << 10;
 /// So do those that unrolling adds to a full frame, unless they are small enough to end up in registers.
 constexpr int64_t kLargestFrame = 256 << 10;
 constexpr int64_t kLargestCell = 256;
+
+/// LLVM searches for the best way to step all the addresses of an innermost loop. With many of them that takes most of
+/// its time, and finds nothing better than one index for all. It leaves them alone if it cannot see the counter.
+bool has_many_addresses(const Stmt& body, const Expr& var) {
+  constexpr int64_t kMost = 14;
+  if (has_loop(body)) return false;
+  // Measured: a loop that only reads, as that of a product does, runs faster with LLVM's own addresses.
+  return std::ranges::count_if(writes_of(body), [&](const Access& write) { return uses(write.indices[0], var); }) >
+         kMost;
+}
 
 /// Emits one function: a kernel, or the body of a parallel loop.
 class FunctionEmitter {
@@ -166,6 +177,10 @@ class FunctionEmitter {
       case Op::Call: return e->callee ? emit_external_call(e) : emit_call(e, emit(e->args));
       case Op::Check: return emit_check(e);
       case Op::If: return emit_choice(e);
+      case Op::Div:
+      case Op::Mod:
+        if (signs_.is_natural(e)) return emit_natural_division(b_, e->op, emit(e[0]), emit(e[1]));
+        [[fallthrough]];
       default: return emit_operation(b_, e, emit(e->args));
     }
   }
@@ -303,6 +318,7 @@ class FunctionEmitter {
     switch (s->kind) {
       case StmtKind::Block: emit_scope(s->body); break;
       case StmtKind::For:
+        signs_.declare(s);
         if (s->loop_kind == LoopKind::Parallel) {
           emit_parallel(s);
         } else {
@@ -313,7 +329,10 @@ class FunctionEmitter {
         branch(emit(s->args[0]), [&](size_t arm) { emit_scope(arm < s->body.size() ? Stmts{s->body[arm]} : Stmts{}); });
         break;
       case StmtKind::While: emit_while(s); break;
-      case StmtKind::Let: names_[s->var->newest] = emit(s->args[0]); break;
+      case StmtKind::Let:
+        names_[s->var->newest] = emit(s->args[0]);
+        signs_.declare(s);
+        break;
       case StmtKind::Alloc: names_[s->buffer->serial] = allocate(s->buffer); break;
       case StmtKind::View: names_[s->buffer->serial] = emit(s->args[0]); break;
       case StmtKind::Store:
@@ -396,7 +415,8 @@ class FunctionEmitter {
   /// There is at least one. If `counted` is set, each counts toward the next poll.
   void emit_iterations(const Expr& var, LlvmValue begin, LlvmValue end, const Stmt& body, const LongLoop* counted,
                        LLVMBasicBlockRef after) {
-    LlvmValue counter = names_[var->newest] = b_.begin_loop(begin);
+    LlvmValue counter = b_.begin_loop(begin);
+    names_[var->newest] = has_many_addresses(body, var) ? b_.opaque(counter) : counter;
     emit_scope({body});
     if (counted) count_iteration(*counted);
     b_.end_loop(counter, LLVMBuildNSWAdd(b_, counter, b_.integer(1), ""), end, after);
@@ -444,6 +464,7 @@ class FunctionEmitter {
                             return LLVMIsAArgument(pointer) || LLVMIsAAllocaInst(pointer) || LLVMIsACallInst(pointer);
                           });
     FunctionEmitter inner(b_, name, scalars, buffers, disjoint, long_loops_);
+    inner.signs_ = signs_;
     Stmts body = statements_of(loop->body[0]);
     std::erase_if(body, [&](const Stmt& s) {
       const auto is_outer = [&](const Expr& var) { return inner.names_.contains(var->newest); };
@@ -488,6 +509,7 @@ class FunctionEmitter {
 
   const LlvmBuilder& b_;
   const LongLoops& long_loops_;
+  Signs signs_;
   std::string name_;
   bool buffers_are_disjoint_;
   LlvmValue function_ = nullptr;

@@ -180,6 +180,10 @@ LlvmValue emit_reduction(const LlvmBuilder& b, const Expr& e, LlvmValue x) {
 
 }  // namespace
 
+LlvmValue emit_natural_division(const LlvmBuilder& b, Op op, LlvmValue x, LlvmValue y) {
+  return Operations(b, DType::U64, 1).apply(op, {x, y});
+}
+
 LlvmValue emit_operation(const LlvmBuilder& b, const Expr& e, const LlvmValues& args) {
   if (e->op >= Op::ReduceAdd) return emit_reduction(b, e, args[0]);
   const Operations operations(b, e[0]->dtype, e->lanes);

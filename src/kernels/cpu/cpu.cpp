@@ -43,4 +43,10 @@ Implementation implement_for_cpu(const StagedKernel& staged, const ConstantOf& c
   return {default_schedule(staged, target)};
 }
 
+bool code_depends_on_values(const StagedKernel& staged, const ConstantOf& constant_of) {
+  const auto sum = match_sum_of_products(staged);
+  // Integer weights are searched for sums that could saturate.
+  return sum && (!is_float(sum->sums->dtype) || may_skip_zeros(staged, *sum, constant_of));
+}
+
 }  // namespace treadle

@@ -3,7 +3,7 @@
 // The generators for CPUs. Each one's file starts with its method.
 
 #include "ir/builder.h"
-#include "kernels/implementation.h"
+#include "kernels/match/reduction.h"
 #include "schedule/choices.h"
 
 namespace treadle {
@@ -13,6 +13,8 @@ namespace treadle {
 /// A product with a sparse matrix, or with a constant one that has enough zeros for that to pay.
 std::optional<Implementation> generate_sparse_product(const StagedKernel& staged, const ConstantOf& constant_of,
                                                       const Target& target, Choices& choices);
+/// Whether that generator goes on to read the whole matrix.
+bool may_skip_zeros(const StagedKernel& staged, const FusedReduction& sum, const ConstantOf& constant_of);
 /// A 3 x 3 convolution with constant weights, where the cost model says that Winograd's method beats the plain sum.
 std::optional<Implementation> generate_winograd(const StagedKernel& staged, const ConstantOf& constant_of,
                                                 const Target& target, Choices& choices);

@@ -10,6 +10,8 @@ namespace treadle {
 /// A larger result would only push everything else out of the caches, so it is written past them.
 constexpr int64_t kStreamingBytes = 16 << 20;
 constexpr int64_t kCacheLine = 64;
+/// The most operations of an epilogue that is worth repeating for each sum in the registers.
+constexpr int64_t kShortEpilogue = 12;
 
 Expr thread_count(Builder& b);
 /// The grain of a parallel loop whose iterations have parallel loops of their own. It leaves the threads to those if

@@ -102,8 +102,7 @@ Image create_image(const Signature& signature, std::string_view code, int64_t we
   build.weights = {front, static_cast<uint64_t>(weight_bytes)};
   Header header{{}, kFormatVersion, 0, front, front + weight_bytes, 1};
   std::ranges::copy(kMagic, header.magic);
-  const Bytes bytes = Bytes::allocate(static_cast<int64_t>(header.file_size));
-  std::memset(bytes.data(), 0, bytes.size());
+  const Bytes bytes = Bytes::zeros(static_cast<int64_t>(header.file_size));
   std::memcpy(bytes.data(), &header, sizeof header);
   std::memcpy(bytes.data() + sizeof header, &build, sizeof build);
   std::ranges::copy(code, std::ranges::copy(encoded, bytes.data() + build.signature.offset).out);

@@ -109,7 +109,7 @@ TEST(UpdateInPlace, AScatterTakesOverOnlyAValueThatIsDead) {
 TEST(FuseTiles, OnlyAnImageThatExceedsTheCacheRunsInBands) {
   for (const int64_t side : {16, 256}) {
     Plan plan = fuse_tiles(fuse(pooled_image(side)), avx2());
-    const auto has_bands = [](const KernelStep* kernel) { return kernel->bands.has_value(); };
+    const auto has_bands = [](const KernelStep* kernel) { return !kernel->chain.empty(); };
     EXPECT_EQ(std::ranges::any_of(kernels_of(plan), has_bands), side == 256);
   }
 }

@@ -1,4 +1,4 @@
-"""Winograd, windows, bands and attention: that each is chosen, and that it agrees with PyTorch on awkward shapes."""
+"""Winograd, windows and attention: that each is chosen, and that it agrees with PyTorch on awkward shapes."""
 
 import numpy as np
 import pytest
@@ -30,12 +30,50 @@ def test_winograd(shape, outputs, padding, target):
     assert is_used("winograd", model, x) == is_cpu(target)
 
 
-@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"groups": 2}], ids=str)
+@pytest.mark.parametrize("options", [{"stride": 2}, {"groups": 2}], ids=str)
 def test_other_convolutions_are_not_taken_for_winograd(options):
     x, weight = normal(1, 64, 20, 20), normal(64, 64 // options.get("groups", 1), 3, 3)
     model = compiled(lambda x: td.nn.conv(x, weight, **options), ("float32", x.shape))
     assert_close(model(x), torch.conv2d(torch.tensor(x), torch.tensor(weight), **options).numpy())
     assert not is_used("winograd", model, x)
+
+
+@pytest.mark.parametrize(
+    ("window", "options", "sizes"),
+    [
+        ((3,), {"padding": 1}, [(1,), (6,), (301,)]),
+        ((3,), {"padding": 0, "dilation": 7}, [(15,), (44,), (301,)]),
+        ((3, 3), {"padding": 3, "dilation": (3, 2)}, [(1, 1), (9, 14), (25, 30)]),
+        ((3, 1), {"padding": (1, 0)}, [(1, 1), (18, 7)]),
+        ((5, 3), {"padding": (2, 1), "stride": (2, 1)}, [(1, 1), (9, 22)]),
+        ((3, 1, 1), {"padding": (1, 0, 0)}, [(1, 2, 3), (9, 4, 5)]),
+    ],
+    ids=str,
+)
+def test_winograd_along_one_axis_or_with_dilation(window, options, sizes, target):
+    weight = normal(72, 80, *window)
+    shape = ("n", 80, *"dhw"[: len(window)])
+    model = compiled(lambda x: td.nn.conv(x, weight, **options), ("float32", shape), target=target)
+    convolve = getattr(torch, f"conv{len(window)}d")
+    for size in sizes:
+        x = normal(2, 80, *size)
+        x.flat[x.size // 3] = np.inf
+        expected = convolve(torch.tensor(x).double(), torch.tensor(weight).double(), **options).float().numpy()
+        actual, is_finite = model(x), np.isfinite(expected)
+        assert_equal(actual[~is_finite], expected[~is_finite])
+        assert_close(actual[is_finite], expected[is_finite], 4e-6)
+    assert is_used("winograd", model, x) == is_cpu(target)
+
+
+def test_large_weights_get_the_square_that_suits_the_image():
+    weight = normal(512, 512, 3, 3)
+    model = compiled(lambda x: td.nn.conv(x, weight, padding=1), ("float32", (1, 512, "h", "w")))
+    flops = []
+    for side in (4, 40):
+        x = normal(1, 512, side, side)
+        assert_close(model(x), torch.conv2d(torch.tensor(x), torch.tensor(weight), padding=1).numpy())
+        flops.append(sum(kernel.flops for kernel in model.profile({"x0": x}, runs=1)) / (2 * 512 * 512 * side**2))
+    assert flops == [16 / 4, 36 / 16]
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1), (2, 2)])
@@ -69,40 +107,6 @@ def test_a_flattened_image_feeds_a_linear_layer(target):
         lambda x: td.nn.linear(td.nn.conv(x, mixing).reshape(9, -1), weight), ("float32", x.shape), target=target
     )
     assert_close(model(x), torch.conv2d(torch.tensor(x), torch.tensor(mixing)).flatten(1).numpy() @ weight.T)
-
-
-@pytest.mark.parametrize(
-    ("size", "stride", "padding", "dilation"), [(3, 1, 1, 1), (3, 2, 1, 1), (3, 2, 0, 2), (2, 2, 0, 1)]
-)
-@pytest.mark.parametrize("batch", [1, "n"])
-@pytest.mark.sample(0.4)
-def test_two_layers_run_in_bands(size, stride, padding, dilation, batch, target):
-    mixing, weight = normal(40, 8, 1, 1), normal(40, 1, size, size)
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 40}
-    x = normal(1 if batch == 1 else 3, 8, 243 if dilation > 1 else 240, 111)
-    model = compiled(
-        lambda x: td.nn.conv(td.nn.relu(td.nn.conv(x, mixing)) + 1, weight, **options) + x[:, :1, :1, :1],
-        ("float32", (batch, *x.shape[1:])),
-        target=target,
-    )
-    expected = torch.conv2d(
-        torch.conv2d(torch.tensor(x), torch.tensor(mixing)).relu() + 1, torch.tensor(weight), **options
-    )
-    assert_close(model(x), expected.numpy() + x[:, :1, :1, :1])
-    assert is_used("banded", model, x) == is_cpu(target)
-
-
-def test_an_initial_value_may_read_the_image_outside_any_band():
-    x, mixing = normal(1, 3, 256, 256), normal(64, 3, 1, 1)
-
-    def pooled(x):
-        y, i, j = td.nn.conv(x, mixing), td.reduce_axis(2), td.reduce_axis(2)
-        return td.compute(
-            (1, 64, 128, 128), lambda n, c, h, w: td.max(y[n, c, 2 * h + i, 2 * w + j], axis=[i, j], init=y[n, c, 0, 0])
-        )
-
-    y = torch.conv2d(torch.tensor(x), torch.tensor(mixing))
-    assert_close(td.jit(pooled)(x), functional.max_pool2d(y, 2).maximum(y[:, :, :1, :1]).numpy())
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

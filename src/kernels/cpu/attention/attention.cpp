@@ -20,7 +20,6 @@
 namespace treadle {
 namespace {
 
-constexpr MatrixInstruction kFma = multiply_add(DType::F32);
 constexpr int64_t kMostRows = 56;  ///< Of a block of queries, and of what a last tile reaches past it.
 
 /// exp(x) for x <= 0, within 2e-7 of the largest weight, which is 1. What cannot matter beside that is 0.

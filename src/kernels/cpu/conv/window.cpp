@@ -18,6 +18,7 @@ namespace treadle {
 namespace {
 
 constexpr int64_t kMostTaps = 49;
+constexpr int64_t kTilesInRun = 32;
 
 /// Measured on 3 x 3 and 5 x 5 windows. A maximum needs too many registers for more than two, and a large window for
 /// more than five. On a wide image four do as well as any for a small one. On a narrow image, a last tile that steps
@@ -50,13 +51,20 @@ class WindowWriter {
       b_.loop("channel", channel_.extent, LoopKind::Vectorized,
               [&](const Expr& c) { b_.store(padding_, {c}, source_[2]); });
     }
-    const Expr work = pixel_.extent * channel_.extent * count_of(f_.reduced) * 2;
-    b_.parallel("row", count_of(rows_), grain_for(work), [&](const Expr& row) {
-      enter(b_, rows_, row);
-      b_.loop("tile", ceil_div(pixel_.extent, neighbours_), LoopMark::Serial, [&](const Expr& tile) {
-        // The last tile steps back to fit, and writes some results a second time.
-        write_tile(b_.let("first", min(tile * neighbours_, pixel_.extent - neighbours_)));
-      });
+    // One long row, as a signal has, is shared among the threads too.
+    const Expr tiles = ceil_div(pixel_.extent, neighbours_);
+    const Expr runs = max(tiles / kTilesInRun, 1);
+    const Expr length = min(tiles, kTilesInRun);
+    const Expr work = length * neighbours_ * channel_.extent * count_of(f_.reduced) * 2;
+    b_.parallel("run", count_of(rows_) * runs, grain_for(work), [&](const Expr& run) {
+      enter(b_, rows_, run / runs);
+      const Expr first = b_.let("first_tile", run % runs * kTilesInRun);
+      // The last run takes the rest, so that what is written twice is written by one thread.
+      b_.loop("tile", select(run % runs + 1 < runs, kTilesInRun, tiles - first), LoopMark::Serial,
+              [&](const Expr& tile) {
+                // The last tile steps back to fit, and writes some results a second time.
+                write_tile(b_.let("first", min((first + tile) * neighbours_, pixel_.extent - neighbours_)));
+              });
     });
     return b_.finish();
   }
@@ -87,9 +95,19 @@ class WindowWriter {
         body.push_back(let(sums[i] = variable_for("sum", after), after));
       }
     }
+    const auto epilogue_at = [&](const Expr& i, const Expr& sum) {
+      return Substitution(pixel_.var, first + i)(with_sum(f_.epilogue, f_.sums, sum));
+    };
+    const Loop channels{channel_.var, channel_.extent, LoopMark::Independent, LoopKind::Vectorized};
+    // A long epilogue, such as a sigmoid, runs faster in a loop of its own, where it has all the registers.
+    const bool defers = estimate(work_in(f_.epilogue)) > kShortEpilogue;
+    const Buffer deferred = defers ? b_.alloc("sums", f_.sums->dtype, {neighbours_, channel_.extent}) : nullptr;
     for (int64_t i = 0; i < neighbours_; ++i)
-      body.push_back(Substitution(pixel_.var, first + i)(with_sum(f_.epilogue, f_.sums, sums[i])));
-    b_.add(for_loop({channel_.var, channel_.extent, LoopMark::Independent, LoopKind::Vectorized}, block(body)));
+      body.push_back(defers ? store(deferred, {i, channel_.var}, sums[i]) : epilogue_at(i, sums[i]));
+    b_.add(for_loop(channels, block(body)));
+    if (!defers) return;
+    b_.loop("i", neighbours_, LoopKind::Plain,
+            [&](const Expr& i) { b_.add(for_loop(channels, epilogue_at(i, load(deferred, {i, channel_.var})))); });
   }
 
   const FusedReduction& f_;

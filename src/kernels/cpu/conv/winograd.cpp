@@ -6,7 +6,8 @@
 //       for each of the (m + 2)^2 positions, a matrix product over the input channels
 //       transform the results back, and run the epilogue
 //
-// A 3 x 3 x n convolution of a volume is the same on each plane, with n times the input channels.
+// A 3 x 3 x n convolution of a volume is the same on each plane, with n times the input channels. With three taps along
+// only one axis, as a signal has, a square is one row high. With dilation, its pixels lie that far apart.
 //
 // F(4, 3) uses the points 0, +-1/sqrt(2), +-sqrt(2) and infinity, with which it is about as accurate as the plain sum.
 //
@@ -25,16 +26,18 @@
 #include "kernels/cpu/gemm/tile.h"
 #include "kernels/cpu/generators.h"
 #include "kernels/cpu/vectors.h"
-#include "kernels/match/contraction.h"
+#include "kernels/match/convolution.h"
 
 namespace treadle {
 namespace {
 
-constexpr MatrixInstruction kFma = multiply_add(DType::F32);
 constexpr double kNear = std::numbers::sqrt2 / 2;
 constexpr double kFar = std::numbers::sqrt2;
 
+// Each transform leaves an axis of one tap as it is.
+
 Exprs transform_input(const Exprs& d) {
+  if (d.size() == 1) return d;
   if (d.size() == 4) return {d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]};
   Exprs v = {fma(d[2], -2.5, d[0] + d[4])};
   for (const auto& [point, other] : {std::pair(kNear, 2.0), std::pair(kFar, 0.5)}) {
@@ -47,12 +50,14 @@ Exprs transform_input(const Exprs& d) {
 }
 
 Exprs transform_weight(const Exprs& g, int side) {
+  if (g.size() == 1) return g;
   const auto at = [&](double point, double scale) { return (g[0] + g[1] * point + g[2] * (point * point)) * scale; };
   if (side == 2) return {-g[0], at(1, 0.5), at(-1, 0.5), g[2]};
   return {g[0], at(kNear, -1 / 1.5), at(-kNear, -1 / 1.5), at(kFar, 1 / 6.0), at(-kFar, 1 / 6.0), g[2]};
 }
 
 Exprs transform_result(const Exprs& m) {
+  if (m.size() == 1) return m;
   if (m.size() == 4) return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]};
   const Exprs sums = {m[1] + m[2], m[3] + m[4]};
   const Exprs gaps = {m[1] - m[2], m[3] - m[4]};
@@ -60,61 +65,27 @@ Exprs transform_result(const Exprs& m) {
           fma(gaps[0], kNear / 2, fma(gaps[1], kFar * 2, m[5]))};
 }
 
-/// sums[images, y, x, output] = the sum over channel and two taps of input * weight, with `input` a function of
-/// y + one tap and x + the other.
-struct Convolution {
-  std::vector<Loop> images;
-  std::array<Loop, 2> pixel;
-  Loop output;
-  Loop channel;
-  Loop slice;  ///< The taps along the depth of a volume, which count as more channels. An image has one.
-  Exprs taps;
-  Expr input;
-  Expr weight;
-  FusedReduction sum;
-
-  int64_t k() const { return *as_int(slice.extent * channel.extent); }
-  Expr position_in_k() const { return slice.var * channel.extent + channel.var; }
-};
-
-std::optional<Convolution> match_convolution(const StagedKernel& staged, const ConstantOf& constant_of) {
-  const auto sum = match_sum_of_products(staged);
-  if (!sum || sum->outer.size() < 3 || sum->reduced.size() < 3 || sum->reduced.size() > 4 ||
-      sum->sums->dtype != DType::F32 || sum->term()->has_check || sum->term()->has_call ||
-      !as_ints(extents_of(sum->reduced)) || !as_int(sum->outer.back().extent))
-    return std::nullopt;
-  const auto last = sum->outer.end() - 1;
-  const auto taps = sum->reduced.end() - 2;
-  Convolution c{{sum->outer.begin(), last - 2},
-                {last[-2], last[-1]},
-                *last,
-                sum->reduced[0],
-                sum->reduced.size() == 4 ? sum->reduced[1] : Loop{variable("slice"), 1, LoopMark::Reduction},
-                {taps[0].var, taps[1].var},
-                sum->term()[0],
-                sum->term()[1],
-                *sum};
-  std::vector<Loop> of_weight = sum->reduced;
-  of_weight.push_back(c.output);
-  if (uses(c.input, c.output.var) || !is_constant_over(c.weight, of_weight, constant_of)) return std::nullopt;
-  for (int axis : {0, 1}) {
-    const Substitution moved({c.pixel[axis].var, c.taps[axis]}, {c.pixel[axis].var + c.taps[axis], 0});
-    if (!is_int(taps[axis].extent, 3) || !same(Facts().simplify(moved(c.input)), Facts().simplify(c.input)))
-      return std::nullopt;
-  }
-  return c;
+/// Along an axis, with squares of this side.
+Expr count_squares(const WindowAxis& axis, const Expr& pixels, int side) {
+  return axis.taps() == 1 ? pixels : ceil_div(pixels, side * axis.dilation) * axis.dilation;
 }
 
-/// The side of the square of results that takes least time, or 0 if the plain sum does.
-int choose_side(const Convolution& c, const Target& target) {
+/// The side of the square of results that takes least time, or 0 if the plain sum does. An axis whose length is not
+/// known is taken to have `guess` pixels.
+int choose_side(const Convolution& c, const Target& target, int64_t guess) {
   const auto inputs = static_cast<double>(c.k());
   const auto outputs = static_cast<double>(c.output.extent->value.i);
   const auto cycles = [&](int side) {
     // A single image reuses the weights least. What wins there also wins for a batch.
-    auto squares = static_cast<double>(as_int(count_of(c.images)).value_or(1));
-    for (const Loop& loop : c.pixel)
-      squares *= static_cast<double>(ceil_divide(likely_extent(loop.extent), std::max(side, 1)));
-    const double positions = side == 0 ? 9 : (side + 2) * (side + 2);
+    double squares = 1;
+    for (const Loop& loop : c.images) squares *= static_cast<double>(as_int(loop.extent).value_or(1));
+    double positions = 1;
+    for (const WindowAxis& axis : c.axes) {
+      // A signal has as many pixels as an image.
+      const int64_t pixels = as_int(axis.pixel.extent).value_or(c.axes[0].taps() == 1 ? guess * guess : guess);
+      squares *= static_cast<double>(side == 0 ? pixels : *as_int(count_squares(axis, pixels, side)));
+      positions *= side == 0 || axis.taps() == 1 ? axis.taps() : side + 2;
+    }
     const double products = std::max(squares, 4.0) * positions * inputs * outputs / (1.8 * target.lanes());
     const double vectors = std::ceil(inputs / target.lanes()) + std::ceil(outputs / target.lanes());
     // The weights come from memory, at about 5 bytes a cycle, partly hidden behind the products.
@@ -131,19 +102,21 @@ class WinogradWriter {
   WinogradWriter(const Convolution& c, int side, const Target& target, Choices& choices)
       : c_(c),
         side_(side),
-        span_(side + 2),
+        sides_{c.axes[0].taps() == 1 ? 1 : side, side},
+        spans_{sides_[0] + c.axes[0].taps() - 1, side + 2},
+        positions_(int64_t{spans_[0]} * spans_[1]),
         channels_(c.k()),
         target_(target),
         choices_(choices),
         tile_(tile_for(kFma, c.output.extent->value.i, target)),
         panels_(ceil_div(c.output.extent, tile_.columns())) {
     grid_ = extents_of(c.images);
-    for (const Loop& loop : c.pixel) grid_.push_back(ceil_div(loop.extent, side));
+    for (const WindowAxis& axis : c.axes) grid_.push_back(count_squares(axis, axis.pixel.extent, side));
   }
 
   Implementation run(const StagedKernel& staged) {
-    weights_ = make_buffer("transformed", DType::F32, {panels_, span_ * span_, channels_, tile_.columns()});
-    plain_weights_ = make_buffer("plain", DType::F32, {panels_, 3, 3, channels_, tile_.columns()});
+    weights_ = make_buffer("transformed", DType::F32, {panels_, positions_, channels_, tile_.columns()});
+    plain_weights_ = make_buffer("plain", DType::F32, {panels_, c_.axes[0].taps(), 3, channels_, tile_.columns()});
     const auto prepare = [&](const Buffer& buffer, const Builder::Body& fill) {
       return preparation_for(staged, buffer, b_.capture(fill));
     };
@@ -152,18 +125,18 @@ class WinogradWriter {
     return {kernel,
             {prepare(weights_, [&] { transform_weights(); }), prepare(plain_weights_, [&] { copy_weights(); })},
             {},
-            product(grid_) * c_.output.extent * (span_ * span_ * channels_ * 2)};
+            {product(grid_) * c_.output.extent * (positions_ * channels_ * 2)}};
   }
 
  private:
   /// Applies a transform to the columns of a square, and then to its rows.
-  void transform_square(int size, const std::function<Exprs(const Exprs&)>& transform,
+  void transform_square(const std::array<int, 2>& sizes, const std::function<Exprs(const Exprs&)>& transform,
                         const std::function<Expr(int, int)>& read,
                         const std::function<void(int, int, const Expr&)>& write) {
     std::vector<Exprs> rows;
-    for (int j = 0; j < size; ++j) {
+    for (int j = 0; j < sizes[1]; ++j) {
       Exprs column;
-      for (int i = 0; i < size; ++i) column.push_back(b_.let("element", read(i, j)));
+      for (int i = 0; i < sizes[0]; ++i) column.push_back(b_.let("element", read(i, j)));
       column = transform(column);
       rows.resize(column.size());
       for (size_t i = 0; i < column.size(); ++i) rows[i].push_back(b_.let("half", column[i]));
@@ -186,25 +159,24 @@ class WinogradWriter {
   /// Columns past the end repeat the last.
   Expr weight_at(const Expr& panel, const Expr& lane, int i, int j) const {
     const Expr output = min(panel * tile_.columns() + lane, c_.output.extent - 1);
-    return Substitution({c_.taps[0], c_.taps[1], c_.output.var}, {i, j, output})(c_.weight);
+    return Substitution({tap(0), tap(1), c_.output.var}, {i, j, output})(c_.weight);
   }
 
   void transform_weights() {
     for_each_filter([&](const Expr& panel, const Expr& lane) {
       transform_square(
-          3, [&](const Exprs& g) { return transform_weight(g, side_); },
+          {c_.axes[0].taps(), 3}, [&](const Exprs& g) { return transform_weight(g, side_); },
           [&](int i, int j) { return weight_at(panel, lane, i, j); },
           [&](int i, int j, const Expr& value) {
-            b_.store(weights_, {panel, (i * span_) + j, c_.position_in_k(), lane}, value);
+            b_.store(weights_, {panel, (i * spans_[1]) + j, c_.position_in_k(), lane}, value);
           });
     });
   }
 
   void copy_weights() {
     for_each_filter([&](const Expr& panel, const Expr& lane) {
-      for (int tap = 0; tap < 9; ++tap)
-        b_.store(plain_weights_, {panel, tap / 3, tap % 3, c_.position_in_k(), lane},
-                 weight_at(panel, lane, tap / 3, tap % 3));
+      for (int i = 0; i < c_.axes[0].taps() * 3; ++i)
+        b_.store(plain_weights_, {panel, i / 3, i % 3, c_.position_in_k(), lane}, weight_at(panel, lane, i / 3, i % 3));
     });
   }
 
@@ -212,14 +184,35 @@ class WinogradWriter {
   Exprs open_square(const Expr& square) {
     const Exprs at = delinearize(square, grid_);
     for (size_t i = 0; i < c_.images.size(); ++i) b_.add(let(c_.images[i].var, at[i]));
-    return {b_.let("top", at[at.size() - 2] * side_), b_.let("left", at.back() * side_)};
+    Exprs corner;
+    for (const int axis : {0, 1}) {
+      // As many squares as the dilation interleave.
+      const Expr& number = at[c_.images.size() + axis];
+      const int64_t dilation = c_.axes[axis].dilation;
+      corner.push_back(b_.let("corner", number / dilation * (sides_[axis] * dilation) + number % dilation));
+    }
+    return corner;
+  }
+
+  const Expr& tap(int axis) const { return c_.axes[axis].tap.var; }
+  const Expr& pixel(int axis) const { return c_.axes[axis].pixel.var; }
+  Expr pixel_at(const Exprs& corner, int axis, const Expr& i) const {
+    return corner[axis] + i * c_.axes[axis].dilation;
+  }
+  /// The same, but past the edge it is the last that `taps` reach.
+  Expr pixel_inside(const Exprs& corner, int axis, const Expr& i, int taps) const {
+    return min(pixel_at(corner, axis, i), c_.axes[axis].pixel.extent - 1 + (taps - 1) * c_.axes[axis].dilation);
+  }
+  /// How many of a square's results exist.
+  Expr count_inside(const Exprs& corner, int axis) const {
+    return min(ceil_div(c_.axes[axis].pixel.extent - corner[axis], c_.axes[axis].dilation), sides_[axis]);
   }
 
   /// For each position, `rows` by `columns`. The positions lie a line further apart, so they share no cache sets.
   Buffer allocate(const char* name, int64_t rows, int64_t columns) {
     const int64_t stride = (rows * columns) + (kCacheLine / 4);
-    const Buffer memory = b_.alloc(name, DType::F32, {span_ * span_ * stride});
-    Buffer shaped = make_strided_buffer(name, DType::F32, {span_ * span_, rows, columns}, {stride, columns, 1});
+    const Buffer memory = b_.alloc(name, DType::F32, {positions_ * stride});
+    Buffer shaped = make_strided_buffer(name, DType::F32, {positions_, rows, columns}, {stride, columns, 1});
     b_.add(view(shaped, address(memory, {0})));
     return shaped;
   }
@@ -229,18 +222,17 @@ class WinogradWriter {
     // What lies past the edge only reaches results that are dropped, so any pixel will do.
     std::array<Exprs, 2> pixels;
     for (int axis : {0, 1}) {
-      for (int i = 0; i < span_; ++i)
-        pixels[axis].push_back(
-            b_.let("pixel", i < 3 ? corner[axis] + i : min(corner[axis] + i, c_.pixel[axis].extent + 1)));
+      for (int i = 0; i < spans_[axis]; ++i)
+        pixels[axis].push_back(b_.let("pixel", pixel_inside(corner, axis, i, c_.axes[axis].taps())));
     }
     b_.loop({c_.slice.var, c_.slice.extent}, [&] {
       b_.loop("channel", c_.channel.extent, LoopKind::Vectorized, [&](const Expr& channel) {
         const auto read = [&](int i, int j) {
-          return Substitution({c_.pixel[0].var, c_.pixel[1].var, c_.taps[0], c_.taps[1], c_.channel.var},
+          return Substitution({pixel(0), pixel(1), tap(0), tap(1), c_.channel.var},
                               {pixels[0][i], pixels[1][j], 0, 0, channel})(c_.input);
         };
-        transform_square(span_, transform_input, read, [&](int i, int j, const Expr& value) {
-          b_.store(inputs, {(i * span_) + j, row, c_.slice.var * c_.channel.extent + channel}, value);
+        transform_square(spans_, transform_input, read, [&](int i, int j, const Expr& value) {
+          b_.store(inputs, {(i * spans_[1]) + j, row, c_.slice.var * c_.channel.extent + channel}, value);
         });
       });
     });
@@ -250,18 +242,19 @@ class WinogradWriter {
     const Expr pace = b_.let("pace", ceil_div(tile_.columns(), ceil_div(count, tile_.rows)));
     // Far enough ahead to cover the latency of memory.
     const int64_t lead = ceil_divide(4096, channels_ * tile_.columns());
-    b_.loop("position", span_ * span_, LoopKind::Plain, [&](const Expr& position) {
+    b_.loop("position", positions_, LoopKind::Plain, [&](const Expr& position) {
       for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, int height) {
         const RegisterTile sums(b_, kFma, {height, tile_.vectors, tile_.lanes});
         const Buffer rows = b_.view("rows", DType::F32, {height, channels_}, address(inputs, {position, first, 0}));
         const Buffer ahead =
             b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
-        b_.loop("channel", channels_, LoopMark::Reduction, [&](const Expr& channel) {
+        const Expr channel = variable("channel");
+        b_.add(steps_along_k({{channel, channels_, LoopMark::Reduction}}, tile_, b_.capture([&] {
           // With few tiles the pace exceeds a line. Measured: to skip lines is slower than to prefetch none.
           for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4)
             prefetch(b_, address(ahead, {channel * pace + j}));
           sums.add([&](int i) { return load(rows, {i, channel}); }, address(weights_, {panel, position, channel, 0}));
-        });
+        })));
         sums.store([&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); });
       });
     });
@@ -269,15 +262,14 @@ class WinogradWriter {
 
   /// A row of the square at a time. Pixels past the edge repeat the last.
   void sum_plainly(const Exprs& corner, const Expr& panel, const Buffer& results) {
-    b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
+    b_.loop("y", count_inside(corner, 0), LoopKind::Plain, [&](const Expr& y) {
       const RegisterTile sums(b_, kFma, {side_, tile_.vectors, tile_.lanes});
       const auto input = [&](int x) {
-        return Substitution({c_.pixel[0].var, c_.pixel[1].var},
-                            {corner[0] + y, min(corner[1] + x, c_.pixel[1].extent - 1)})(c_.input);
+        return Substitution({pixel(0), pixel(1)}, {pixel_at(corner, 0, y), pixel_inside(corner, 1, x, 1)})(c_.input);
       };
-      const Loop terms[] = {c_.sum.reduced.end()[-2], c_.sum.reduced.back(), c_.slice, c_.channel};
+      const Loop terms[] = {c_.axes[0].tap, c_.axes[1].tap, c_.slice, c_.channel};
       b_.add(nest(terms, b_.capture([&] {
-        sums.add(input, address(plain_weights_, {panel, c_.taps[0], c_.taps[1], c_.position_in_k(), 0}));
+        sums.add(input, address(plain_weights_, {panel, tap(0), tap(1), c_.position_in_k(), 0}));
       })));
       sums.store([&](int x, int j) { return run_at(results, {y, x, j}, tile_.lanes); });
     });
@@ -285,13 +277,13 @@ class WinogradWriter {
 
   void finish(const Expr& square, const Buffer& products, const Expr& row, const Expr& panel) {
     const Exprs corner = open_square(square);
-    const Buffer results = b_.alloc("results", DType::F32, {side_, side_, tile_.columns()});
+    const Buffer results = b_.alloc("results", DType::F32, {sides_[0], side_, tile_.columns()});
     // The sum of the results is finite only if they all are.
     const Buffer probes = b_.alloc("probes", DType::F32, {tile_.columns()});
     b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
-      Exprs sums(side_);
+      Exprs sums(sides_[0]);
       transform_square(
-          span_, transform_result, [&](int i, int j) { return load(products, {(i * span_) + j, row, lane}); },
+          spans_, transform_result, [&](int i, int j) { return load(products, {(i * spans_[1]) + j, row, lane}); },
           [&](int i, int j, const Expr& value) {
             const Expr result = b_.let("result", value);
             b_.store(results, {i, j, lane}, result);
@@ -304,11 +296,11 @@ class WinogradWriter {
     b_.when(has_non_finite(probe), [&] { sum_plainly(corner, panel, results); });
     const Expr first = panel * tile_.columns();
     const Expr width = piece_of(c_.output.extent, first, tile_.columns());
-    b_.loop("y", min(c_.pixel[0].extent - corner[0], side_), LoopKind::Plain, [&](const Expr& y) {
-      b_.loop("x", min(c_.pixel[1].extent - corner[1], side_), LoopKind::Plain, [&](const Expr& x) {
+    b_.loop("y", count_inside(corner, 0), LoopKind::Plain, [&](const Expr& y) {
+      b_.loop("x", count_inside(corner, 1), LoopKind::Plain, [&](const Expr& x) {
         b_.loop("j", width, LoopKind::Vectorized, [&](const Expr& lane) {
-          const Substitution at({c_.pixel[0].var, c_.pixel[1].var, c_.output.var},
-                                {corner[0] + y, corner[1] + x, first + lane});
+          const Substitution at({pixel(0), pixel(1), c_.output.var},
+                                {pixel_at(corner, 0, y), pixel_at(corner, 1, x), first + lane});
           b_.add(at(with_sum(c_.sum.epilogue, c_.sum.sums, load(results, {y, x, lane}))));
         });
       });
@@ -319,7 +311,9 @@ class WinogradWriter {
     // A block passes over all the weights, so larger ones need longer blocks. Short ones keep their inputs in L2.
     const int64_t weight_bytes = *as_int(product(weights_->shape)) * 4;
     const int64_t usual = weight_bytes <= 3 * target_.l2_bytes ? 3 : weight_bytes <= 10 * target_.l2_bytes ? 5 : 9;
-    const int64_t largest = tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual);
+    // A square of one row has few positions, so more of them fit.
+    const int64_t largest =
+        tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual) * (sides_[0] == 1 ? 2 : 1);
     const Expr threads = thread_count(b_);
     const Expr squares = b_.let("squares", product(grid_));
     const Expr blocks = b_.let("blocks", count_blocks(split_code(Split::Nested), squares, largest));
@@ -327,7 +321,7 @@ class WinogradWriter {
       const Buffer inputs = allocate("inputs", largest + tile_.rows, channels_);
       const Expr first = b_.let("first", block * squares / blocks);
       const Expr count = b_.let("count", (block + 1) * squares / blocks - first);
-      b_.parallel("square", count, grain_for(channels_ * span_ * span_ * 4),
+      b_.parallel("square", count, grain_for(channels_ * positions_ * 4),
                   [&](const Expr& i) { transform_inputs(first + i, inputs, i); });
       b_.parallel("panel", panels_, 1, [&](const Expr& panel) {
         const Buffer products = allocate("products", largest + tile_.rows, tile_.columns());
@@ -339,7 +333,9 @@ class WinogradWriter {
 
   const Convolution& c_;
   int side_;
-  int span_;
+  std::array<int, 2> sides_;
+  std::array<int, 2> spans_;  ///< Of the inputs of a square.
+  int64_t positions_;
   int64_t channels_;  ///< Of all slices.
   const Target& target_;
   Choices& choices_;
@@ -357,8 +353,25 @@ std::optional<Implementation> generate_winograd(const StagedKernel& staged, cons
                                                 const Target& target, Choices& choices) {
   const auto convolution = match_convolution(staged, constant_of);
   if (!convolution || convolution->channel.extent->value.i < target.lanes()) return std::nullopt;
-  const auto side = static_cast<int>(choices.pick("winograd", {0, 2, 4}, choose_side(*convolution, target)));
-  return side == 0 ? std::nullopt : std::optional(WinogradWriter(*convolution, side, target, choices).run(staged));
+  const Convolution& c = *convolution;
+  const int64_t typical = likely_extent(variable("pixels"));
+  const int usual = choose_side(c, target, typical);
+  const auto side = static_cast<int>(choices.pick("winograd", {0, 2, 4}, usual));
+  if (side == 0) return std::nullopt;
+  Implementation result = WinogradWriter(c, side, target, choices).run(staged);
+
+  // Large weights take longer to read than a small image takes to multiply, and the smaller square has fewer of them.
+  int64_t small = typical;
+  while (small > 0 && choose_side(c, target, small) == usual) --small;
+  if (side != 4 || usual != 4 || small < 8 || choose_side(c, target, small) != 2) return result;
+  const Implementation other = WinogradWriter(c, 2, target, choices).run(staged);
+  const Expr is_small = count_of(c.images) * c.axes[0].pixel.extent * c.axes[1].pixel.extent <= small * small;
+  const std::string name = result.kernel.name;
+  result.kernel = kernel_for(staged, if_then(is_small, other.kernel.body, result.kernel.body));
+  result.kernel.name = name;
+  std::ranges::copy(other.preparations, std::back_inserter(result.preparations));
+  result.work.flops = select(is_small, other.work.flops, result.work.flops);
+  return result;
 }
 
 }  // namespace treadle

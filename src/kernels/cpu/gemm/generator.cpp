@@ -18,6 +18,7 @@
 #include "ir/visit.h"
 #include "kernels/cpu/gemm/arithmetic.h"
 #include "kernels/cpu/gemm/k_blocks.h"
+#include "kernels/cpu/gemm/row_offsets.h"
 #include "kernels/cpu/generators.h"
 #include "kernels/cpu/vectors.h"
 
@@ -41,6 +42,7 @@ class Generator {
         width_(tiling.tile.columns()),
         row_{variable("row"), Facts().simplify(count_of(c_.rows))},
         row_axes_(at_position(c_.rows, row_.var)),
+        offsets_(c_, row_, tiling.block_tiles * tiling.tile.rows),
         batches_(count_of(c_.batch)),
         panels_(ceil_div(c_.column.extent, width_)) {}
 
@@ -128,6 +130,9 @@ class Generator {
   }
 
   void multiply(const Expr& first, const Expr& tiles) {
+    a_ = m_.pack_row ? row_axes_(m_.a) : offsets_.flatten(m_.a);
+    epilogue_ = offsets_.flatten(m_.epilogue);
+    if (m_.pack_row) epilogue_ = row_axes_(epilogue_);
     const Expr split = select(row_.extent > t_.splits_rows_above, split_code(Split::ByBlock), split_code(Split::Tasks));
     const Expr row_blocks = b_.let("row_blocks", count_blocks(split, tiles, t_.block_tiles, batches_ * panels_));
     const Loop task{variable("task"), batches_ * row_blocks * panels_, LoopMark::Independent, LoopKind::Parallel};
@@ -153,6 +158,7 @@ class Generator {
           const Expr first_tile = b_.let("first_tile", row_block * tiles / row_blocks);
           const Expr own_tiles = b_.let("own_tiles", (row_block + 1) * tiles / row_blocks - first_tile);
           enter(b_, c_.batch, batch);
+          offsets_.open(b_, (first + first_tile) * t_.tile.rows, own_tiles * t_.tile.rows);
           b_.loop("block", blocks_.count(), LoopMark::Serial, [&](const Expr& index) {
             const Pass pass{index, blocks_.block(index), packed_ ? packed_block(batch, panel, index) : own_panel,
                             batch * panels_ + panel, own_tiles};
@@ -193,15 +199,15 @@ class Generator {
     const int64_t full = t_.tile.rows;
     std::vector<int64_t> heights = {full};
     const auto rows = as_int(row_.extent);
+    if (!rows && t_.has_many_rows) return heights;
     for (int64_t height : rows ? std::vector{*rows % full} : std::vector<int64_t>{full * 2 / 3, full / 3, 1}) {
       if (height > 0 && height < heights.back()) heights.push_back(height);
     }
     return heights;
   }
 
-  /// Stores one of the sums that a block ends with.
+  /// Adds what a block ends with to a long sum.
   void keep(const Pass& pass, const Tile& tile, const Exprs& at, const Expr& sum) {
-    if (!tile.rests) return b_.store(tile.sums, at, sum);
     const Carried next = carry(b_, if_else(eq(pass.block_index, 0), number(dtype_, 0), load(tile.sums, at)), sum);
     b_.store(tile.sums, at, next.total);
     b_.store(tile.rests, at, next.rest);
@@ -211,9 +217,9 @@ class Generator {
     const int64_t next = heights.size() > 1 ? heights[1] : 0;
     const int64_t sure_rows = as_int(row_.extent) ? heights[0] : next + 1;
     const auto multiply_and_keep = [&] {
-      multiply_tile(pass, tile, heights[0], sure_rows).for_each_sum([&](int i, const Expr& j, const Expr& sum) {
-        keep(pass, tile, {i, j}, sum);
-      });
+      const RegisterTile sums = multiply_tile(pass, tile, heights[0], sure_rows);
+      if (!tile.rests) return sums.store([&](int i, int j) { return run_at(tile.sums, {i, j}, t_.tile.lanes); });
+      sums.for_each_sum([&](int i, const Expr& j, const Expr& sum) { keep(pass, tile, {i, j}, sum); });
     };
     if (next == 0) {
       multiply_and_keep();
@@ -222,27 +228,8 @@ class Generator {
     b_.when(tile.height > next, multiply_and_keep, [&] { multiply_by_height(pass, tile, heights.subspan(1)); });
   }
 
-  /// What a step reads of one row, with the part of each address that K does not change worked out here.
-  Expr row_of_a(const Pass& pass, const Expr& row) {
-    const Expr read = pass.block.at(row_axes_(m_.a));
-    // Packed rows lie a fixed distance apart, so one register addresses them all.
-    if (m_.pack_row) return Substitution(row_.var, row)(read);
-    Facts facts = Facts().inside(c_.batch).inside(c_.rows).inside(pass.block.loops);
-    facts.enter(row_);
-    facts.enter({pass.block_index, blocks_.count()});
-    const Substitution at_row(row_.var, b_.let("row", row));
-    return at_row(rewrite(read, [&](const Expr& e) {
-      if (e->op != Op::Load) return e;
-      const Polynomial offset(facts.simplify(offset_in(e->buffer, e->args)));
-      Polynomial fixed;
-      for (const Term& term : offset.terms()) {
-        const Expr part = product(term.atoms);
-        if (!part->has_load && !uses_any(part, vars_of(pass.block.loops))) fixed = fixed + Polynomial(term);
-      }
-      const Buffer flat = flat_view(b_, e->buffer, "a");
-      return load(flat, {b_.let("start", at_row(fixed.expr())) + (offset - fixed).expr()});
-    }));
-  }
+  /// `code` for one row, whose listed offsets are loaded here.
+  Stmt for_row(const Stmt& code, const Expr& row) { return offsets_.named(b_, Substitution(row_.var, row)(code)); }
 
   /// Adds the weights that were split off to avoid saturation. Each vector of columns has its own list of them.
   void take_extra_steps(const Pass& pass, const RegisterTile& sums, const Exprs& rows) {
@@ -269,7 +256,7 @@ class Generator {
     Exprs reads;
     for (int64_t i = 0; i < height; ++i) {
       rows.push_back(i < sure_rows ? tile.first_row + i : b_.let("last", min(tile.first_row + i, row_.extent - 1)));
-      reads.push_back(row_of_a(pass, rows.back()));
+      reads.push_back(for_row(invoke("", {pass.block.at(a_)}), rows.back())->args[0]);
     }
     RegisterTile sums(b_, instruction_, {static_cast<int>(height), t_.tile.vectors, t_.tile.lanes});
     const Buffer& start = tile.rests ? tile.rests : tile.sums;
@@ -287,39 +274,41 @@ class Generator {
     const Buffer ahead = b_.view("ahead", pass.panel->dtype, {blocks_.steps() * line},
                                  address(pass.panel, {blocks_.steps(), tile.index * blocks_.steps() * pace}));
     const Expr fetched = b_.cell("fetched", 0);
-    const Stmt steps = nest(pass.block.loops, b_.capture([&] {
+    const Stmt step = b_.capture([&] {
       if (t_.prefetch) prefetch(b_, address(ahead, {fetched}));
       b_.set(fetched, fetched + pace);
       sums.add([&](int i) { return reads[i]; }, address(pass.panel, {pass.block.step, 0}), m_.widen);
-    }));
+    });
+    const Stmt steps =
+        height == t_.tile.rows ? steps_along_k(pass.block.loops, t_.tile, step) : nest(pass.block.loops, step);
     b_.add(is_long_ ? cut_long_sums(steps, kRunsInBlock) : steps);
     return sums;
   }
 
-  Stmt epilogue_at(const Expr& sum, const Expr& column) const {
-    return Substitution(c_.column.var, column)(row_axes_(with_sum(m_.epilogue, c_.sums, sum)));
+  Stmt at_column(const Stmt& epilogue, const Expr& sum, const Expr& column) const {
+    return Substitution(c_.column.var, column)(with_sum(epilogue, c_.sums, sum));
   }
 
   void finish_whole(const Tile& tile, const RegisterTile& sums, const Expr& panel) {
-    sums.for_each_sum([&](int i, const Expr& j, const Expr& sum) {
-      b_.add(Substitution(row_.var, tile.first_row + i)(epilogue_at(sum, panel * width_ + j)));
-    });
+    std::vector<Stmt> epilogues;
+    for (int i = 0; i < t_.tile.rows; ++i) epilogues.push_back(for_row(epilogue_, tile.first_row + i));
+    sums.for_each_sum(
+        [&](int i, const Expr& j, const Expr& sum) { b_.add(at_column(epilogues[i], sum, panel * width_ + j)); });
   }
 
   /// A tile touches a line or two in each of several rows, a pattern that the hardware does not foresee.
   void prefetch_for_epilogue(const Tile& tile, const Expr& panel) {
-    std::vector<Access> accesses = reads_of(c_.epilogue);
-    std::ranges::copy(writes_of(c_.epilogue), std::back_inserter(accesses));
     b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
-      b_.add(let(row_.var, tile.first_row + i));
+      const Stmt epilogue = for_row(epilogue_, tile.first_row + i);
+      std::vector<Access> accesses = reads_of(epilogue);
+      std::ranges::copy(writes_of(epilogue), std::back_inserter(accesses));
       for (const auto& [buffer, indices] : accesses) {
         const Expr place = address(buffer, indices);
-        if (buffer == c_.sums || place->has_load || place->has_check || !uses(place, c_.column.var) ||
-            !uses_any(place, vars_of(c_.rows)) ||
+        if (!offsets_.moves_with_rows(buffer) || !uses(place, c_.column.var) ||
             estimate(product(buffer->shape)) * size_of(buffer->dtype) < t_.fetched_bytes)
           continue;
         for (int64_t j = 0; j < width_; j += kCacheLine / size_of(buffer->dtype))
-          prefetch(b_, Substitution(c_.column.var, panel * width_ + j)(row_axes_(place)));
+          prefetch(b_, Substitution(c_.column.var, panel * width_ + j)(place));
       }
     });
   }
@@ -328,9 +317,9 @@ class Generator {
     const Expr& columns = c_.column.extent;
     const Expr width = piece_of(columns, panel * width_, width_);
     b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
-      b_.add(let(row_.var, tile.first_row + i));
+      const Stmt epilogue = for_row(epilogue_, b_.let("row", tile.first_row + i));
       b_.loop("j", width, LoopKind::Vectorized,
-              [&](const Expr& j) { b_.add(epilogue_at(load(tile.sums, {i, j}), panel * width_ + j)); });
+              [&](const Expr& j) { b_.add(at_column(epilogue, load(tile.sums, {i, j}), panel * width_ + j)); });
     });
   }
 
@@ -344,6 +333,10 @@ class Generator {
   int64_t width_;
   Loop row_;  ///< All the row loops as one.
   Substitution row_axes_;
+  RowOffsets offsets_;
+  // In terms of `row_`, inside a task.
+  Expr a_;
+  Stmt epilogue_;
   Expr batches_;
   Expr panels_;
   Buffer packed_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/dot.h"
+#include "ir/visit.h"
 #include "kernels/cpu/vectors.h"
 #include "support/bytes.h"
 
@@ -13,6 +14,8 @@ namespace {
 /// Each row needs a general register for its address, and x86 has few. Beyond 8 they spill.
 constexpr int64_t kMostRows = 8;
 constexpr int kMostVectors = 4;
+/// Inside other loops, one this short spends much of its time on starting and ending.
+constexpr int64_t kShortLoop = 4;
 /// `for_each_tile` also uses tiles that are two rows lower, and those should still hide the latency of an FMA.
 constexpr int kLeastEvenRows = 6;
 
@@ -109,6 +112,19 @@ void RegisterTile::accumulate(int row, int column, const Expr& a, const Expr& b)
   const Expr sum = vector_at(row, column);
   const DType dtype = instruction_.sum;
   b_.set(sum, instruction_.is_dot() ? dot(instruction_, sum, bitcast(dtype, a), bitcast(dtype, b)) : fma(a, b, sum));
+}
+
+Stmt steps_along_k(std::vector<Loop> loops, const TileShape& tile, const Stmt& step) {
+  const int64_t count = as_int(loops.back().extent).value_or(1);
+  // Measured: two steps at once gain 2%, but lose much where each load serves only one product.
+  int64_t copies = loops.size() > 1 && count <= kShortLoop ? count : std::min(tile.vectors, 2);
+  while (copies > 1 && count % copies != 0) --copies;
+  if (copies <= 1) return nest(loops, step);
+  const Expr var = loops.back().var;
+  loops.back() = {variable(var->text), count / copies, LoopMark::Reduction};
+  Stmts steps;
+  for (int64_t i = 0; i < copies; ++i) steps.push_back(Substitution(var, loops.back().var * copies + i)(step));
+  return nest(loops, block(steps));
 }
 
 void for_each_tile(Builder& b, const Expr& count, int most,

@@ -6,9 +6,12 @@
 #include <optional>
 
 #include "ir/builder.h"
+#include "ir/stage.h"
 #include "target/target.h"
 
 namespace treadle {
+
+constexpr MatrixInstruction kFma = multiply_add(DType::F32);
 
 struct TileShape {
   int rows = 1;
@@ -60,6 +63,9 @@ class RegisterTile {
   TileShape shape_;
   Buffer sums_;
 };
+
+/// The loops along K around `step`. The innermost is unrolled as far as repays its code.
+Stmt steps_along_k(std::vector<Loop> loops, const TileShape& tile, const Stmt& step);
 
 /// Covers `count` rows with tiles of nearly equal height. `body` gets a tile's number, its first row, and a fixed
 /// height that may reach up to `most - 1` rows past its own.

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "arith/estimate.h"
+#include "ir/visit.h"
 #include "kernels/cpu/gemm/arithmetic.h"
+#include "kernels/cpu/vectors.h"
 #include "kernels/match/strides.h"
 #include "support/bytes.h"
 #include "support/error.h"
@@ -56,6 +58,12 @@ bool batches_lie_within_rows(const Contraction& c) {
   return !offsets.empty() && estimate_stride(offsets.back(), loops[0]) < estimate_stride(offsets.back(), loops[1]);
 }
 
+/// An image has its channels before its other axes, though they lie last.
+bool rows_are_pixels(const Contraction& c) {
+  const std::vector<Access> writes = writes_of(c.epilogue);
+  return !writes.empty() && writes[0].indices.size() > 2 && uses_any(writes[0].indices.back(), vars_of(c.rows));
+}
+
 /// If the rows are not known, the kernel compares them with `usual` when it runs, unless the tuner says otherwise.
 int64_t pick_split(const std::optional<int64_t>& rows, int64_t usual, Choices& choices) {
   if (rows) return choices.flag("splits_rows", *rows > usual) ? 0 : kMaxSize;
@@ -98,9 +106,10 @@ Tiling choose_tiling(const Contraction& c, const Method& method, const Target& t
   // Measured: a single row streams through `b`, and the CPU's own prefetching does that up to 6% faster.
   best.prefetch = c.b_is_constant && rows > 1 && b_bytes > target.l2_bytes / 16;
   best.interleaves_batches = c.b_is_constant && batches_lie_within_rows(c);
+  best.has_many_rows = rows_are_pixels(c);
   best.cached_bytes = target.l2_bytes / 2;
   // Beside a longer sum, the way through memory costs under 2%, and saves code.
-  best.finishes_in_registers = k <= 256 && estimate(work_in(c.epilogue)) <= 12;
+  best.finishes_in_registers = k <= 256 && estimate(work_in(c.epilogue)) <= kShortEpilogue;
   // Measured: an element from another core's cache costs about four of a prefetched constant.
   best.splits_rows_above = c.b_is_constant ? k * columns / std::max<int64_t>(4 * (k + columns), 1) : kMaxSize;
 

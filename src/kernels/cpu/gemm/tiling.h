@@ -26,6 +26,7 @@ struct Tiling {
   /// Whether a block of rows goes through all the batches before the next. That keeps it in cache if they are groups of
   /// channels, which share its cache lines and pages.
   bool interleaves_batches = false;
+  bool has_many_rows = false;  ///< Whether rows of unknown number are pixels. A short last tile then costs little.
   bool finishes_in_registers = false;  ///< Whether a whole tile gets its own unrolled epilogue.
   /// With more rows than this, each thread keeps its own rows, as it did in the layer before, and reads all of `b`.
   int64_t splits_rows_above = 0;

@@ -61,23 +61,44 @@ std::optional<KnownRows> read_rows(const SparseProduct& p, const BlockRows& matr
   return rows;
 }
 
-/// The elements of a constant factor that are not zero, unless a sample shows that most are.
-std::optional<KnownRows> find_nonzeros(const SparseProduct& p, const Expr& read, const ConstantOf& constant_of) {
-  const auto matrix = as_constant_matrix(read, {p.feature}, p.reduced, constant_of);
-  if (!matrix) return std::nullopt;
-  const int64_t height = std::ssize(matrix->features);
-  const int64_t width = std::ssize(matrix->along_k);
+/// Whether a sample shows that a good part of it is zero.
+bool looks_pruned(const ConstantMatrix& matrix) {
+  const int64_t height = std::ssize(matrix.features);
+  const int64_t width = std::ssize(matrix.along_k);
   constexpr int64_t kSamples = 512;
   int64_t zeros = 0;
-  for (int64_t i = 0; i < kSamples; ++i) zeros += matrix->at(i * height / kSamples, i * 7919 % width).f == 0;
-  if (zeros * 3 < kSamples || height * width >= kLargestTable) return std::nullopt;
+  for (int64_t i = 0; i < kSamples; ++i) zeros += matrix.at(i * height / kSamples, i * 7919 % width).f == 0;
+  return zeros * 3 >= kSamples && height * width < kLargestTable;
+}
 
+/// The ways to see a sum as a product with a pruned constant.
+std::vector<std::pair<SparseProduct, ConstantMatrix>> pruned_factors(const FusedReduction& sum,
+                                                                     const ConstantOf& constant_of) {
+  std::vector<std::pair<SparseProduct, ConstantMatrix>> found;
+  if (sum.term()->has_check || sum.term()->has_call || !as_ints(extents_of(sum.reduced))) return found;
+  for (const auto& [factor, dense] :
+       {std::pair(sum.term()[0], sum.term()[1]), std::pair(sum.term()[1], sum.term()[0])}) {
+    const Expr read = factor->op == Op::Cast && is_half(factor[0]->dtype) ? factor[0] : factor;
+    Exprs own = vars_of(sum.outer);
+    std::erase_if(own, [&](const Expr& var) { return !uses(read, var); });
+    if (read->op != Op::Load || !constant_of(read->buffer) || own.size() != 1 || uses(dense, own[0])) continue;
+    const SparseProduct p = sparse_product_of(sum, own[0], sum.reduced, dense);
+    const auto matrix =
+        can_specialize(p) ? as_constant_matrix(read, {p.feature}, p.reduced, constant_of) : std::nullopt;
+    if (matrix && looks_pruned(*matrix)) found.emplace_back(p, *matrix);
+  }
+  return found;
+}
+
+KnownRows nonzeros_of(const ConstantMatrix& matrix) {
+  const int64_t height = std::ssize(matrix.features);
+  const int64_t width = std::ssize(matrix.along_k);
   KnownRows rows(height);
   constexpr int64_t kBand = 16;  // Whichever way the matrix lies, a band of rows reads whole cache lines.
   for (int64_t band = 0; band < height; band += kBand) {
     for (int64_t column = 0; column < width; ++column) {
       for (int64_t row = band; row < std::min(band + kBand, height); ++row) {
-        if (const double value = matrix->at(row, column).f; value != 0) rows[row].push_back({column, value});
+        if (const double value = matrix.at(row, column).f; value != 0) rows[row].push_back({column, value});
       }
     }
   }
@@ -117,7 +138,7 @@ class Writer {
     }
 
     return {
-        kernel_for(staged, b_.finish()), {}, tables_, rows ? p_.token_count() * (count_entries(*rows) * 2) : Expr()};
+        kernel_for(staged, b_.finish()), {}, tables_, {rows ? p_.token_count() * (count_entries(*rows) * 2) : Expr()}};
   }
 
  private:
@@ -187,24 +208,20 @@ std::optional<Implementation> by_sparse_tensor(const StagedKernel& staged, const
 std::optional<Implementation> by_pruned_constant(const StagedKernel& staged, const FusedReduction& sum,
                                                  const ConstantOf& constant_of, const Target& target,
                                                  Choices& choices) {
-  if (sum.term()->has_check || sum.term()->has_call || !as_ints(extents_of(sum.reduced))) return std::nullopt;
-  for (const auto& [factor, dense] :
-       {std::pair(sum.term()[0], sum.term()[1]), std::pair(sum.term()[1], sum.term()[0])}) {
-    const Expr read = factor->op == Op::Cast && is_half(factor[0]->dtype) ? factor[0] : factor;
-    Exprs own = vars_of(sum.outer);
-    std::erase_if(own, [&](const Expr& var) { return !uses(read, var); });
-    if (read->op != Op::Load || !constant_of(read->buffer) || own.size() != 1 || uses(dense, own[0])) continue;
-    const SparseProduct product = sparse_product_of(sum, own[0], sum.reduced, dense);
-    const auto rows = can_specialize(product) ? find_nonzeros(product, read, constant_of) : std::nullopt;
-    if (!rows) continue;
-    const auto [height, share] = choose_block_height(product, *rows, true, target);
+  for (const auto& [product, matrix] : pruned_factors(sum, constant_of)) {
+    const KnownRows rows = nonzeros_of(matrix);
+    const auto [height, share] = choose_block_height(product, rows, true, target);
     if (choices.flag("skips_zeros", share < kWorthSkippingZeros))
-      return Writer(product, target, choices).run(staged, nullptr, &*rows, height);
+      return Writer(product, target, choices).run(staged, nullptr, &rows, height);
   }
   return std::nullopt;
 }
 
 }  // namespace
+
+bool may_skip_zeros(const StagedKernel& staged, const FusedReduction& sum, const ConstantOf& constant_of) {
+  return staged.stages[0].routine || !pruned_factors(sum, constant_of).empty();
+}
 
 std::optional<Implementation> generate_sparse_product(const StagedKernel& staged, const ConstantOf& constant_of,
                                                       const Target& target, Choices& choices) {
