@@ -264,7 +264,7 @@ Implementation implement_chain(std::span<const StagedKernel> layers, const Const
 
   Implementation result{.work = {0, 0}};
   std::string name;
-  b.parallel("band", count, outer_grain(count, kMaxSize, count < thread_count(b)), [&](const Expr& number) {
+  b.parallel("band", count, outer_grain(count, kMaxSize, is_uneven(b, count)), [&](const Expr& number) {
     const std::vector<Band> own = open_band(b, *chain, number, bands);
     Parts parts;
     for (size_t i = 0; i < layers.size(); ++i) {

@@ -58,7 +58,7 @@ def test_a_model_from_the_cache_is_untouched_by_writes_to_it(monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE_MB", "10")
     td.compile("m.onnx")
     model = td.compile("m.onnx")
-    (entry,) = Path("cache").iterdir()
+    (entry,) = Path("cache").glob("*.tdl")
     os.truncate(entry, 0)
     in_child(lambda: assert_equal(model([0]), WEIGHT))
 
@@ -71,7 +71,7 @@ def test_the_cache_is_private(monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE_DIR", "cache")
     monkeypatch.setenv("TREADLE_CACHE_MB", "10")
     td.compile("m.onnx")
-    (entry,) = Path("cache").iterdir()
+    (entry,) = Path("cache").glob("*.tdl")
     assert (mode_of("cache"), mode_of(entry)) == (0o700, 0o600)
     # An entry that is open to others is closed by the next compile of any model.
     os.chmod("cache", 0o755)

@@ -75,6 +75,9 @@ Expr count_squares(const WindowAxis& axis, const Expr& pixels, int side) {
 int choose_side(const Convolution& c, const Target& target, int64_t guess) {
   const auto inputs = static_cast<double>(c.k());
   const auto outputs = static_cast<double>(c.output.extent->value.i);
+  // Along one axis it saves only half the products, and still triples the weights. Wide layers see short signals too.
+  constexpr double kMostWeightsOfTap = 1 << 17;
+  if (c.axes[0].taps() == 1 && inputs * outputs > kMostWeightsOfTap) return 0;
   const auto cycles = [&](int side) {
     // A single image reuses the weights least. What wins there also wins for a batch.
     double squares = 1;
@@ -249,12 +252,14 @@ class WinogradWriter {
         const Buffer ahead =
             b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
         const Expr channel = variable("channel");
-        b_.add(steps_along_k({{channel, channels_, LoopMark::Reduction}}, tile_, b_.capture([&] {
+        const Stmt step = b_.capture([&] {
           // With few tiles the pace exceeds a line. Measured: to skip lines is slower than to prefetch none.
           for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4)
             prefetch(b_, address(ahead, {channel * pace + j}));
           sums.add([&](int i) { return load(rows, {i, channel}); }, address(weights_, {panel, position, channel, 0}));
-        })));
+        });
+        const std::vector<Loop> along_k = {{channel, channels_, LoopMark::Reduction}};
+        b_.add(height == tile_.rows ? steps_along_k(along_k, tile_, step) : nest(along_k, step));
         sums.store([&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); });
       });
     });
