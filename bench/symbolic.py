@@ -31,7 +31,8 @@ def symbolic() -> None:
         free, free_seconds = compile_twice(path, {})
         alone = td.compile(path, dims=case.dims(), threads=1)
         calls = {"pinned": pinned, "symbolic": free, "alone": alone}
-        relative_error(*(next(iter(model.run(feeds).values())) for model in (free, pinned)), case.tolerance)
+        actual, expected = (next(iter(model.run(feeds).values())) for model in (free, pinned))
+        relative_error(actual, expected, case.tolerance)
         times = time_side_by_side({kind: partial(model.run, feeds) for kind, model in calls.items()}, 7, 0.1)
         pinned_time = times["pinned"]
         own = [times["symbolic"].over(pinned_time), free_seconds / pinned_seconds, times["alone"].over(pinned_time)]
