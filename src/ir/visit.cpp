@@ -28,7 +28,9 @@ Expr rewrite_once(const Expr& e, const ExprRewriter& rewriter, std::unordered_ma
     if (args.empty()) args = e->args;
     args[i] = std::move(arg);
   }
-  Expr result = rewriter(args.empty() ? e : with_args(e, std::move(args)));
+  Expr result = e;
+  if (!args.empty()) result = with_args(e, std::move(args));
+  result = rewriter(result);
   if (!result.is(e) || e->size >= kWorthRemembering) done[e.get()] = result;
   return result;
 }

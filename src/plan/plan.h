@@ -20,7 +20,7 @@ struct Arguments {
   Substitution scalars;
   std::unordered_map<Buffer, Buffer> buffers;
 
-  const Buffer& operator()(const Buffer& parameter) const {
+  Buffer operator()(const Buffer& parameter) const {
     return buffers.contains(parameter) ? buffers.at(parameter) : parameter;
   }
 };

@@ -65,7 +65,7 @@ struct Chain {
   /// on where a band starts. It is one that four threads can share, and if it can be, one that divides the rows.
   Expr bands_for(const Expr& rows, const Expr& most_rows) const {
     const Expr fewest = ceil_div(rows, max(most_rows, 1));
-    const Expr even = min(ceil_div(fewest, 4) * 4, rows);
+    Expr even = min(ceil_div(fewest, 4) * 4, rows);
     if (!as_int(even)) return even;
     for (int64_t count = *as_int(fewest); count <= *as_int(even) * 3 / 2; ++count) {
       if (count >= 4 && count % 2 == 0 && *as_int(rows) % count == 0) return count;
