@@ -57,10 +57,11 @@ void initialize_llvm() {
 /// takes ten times as long to optimize it, and its time grows with the square of the values that are alive at once. The
 /// plain translation adds a few dozen cycles to each step.
 bool is_worth_optimizing(const Kernel& kernel) {
+  if (kernel.name != abi::kEntryName) return true;
   constexpr int64_t kMostStatements = 150;
   int64_t statements = 0;
   visit(kernel.body, [&](const Stmt&) { ++statements; });
-  return kernel.name != abi::kEntryName || statements <= kMostStatements;
+  return statements <= kMostStatements;
 }
 
 /// Setting one up takes as long as compiling a small kernel, so each thread keeps its own.

@@ -15,7 +15,7 @@ std::optional<Implementation> generate_sparse_product(const StagedKernel& staged
                                                       const Target& target, Choices& choices);
 /// Whether that generator goes on to read the whole matrix.
 bool may_skip_zeros(const StagedKernel& staged, const FusedReduction& sum, const ConstantOf& constant_of);
-/// A 3 x 3 convolution with constant weights, where the cost model says that Winograd's method beats the plain sum.
+/// A convolution of three taps with constant weights, where the cost model says that Winograd's method wins.
 std::optional<Implementation> generate_winograd(const StagedKernel& staged, const ConstantOf& constant_of,
                                                 const Target& target, Choices& choices);
 /// Any sum of products in which both factors are reused: a matrix product or a convolution.

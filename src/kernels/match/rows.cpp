@@ -12,8 +12,9 @@ namespace {
 constexpr int64_t kMaxRowReach = 1 << 12;
 
 std::vector<Access> accesses_of(const Stage& stage) {
-  std::vector<Access> accesses = writes_of(code_of(stage));
-  std::ranges::copy(reads_of(code_of(stage)), std::back_inserter(accesses));
+  const Stmt code = code_of(stage);
+  std::vector<Access> accesses = writes_of(code);
+  std::ranges::copy(reads_of(code), std::back_inserter(accesses));
   return accesses;
 }
 
