@@ -59,10 +59,10 @@ void add_code_options(CLI::App& command, Arguments& arguments) {
       ->check(parsed_by(find_target))
       ->capture_default_str();
   command.add_option("--precision", arguments.precision, "What products may round their factors to")
-      ->check(CLI::IsMember({"float32", "bfloat16"}))
+      ->check(CLI::IsMember({"float32", "bfloat16", "int16", "int8"}))
       ->capture_default_str();
-  command.add_option("--weights", arguments.weights, "Store the weights of matrix products in 8 bits")
-      ->check(CLI::IsMember({"int8"}));
+  command.add_option("--weights", arguments.weights, "Store the weights of matrix products in 8 or 4 bits")
+      ->check(CLI::IsMember({"int8", "int4"}));
 }
 
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {

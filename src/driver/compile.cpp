@@ -73,7 +73,7 @@ auto at_source(const OnnxSource& source, Work work) {
 std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const CompileOptions& options) {
   const Target target = resolve_target(options);
   std::string key = fmt::format("{} {} {} {}", compiler_identity(target), static_cast<int>(options.precision),
-                                options.quantizes_weights, digest(model.bytes.view()));
+                                options.weight_bits, digest(model.bytes.view()));
   release_file_pages(model.bytes);
   if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
   for (const auto& [location, bytes] : model.external_files) {
@@ -120,11 +120,15 @@ onnx::ModelProto read(const OnnxSource& source) {
 }
 
 void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights) {
-  if (precision != "float32" && precision != "bfloat16")
-    fail(R"(precision must be "float32" or "bfloat16", not {})", quote(precision));
-  if (!weights.empty() && weights != "int8") fail(R"(weights must be "int8" if it is given, not {})", quote(weights));
-  options.precision = precision == "float32" ? Precision::Float32 : Precision::BFloat16;
-  options.quantizes_weights = !weights.empty();
+  // In the order of `Precision`.
+  constexpr std::string_view kPrecisions[] = {"float32", "bfloat16", "int16", "int8"};
+  const auto* found = std::ranges::find(kPrecisions, precision);
+  if (found == std::end(kPrecisions))
+    fail("precision must be one of {}, not {}", join(kPrecisions, quote), quote(precision));
+  if (!weights.empty() && weights != "int8" && weights != "int4")
+    fail(R"(weights must be "int8" or "int4" if it is given, not {})", quote(weights));
+  options.precision = static_cast<Precision>(found - kPrecisions);
+  options.weight_bits = weights.empty() ? 0 : weights == "int8" ? 8 : 4;
 }
 
 Compiled compile(const Graph& source, const CompileOptions& options) {

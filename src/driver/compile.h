@@ -25,8 +25,8 @@ struct CompileOptions {
   /// By tensor: a callback that gets it, writable, once it is computed.
   std::map<std::string, std::shared_ptr<const Callee>> hooks;
   Precision precision = Precision::Float32;
-  bool quantizes_weights = false;       ///< Stores the constant factor of each large float32 matrix product as int8.
-  std::vector<std::string> cuda_homes;  ///< Toolkits to try before the system's.
+  int weight_bits = 0;  ///< If not 0, the constant matrix of each large product is quantized to that many.
+  std::vector<std::string> cuda_homes;                   ///< Toolkits to try before the system's.
   std::optional<std::map<std::string, Record>> winners;  ///< See `find_winners`.
   /// Set by the tuner, whose winners are only candidates. After each kernel that has knobs, it gets the kernel's place
   /// among the signature's, and one of its results, writable.
@@ -37,7 +37,7 @@ struct CompileOptions {
 /// Sets `winners` from a file of tuning records.
 void use_records(CompileOptions& options, const std::string& path);
 
-/// Sets `precision` and `quantizes_weights` from the words that users give for them. An empty `weights` leaves them as
+/// Sets `precision` and `weight_bits` from the words that users give for them. An empty `weights` leaves them as
 /// they are.
 void set_precision(CompileOptions& options, std::string_view precision, std::string_view weights);
 

@@ -40,6 +40,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options)
   const int64_t budget = folding_budget(graph);
   if (options.schedule) graph = keep_for_schedules(std::move(graph), options.scheduled_tensors);
   graph = find_quantized_products(std::move(graph));
+  graph = keep_weights_quantized(std::move(graph));
   graph = refine_log_sums(std::move(graph));
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   graph = fold_batch_norms(std::move(graph));
@@ -51,10 +52,14 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options)
   const bool schedules_all = options.schedule && options.scheduled_tensors.empty();
   if (!target.has_gpu() && !schedules_all) graph = widen_convolutions(std::move(graph), target.lanes());
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
-  if (!options.quantizes_weights) return graph;
-  graph = quantize_weights(std::move(graph));
-  graph = find_quantized_products(std::move(graph));
-  return fold_constants(std::move(graph), budget, evaluate_jobs);
+  if (options.weight_bits != 0) {
+    graph = quantize_weights(std::move(graph), options.weight_bits);
+    graph = find_quantized_products(std::move(graph));
+    graph = keep_weights_quantized(std::move(graph));
+    graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  }
+  graph = assign_precision(std::move(graph), options.precision);
+  return target.has_gpu() ? graph : narrow_constants(std::move(graph));
 }
 
 }  // namespace
@@ -66,7 +71,7 @@ void report(const CompileOptions& options, std::string_view phase) {
 Plan fused_plan(Graph graph, const CompileOptions& options) {
   const Target target = find_target(options.target);
   if (target.has_gpu() && options.precision != Precision::Float32)
-    fail("a GPU has no kernels for the precision bfloat16");
+    fail("a GPU has kernels only for the precision float32");
 
   report(options, "folding constants");
   graph = optimize(std::move(graph), target, options);
@@ -80,8 +85,7 @@ Plan fused_plan(Graph graph, const CompileOptions& options) {
 }
 
 Plan complete(Plan plan, const Target& target, const CompileOptions& options) {
-  Selection selection{target, options.precision, std::bind_front(generate_tuned, std::cref(options)),
-                      options.passes.empty()};
+  Selection selection{target, std::bind_front(generate_tuned, std::cref(options)), options.passes.empty()};
   // Tuning records may lead to notes, which only the compiling thread gives.
   const int threads = options.winners ? 1 : usable_cpus();
   selection.for_each = [&](size_t count, const std::function<void(size_t)>& job) {

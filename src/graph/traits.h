@@ -6,6 +6,8 @@
 #include <initializer_list>
 #include <string>
 
+#include "ir/precision.h"
+
 namespace treadle {
 
 enum class Trait : uint8_t {
@@ -39,7 +41,7 @@ enum class Trait : uint8_t {
   AsWritten,  ///< It is in the kernel of such a node, so no pattern replaces it.
 };
 
-/// What a node is: a name for messages and kernels, and the traits that are declared for it.
+/// What a node is: a name for messages and kernels, the traits that are declared for it, and its precision.
 class OpKind {
  public:
   OpKind() = default;
@@ -51,12 +53,15 @@ class OpKind {
   const std::string& name() const { return name_; }
   void declare(Trait trait) { declared_ |= bit(trait); }
   bool declares(Trait trait) const { return (declared_ & bit(trait)) != 0; }
+  Precision precision() const { return precision_; }
+  void allow(Precision precision) { precision_ = precision; }
 
  private:
   static uint32_t bit(Trait trait) { return 1U << static_cast<int>(trait); }
 
   std::string name_;
   uint32_t declared_ = 0;
+  Precision precision_ = Precision::Float32;
 };
 
 }  // namespace treadle

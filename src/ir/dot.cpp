@@ -30,10 +30,12 @@ Expr spelled_out(const Expr& e) {
   const MatrixInstruction& instruction = instruction_of(e);
   const auto a = [&](int i) { return unpack(e[1], instruction.a, i); };
   const auto b = [&](int i) { return unpack(e[2], instruction.b, i); };
+  const auto pair = [&](int i) { return clamp(a(i) * b(i) + a(i + 1) * b(i + 1), -32768, 32767); };
+  if (instruction.sums_halves) return ((e[0] + pair(0)) & 0xffff) | (((e[0] >> 16) + pair(2)) << 16);
   Expr sum = e[0];
   // From the last part, which is the order in which the hardware rounds a sum of floats.
   for (int i = instruction.k - 1; i >= 0; i -= instruction.saturates ? 2 : 1) {
-    sum = instruction.saturates ? sum + clamp(a(i) * b(i) + a(i - 1) * b(i - 1), -32768, 32767) : fma(a(i), b(i), sum);
+    sum = instruction.saturates ? sum + pair(i - 1) : fma(a(i), b(i), sum);
   }
   return sum;
 }

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "ir/precision.h"
 #include "ir/routine.h"
 #include "ir/stmt.h"
 
@@ -53,6 +54,7 @@ struct StagedKernel {
   std::vector<Buffer> temporaries;  ///< Written and read only by its stages.
   std::vector<Stage> stages;
   Attributes attributes;
+  Precision precision = Precision::Float32;
 };
 
 Exprs vars_of(std::span<const Loop> loops);

@@ -10,7 +10,8 @@
 
 namespace treadle {
 
-/// A kernel that runs once, at compile time, and fills `result` from constants. Packing weights is one.
+/// A kernel that runs once, at compile time, and fills `result` from constants and the results of the
+/// preparations before it. Packing weights is one.
 struct Preparation {
   Kernel kernel;
   Buffer result;
@@ -33,9 +34,6 @@ struct Implementation {
 
 /// A buffer's contents, or null if it is not a constant.
 using ConstantOf = std::function<const Tensor*(const Buffer&)>;
-
-/// What the factors of a float32 contraction may be rounded to. Its sums stay float32.
-enum class Precision : uint8_t { Float32, BFloat16 };
 
 /// A kernel with the name and the attributes of `staged`, over the buffers that `body` uses.
 Kernel kernel_for(const StagedKernel& staged, const Stmt& body);

@@ -144,7 +144,6 @@ Packing packing_of(const Call& c) {
 
 /// The weights are columns of blocks of packed codes, each block with a scale and a zero point.
 Results import_matmul_n_bits(const Call& c) {
-  c.has("accuracy_level");  // It only allows less.
   const int64_t bits = c.integer("bits", 4);
   const int64_t block = c.integer("block_size");
   const int64_t rows = c.integer("K");
@@ -174,7 +173,9 @@ Results import_matmul_n_bits(const Call& c) {
                                        : cast(DType::F32, zeros ? zeros({i[1], own}) : Expr(1 << (bits - 1)));
     return cast(c[0].dtype(), (code(codes, i[1], i[0]) - zero) * cast(DType::F32, scales({i[1], own})));
   });
-  return gemm(c.g, c[0], weights, c.optional(5), 1, 1);
+  // The levels below ask for 16-bit floats, which would be no faster.
+  const Precision precision = c.integer("accuracy_level", 0) == 4 ? Precision::Int8 : Precision::Float32;
+  return gemm(c.g, c[0], weights, c.optional(5), 1, 1, precision);
 }
 
 constexpr Importer kImporters[] = {
@@ -211,7 +212,9 @@ constexpr Importer kImporters[] = {
     {"com.microsoft.QLinearSigmoid", unary},
     {"com.microsoft.QLinearSoftmax", import_qlinear_softmax},
     {"com.microsoft.QLinearWhere",
-     [](const Call& c) -> Results { return by_way_of_floats(c, {c[0], real(c, 1), real(c, 4)}, 7, c[1].dtype()); }},
+     [](const Call& c) -> Results {
+       return by_way_of_floats(c, {c[0], real(c, 1), real(c, 4)}, 7, c[1].dtype());
+     }},
     {"com.microsoft.QuantizeLinear", import_quantize},
 };
 

@@ -11,7 +11,8 @@ namespace treadle::ops {
 namespace {
 
 /// The product in the dtype `working`.
-Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType working) {
+Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType working,
+                         Precision precision = Precision::Float32) {
   require_numeric(a);
   require_same_dtype({a, b});
   require_rank_at_least(a, 1);
@@ -28,8 +29,10 @@ Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType 
   Exprs shape = batch;
   if (has_rows) shape.push_back(a.shape()[a.rank() - 2]);
   if (has_columns) shape.push_back(b.shape().back());
+  OpKind kind("matmul", {Trait::MatrixProduct});
+  kind.allow(precision);
   return g.reduce(
-      {"matmul", {Trait::MatrixProduct}}, shape, Op::Add, {a_inner},
+      kind, shape, Op::Add, {a_inner},
       [&](Indices i, Indices k) {
         const Exprs in_a = joined(broadcast_indices(g, a_batch, batch, i), has_rows ? Exprs{i[batch.size()], k[0]} : k);
         const Exprs in_b = joined(broadcast_indices(g, b_batch, batch, i), has_columns ? Exprs{k[0], i.back()} : k);
@@ -60,10 +63,11 @@ Value matmul(GraphBuilder& g, const Value& a, const Value& b, std::optional<DTyp
                 sum_dtype.value_or(a.dtype()));
 }
 
-Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, double alpha, double beta) {
+Value gemm(GraphBuilder& g, const Value& a, const Value& b, const Value& c, double alpha, double beta,
+           Precision precision) {
   if (b.rank() != 2) fail("the second operand must be a matrix, but its shape is {}", str(b.shape()));
   require_same_dtype({a, b, c});
-  Value result = scaled(g, accumulate_product(g, a, b, accumulator_type(a.dtype())), alpha);
+  Value result = scaled(g, accumulate_product(g, a, b, accumulator_type(a.dtype()), precision), alpha);
   if (c && beta != 0) {
     require_broadcastable(g, c, result.shape());
     const Value addend = scaled(g, astype(g, c, result.dtype()), beta);

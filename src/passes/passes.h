@@ -29,8 +29,19 @@ Graph find_quantized_products(Graph graph);
 /// that is spelled out keeps a log-probability near 0 from rounding to it, as the built-in one does.
 Graph refine_log_sums(Graph graph);
 
-/// Passes the constant float32 matrix of each large matrix product through int8.
-Graph quantize_weights(Graph graph);
+/// Writes the definition of each weight that is computed from small integers into the matrix products and gathers that
+/// read it. Folding then leaves the integers as they are.
+Graph keep_weights_quantized(Graph graph);
+
+/// Quantizes the constant matrix of each large matrix product, to 8 bits or to 4.
+Graph quantize_weights(Graph graph, int bits);
+
+/// Stores constants in fewer bits where that loses nothing: matrices that fit 16-bit floats or 4-bit integers, and
+/// tables of 4-bit and 2-bit integers, which otherwise take a byte each.
+Graph narrow_constants(Graph graph);
+
+/// Lets each attention and each sum of products round its factors to `precision`, unless it has a narrower one already.
+Graph assign_precision(Graph graph, Precision precision);
 
 /// Replaces matrix products of one tensor by constants, which all go to attention, by one product and views of it.
 Graph merge_projections(Graph graph);

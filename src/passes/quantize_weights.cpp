@@ -1,45 +1,84 @@
 #include <algorithm>
 
-#include "graph/uses.h"
-#include "ir/visit.h"
 #include "ops/elementwise.h"
 #include "ops/quantization.h"
 #include "ops/reduction.h"
 #include "passes/passes.h"
+#include "passes/weight_values.h"
 
 namespace treadle {
 namespace {
 
-/// A smaller matrix stays in cache, so narrowing it gains nothing.
-constexpr int64_t kLeastWeights = 1 << 14;
+using ops::Indices;
+
+constexpr int64_t kGroup = 32;
 
 /// The matrix by way of int8, with a scale for each column.
 Value rounded_to_int8(GraphBuilder& g, const Value& matrix) {
-  const Value largest = ops::reduce(g, Op::Max, ops::primitive(g, "abs", Op::Abs, {matrix}), {0}, false);
+  const Value largest =
+      g.reduce("largest", {matrix.shape()[1]}, Op::Max, {matrix.shape()[0]}, [&](Indices i, Indices k) {
+        return apply(Op::Abs, {cast(DType::F32, matrix({k[0], i[0]}))});
+      });
   const Value scale =
       ops::elementwise(g, "scale", {largest}, [](const Exprs& e) { return max(e[0] / 127.0, 0x1p-126); });
   return ops::dequantize(g, ops::quantize(g, matrix, {scale}, DType::I8), {scale});
 }
 
+/// The matrix by way of int4, with a bfloat16 scale for each group of a column. The scale's sign puts the group's
+/// extreme on the negative side, which has one more code. Of several sizes, it has the one with the least error.
+Value rounded_to_int4(GraphBuilder& g, const Value& matrix) {
+  constexpr int kSizes = 8;
+  const Exprs groups = {ceil_div(matrix.shape()[0], kGroup), matrix.shape()[1]};
+  const auto member = [&](Indices group, Indices k) {
+    return cast(DType::F32, matrix({min(group[0] * kGroup + k[0], matrix.shape()[0] - 1), group[1]}));
+  };
+  const Value low = g.reduce("low", groups, Op::Min, {kGroup}, member);
+  const Value high = g.reduce("high", groups, Op::Max, {kGroup}, member);
+  const auto candidate = [&](const Expr& size, Indices group) {
+    const Expr extreme = select(high(group) > -low(group), high(group), low(group));
+    const Expr scale = extreme / (cast(DType::F32, size) * -0.3 - 7.1);
+    return cast(DType::F32, cast(DType::BF16, select(apply(Op::Abs, {scale}) < 0x1p-120, 0x1p-120, scale)));
+  };
+  const Value errors = g.reduce("errors", ops::joined({kSizes}, groups), Op::Add, {kGroup}, [&](Indices i, Indices k) {
+    const Exprs group = ops::part(i, 1);
+    const Expr scale = candidate(i[0], group);
+    const Expr code = member(group, k) / scale;
+    // In units of the first candidate, so that the squares neither overflow nor underflow.
+    const Expr error = (code - clamp(apply(Op::Round, {code}), -8.0, 7.0)) * (scale / candidate(0, group));
+    return error * error;
+  });
+  const Value least = ops::reduce(g, Op::Min, errors, {0}, false);
+  const Value scale = ops::table(g, "scale", groups, [&](Indices group) {
+    Expr best = number(DType::I32, 0);
+    for (int size = 1; size < kSizes; ++size)
+      best = select(eq(errors(ops::joined({size}, group)), least(group)), size, best);
+    return cast(DType::BF16, candidate(best, group));
+  });
+  const ops::Quantization q{.scale = scale, .axis = 0, .block = kGroup};
+  return ops::dequantize(g, ops::quantize(g, matrix, q, DType::I4), q);
+}
+
+/// A product with a column for each word of a vocabulary loses far more in 4 bits than any other.
+bool is_vocabulary(const Tensor& matrix) { return matrix.shape[1] >= std::max<int64_t>(16 * matrix.shape[0], 8192); }
+
 }  // namespace
 
-Graph quantize_weights(Graph graph) {
+Graph quantize_weights(Graph graph, int bits) {
   std::vector<Node> nodes;
   std::unordered_map<Buffer, Value> rounded;
   for (Node& node : graph.nodes) {
-    node.definition.rewrite_bodies(quantize_weights);
-    const Value matrix = node.has(Trait::MatrixProduct) && node.inputs.size() == 2 ? node.inputs[1] : Value();
-    if (matrix.constant && matrix.rank() == 2 && matrix.dtype() == DType::F32 &&
-        matrix.constant->count() >= kLeastWeights) {
-      if (!rounded.contains(matrix.buffer)) {
+    node.definition.rewrite_bodies([&](Graph inner) { return quantize_weights(std::move(inner), bits); });
+    const Value matrix = large_matrix_of(node);
+    if (matrix && accumulator_type(matrix.dtype()) == DType::F32 && is_finite(*matrix.constant)) {
+      Value& weight = rounded[matrix.buffer];
+      if (!weight) {
         GraphBuilder g;
         g.origin = node.origin;
-        rounded[matrix.buffer] = rounded_to_int8(g, g.remember(matrix));
+        const bool takes_four = bits == 4 && matrix.constant->shape[0] >= kGroup && !is_vocabulary(*matrix.constant);
+        weight = (takes_four ? rounded_to_int4 : rounded_to_int8)(g, g.remember(matrix));
         std::ranges::move(g.finish_fragment().nodes, std::back_inserter(nodes));
       }
-      node.inputs[1] = rounded.at(matrix.buffer);
-      node.definition = rewrite_exprs(
-          *node.as<Compute>(), [&](const Expr& e) { return e->buffer == matrix.buffer ? node.inputs[1](e->args) : e; });
+      replace_input(node, matrix, weight, weight);
     }
     nodes.push_back(std::move(node));
   }

@@ -200,7 +200,7 @@ class ProgramWriter {
     }
 
     const Loops& loops = *node.as<Loops>();
-    Draft draft{{{node.op.name(), {}, loops.temporaries, loops.stages, node.attributes}, sources}};
+    Draft draft{{{node.op.name(), {}, loops.temporaries, loops.stages, node.attributes, node.op.precision()}, sources}};
     for (const Value& output : node.outputs) draft.results.push_back(stored(output.buffer));
     const auto redirect = [&](const Access& a) {
       return storage_.contains(a.buffer) ? Access{storage_.at(a.buffer), a.indices} : a;
@@ -317,6 +317,7 @@ class ProgramWriter {
       }
     }
     if (group.kind == Kind::Reduction && !group.nests[0][0].compute.reduction.empty()) {
+      draft.staged.precision = group.nests[0][0].op.precision();
       write_with_epilogue(group, draft);
     } else {
       for (const LoopNest& nest : group.nests) {

@@ -124,6 +124,7 @@ GenericWork::GenericWork(const KernelStep& kernel, const ConstantOf& constant_of
   signature_ = make_kernel("", buffers, block(code));
   if (is_unique || has_effects(signature_.body)) return;
   key_ = fingerprint(signature_);
+  for (const StagedKernel& layer : layers_) key_ += std::to_string(static_cast<int>(layer.precision));
   for (const Buffer& buffer : buffers) key_ += constant_of(buffer) ? 'c' : 'v';
 }
 

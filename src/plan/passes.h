@@ -31,7 +31,6 @@ using Tuner = std::function<Choices(std::span<const StagedKernel> layers, const 
 
 struct Selection {
   Target target;
-  Precision precision = Precision::Float32;
   Tuner tune;               ///< Without one, the cost models decide.
   bool shares_code = true;  ///< If not, each step's code has the names of its own buffers, and its own numbers.
   /// Runs `job` for each number below `count`, in any order and on any threads.

@@ -16,9 +16,16 @@ Plan plan_weights(Plan plan) {
     for (const auto& [buffer, table] : implementation.tables)
       plan.weight_offsets[buffer] = plan.weights.add(std::make_shared<const Tensor>(table));
     for (const Preparation& preparation : implementation.preparations) {
-      std::vector<Weights::Constant> operands;
-      for (const Buffer& buffer : preparation.kernel.buffers)
-        operands.push_back(buffer == preparation.result ? nullptr : plan.constants.at(argument(buffer)));
+      std::vector<Weights::Operand> operands;
+      for (const Buffer& buffer : preparation.kernel.buffers) {
+        if (buffer == preparation.result) {
+          operands.emplace_back(nullptr);
+        } else if (plan.constants.contains(argument(buffer))) {
+          operands.emplace_back(plan.constants.at(argument(buffer)));
+        } else {
+          operands.emplace_back(plan.weight_offsets.at(argument(buffer)));
+        }
+      }
       plan.weight_offsets[argument(preparation.result)] = plan.weights.add(preparation, operands);
     }
     for (const Buffer& buffer : implementation.kernel.buffers) add_if_constant(argument(buffer));

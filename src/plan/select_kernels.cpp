@@ -18,9 +18,8 @@ struct Family {
 void implement_on_cpu(const std::vector<StagedKernel>& layers, const ConstantOf& constant_of,
                       const Selection& selection, Implementation& code, Choices& made) {
   const auto generate = [&](Choices& choices) {
-    code = layers.size() > 1
-               ? implement_chain(layers, constant_of, selection.target, selection.precision, choices)
-               : implement_for_cpu(layers[0], constant_of, selection.target, selection.precision, choices);
+    code = layers.size() > 1 ? implement_chain(layers, constant_of, selection.target, choices)
+                             : implement_for_cpu(layers[0], constant_of, selection.target, choices);
   };
   if (!selection.tune) return generate(made);
   made = selection.tune(layers, generate, [&] { return code.kernel; });

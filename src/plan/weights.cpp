@@ -20,7 +20,7 @@ int64_t Weights::add(Entry entry, int64_t bytes) {
 
 int64_t Weights::add(const Constant& constant) { return add({.operands = {constant}}, constant->bytes.size()); }
 
-int64_t Weights::add(const Preparation& preparation, const std::vector<Constant>& operands) {
+int64_t Weights::add(const Preparation& preparation, const std::vector<Operand>& operands) {
   const Buffer& result = preparation.result;
   return add({.kernel = preparation.kernel, .operands = operands},
              product(result->shape)->value.i * size_of(result->dtype));
@@ -30,12 +30,17 @@ void Weights::fill(char* destination, const Evaluator& evaluate) const {
   std::vector<Job> jobs;
   for (const Entry& entry : entries_) {
     if (!entry.kernel) {
-      std::ranges::copy(entry.operands[0]->bytes.view(), destination + entry.offset);
+      std::ranges::copy(std::get<Constant>(entry.operands[0])->bytes.view(), destination + entry.offset);
       continue;
     }
     Job& job = jobs.emplace_back(Job{*entry.kernel, {}});
-    for (const Constant& operand : entry.operands)
-      job.memory.push_back(operand ? operand->bytes.data() : destination + entry.offset);
+    for (const Operand& operand : entry.operands) {
+      if (const auto* constant = std::get_if<Constant>(&operand)) {
+        job.memory.push_back(*constant ? (*constant)->bytes.data() : destination + entry.offset);
+      } else {
+        job.memory.push_back(destination + std::get<int64_t>(operand));
+      }
+    }
   }
   evaluate(jobs);
 }

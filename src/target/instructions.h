@@ -28,6 +28,9 @@ struct MatrixInstruction {
   int multiplies = 1;       ///< The operations on a multiplication unit that one vector takes.
   int spare_registers = 0;  ///< Those that it needs beside its operands.
   bool saturates = false;   ///< Whether the sum of each two products is clamped to int16.
+  /// Whether each 16-bit half of `sum` is a sum of its own, of two of the products, which wraps.
+  bool sums_halves = false;
+  bool takes_columns_first = false;  ///< No part of the table: whether a tile gives its columns as `a`.
 
   bool is_dot() const { return k > 1; }
 };

@@ -44,9 +44,23 @@ LlvmValue emit_vpmaddwd(const LlvmBuilder& b, const Operands& x) {
   return LLVMBuildAdd(b, x.sum, call_intrinsic(b, name, {x.a, x.b}), "");
 }
 
+LlvmValue emit_vpdpwssd(const LlvmBuilder& b, const Operands& x) {
+  return call_intrinsic(b, "llvm.x86.avx512.vpdpwssd." + x.bits(), {x.sum, x.a, x.b});
+}
+
+/// In 16-bit lanes.
+LlvmValue sums_of_byte_pairs(const LlvmBuilder& b, const Operands& x) {
+  return call_intrinsic(b, x.lanes == 16 ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw", {x.a, x.b});
+}
+
 LlvmValue emit_vpmaddubsw(const LlvmBuilder& b, const Operands& x) {
-  const char* name = x.lanes == 16 ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw";
-  return emit_vpmaddwd(b, {x.sum, call_intrinsic(b, name, {x.a, x.b}), b.integer(1, DType::I16, 2 * x.lanes), x.lanes});
+  return emit_vpmaddwd(b, {x.sum, sums_of_byte_pairs(b, x), b.integer(1, DType::I16, 2 * x.lanes), x.lanes});
+}
+
+LlvmValue emit_vpmaddubsw_in_halves(const LlvmBuilder& b, const Operands& x) {
+  LlvmValue pairs = sums_of_byte_pairs(b, x);
+  LlvmValue halves = LLVMBuildAdd(b, LLVMBuildBitCast(b, x.sum, LLVMTypeOf(pairs), ""), pairs, "");
+  return LLVMBuildBitCast(b, halves, LLVMTypeOf(x.sum), "");
 }
 
 LlvmValue emit_sdot(const LlvmBuilder& b, const Operands& x) {
@@ -61,8 +75,13 @@ struct Emitter {
 };
 
 constexpr Emitter kEmitters[] = {
-    {"dot_bytes", emit_vpdpbusd}, {"dot_signed_bytes", emit_sdot},  {"dot_bytes_saturating", emit_vpmaddubsw},
-    {"dot_int16", emit_vpmaddwd}, {"dot_bfloat16", emit_vdpbf16ps},
+    {"dot_bytes", emit_vpdpbusd},
+    {"dot_signed_bytes", emit_sdot},
+    {"dot_bytes_saturating", emit_vpmaddubsw},
+    {"dot_bytes_in_halves", emit_vpmaddubsw_in_halves},
+    {"dot_int16_fused", emit_vpdpwssd},
+    {"dot_int16", emit_vpmaddwd},
+    {"dot_bfloat16", emit_vdpbf16ps},
 };
 
 }  // namespace

@@ -250,7 +250,7 @@ bool gains_as_chain(std::span<const StagedKernel> layers, const Target& target) 
 }
 
 Implementation implement_chain(std::span<const StagedKernel> layers, const ConstantOf& constant_of,
-                               const Target& target, Precision precision, Choices& choices) {
+                               const Target& target, Choices& choices) {
   const auto chain = match_chain(layers, target);
   if (!chain) bug("the layers up to {} are no chain", layers.back().name);
   Builder b;
@@ -273,7 +273,7 @@ Implementation implement_chain(std::span<const StagedKernel> layers, const Const
         b.add(alloc((parts[link.image] = part_of(link.image, link.axes, own[i])).buffer));
       }
       const StagedKernel layer = cut(layers[i], chain->layers[i], own[i], parts);
-      const Implementation part = implement_for_cpu(layer, constant_of, target, precision, choices);
+      const Implementation part = implement_for_cpu(layer, constant_of, target, choices);
       std::ranges::copy(part.preparations, std::back_inserter(result.preparations));
       std::ranges::copy(part.tables, std::back_inserter(result.tables));
       b.add(part.kernel.body);

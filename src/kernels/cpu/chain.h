@@ -16,6 +16,6 @@ namespace treadle {
 bool gains_as_chain(std::span<const StagedKernel> layers, const Target& target);
 
 Implementation implement_chain(std::span<const StagedKernel> layers, const ConstantOf& constant_of,
-                               const Target& target, Precision precision, Choices& choices);
+                               const Target& target, Choices& choices);
 
 }  // namespace treadle

@@ -13,7 +13,7 @@ std::optional<Kernel> generate_routine(const StagedKernel& staged, const Target&
   const Stage& stage = staged.stages[0];
   Builder b;
   if (const auto* attention = stage.as<routines::Attention>()) {
-    generate_attention(b, *attention, default_schedule(staged, target).body, target, choices);
+    generate_attention(b, *attention, default_schedule(staged, target).body, staged.precision, target, choices);
   } else if (const auto* mask = stage.as<routines::PackMask>()) {
     generate_pack_mask(b, flattened(b, *mask), target);
   } else if (const auto* compact = stage.as<routines::Compact>()) {
@@ -33,11 +33,11 @@ std::optional<Kernel> generate_routine(const StagedKernel& staged, const Target&
 }  // namespace
 
 Implementation implement_for_cpu(const StagedKernel& staged, const ConstantOf& constant_of, const Target& target,
-                                 Precision precision, Choices& choices) {
+                                 Choices& choices) {
   if (auto routine = generate_routine(staged, target, choices)) return {std::move(*routine)};
   if (auto sparse = generate_sparse_product(staged, constant_of, target, choices)) return std::move(*sparse);
   if (auto winograd = generate_winograd(staged, constant_of, target, choices)) return std::move(*winograd);
-  if (auto gemm = generate_gemm(staged, constant_of, target, precision, choices)) return std::move(*gemm);
+  if (auto gemm = generate_gemm(staged, constant_of, target, choices)) return std::move(*gemm);
   if (auto window = generate_window(staged, target, choices)) return {std::move(*window)};
   if (auto transpose = generate_transpose(staged, target)) return {std::move(*transpose)};
   return {default_schedule(staged, target)};

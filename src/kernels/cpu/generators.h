@@ -20,7 +20,7 @@ std::optional<Implementation> generate_winograd(const StagedKernel& staged, cons
                                                 const Target& target, Choices& choices);
 /// Any sum of products in which both factors are reused: a matrix product or a convolution.
 std::optional<Implementation> generate_gemm(const StagedKernel& staged, const ConstantOf& constant_of,
-                                            const Target& target, Precision precision, Choices& choices);
+                                            const Target& target, Choices& choices);
 /// A reduction over a small window, whose results have their channels innermost.
 std::optional<Kernel> generate_window(const StagedKernel& staged, const Target& target, Choices& choices);
 /// A stage that reads along one loop and writes along another. It transposes tiles in registers.
@@ -30,7 +30,7 @@ std::optional<Kernel> generate_transpose(const StagedKernel& staged, const Targe
 
 /// `query_by_query` is the code for calls with too few queries to fill a tile.
 void generate_attention(Builder& b, const routines::Attention& attention, const Stmt& query_by_query,
-                        const Target& target, Choices& choices);
+                        Precision precision, const Target& target, Choices& choices);
 void generate_pack_mask(Builder& b, const routines::PackMask& routine, const Target& target);
 void generate_compaction(Builder& b, const routines::Compact& routine, const Target& target);
 void generate_scan(Builder& b, const routines::Scan& routine, const Target& target);

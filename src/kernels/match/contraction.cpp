@@ -93,7 +93,8 @@ std::optional<Contraction> match_contraction(const StagedKernel& staged, const C
                 .a = factors->a,
                 .b = factors->b,
                 .sums = sum->sums,
-                .epilogue = factors->regroup(sum->epilogue)};
+                .epilogue = factors->regroup(sum->epilogue),
+                .precision = staged.precision};
   std::vector<Loop> outer = sum->outer;
   outer.pop_back();
   for (const Loop& loop : outer) (uses(c.b, loop.var) ? c.batch : c.rows).push_back(loop);

@@ -21,6 +21,7 @@ struct Contraction {
   bool b_is_constant = false;
   Buffer sums;
   Stmt epilogue;  ///< Runs once for each element, and reads its sum from `sums`.
+  Precision precision = Precision::Float32;
 };
 
 /// Whether `term` is a product in which one factor is the same for a whole run of `column`.

@@ -11,6 +11,7 @@
 #include "arith/estimate.h"
 #include "arith/facts.h"
 #include "ir/visit.h"
+#include "kernels/cpu/attention/integer_products.h"
 #include "kernels/cpu/gemm/tile.h"
 #include "kernels/cpu/generators.h"
 #include "kernels/cpu/vectors.h"
@@ -37,16 +38,19 @@ Expr softmax_weight(const Expr& x) {
 
 class AttentionWriter {
  public:
-  AttentionWriter(Builder& b, const routines::Attention& routine, const Target& target, Choices& choices)
+  AttentionWriter(Builder& b, const routines::Attention& routine, const MatrixInstruction& instruction,
+                  const Target& target, Choices& choices)
       : b_(b),
         a_(routine),
         target_(target),
         lanes_(target.lanes()),
         block_rows_(choices.pick("query_block", {8, 12, 24, 36, 48}, 0)),
-        qk_tile_(tile_for(kFma, as_int(a_.key.extent), target)),
-        pv_tile_(tile_for(kFma, as_int(a_.value_dim.extent), target)),
+        qk_tile_(tile_for(instruction, as_int(a_.key.extent), target)),
+        pv_tile_(tile_for(instruction, as_int(a_.value_dim.extent), target)),
         key_panels_(ceil_div(a_.key.extent, qk_tile_.columns())),
-        value_panels_(ceil_div(a_.value_dim.extent, pv_tile_.columns())) {}
+        value_panels_(ceil_div(a_.value_dim.extent, pv_tile_.columns())) {
+    if (instruction.is_dot()) integers_.emplace(b, instruction, a_, qk_tile_, pv_tile_);
+  }
 
   void run() {
     const Expr heads = count_of(a_.heads);
@@ -63,11 +67,14 @@ class AttentionWriter {
       keys_ = b_.alloc("keys", DType::F32, {key_panels_, a_.head_dim.extent, qk_tile_.columns()});
       values_ = b_.alloc("values", DType::F32, {value_panels_, a_.key.extent, pv_tile_.columns()});
       has_unusual_ = b_.alloc("has_unusual", DType::Bool, {key_panels_});
+      if (integers_) integers_->open_head(keys_, values_);
       enter(b_, a_.heads, head);
       b_.parallel("panel", key_panels_, 16, [&](const Expr& panel) {
         pack_keys(panel);
         pack_values(panel);
+        if (integers_) integers_->round_panel(panel);
       });
+      if (integers_) integers_->finish_head();
       const Expr has_any = b_.cell("has_any", false);
       b_.loop("panel", key_panels_, LoopMark::Serial,
               [&](const Expr& panel) { b_.set(has_any, has_any | load(has_unusual_, {panel})); });
@@ -83,6 +90,8 @@ class AttentionWriter {
         count_ = b_.let("count", (block + 1) * a_.query.extent / blocks - first_);
         multiply_keys();
         b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) { softmax(row); });
+        if (integers_)
+          b_.loop("row", count_, LoopKind::Plain, [&](const Expr& row) { integers_->round_weights(scores_, row); });
         multiply_values();
         b_.when(is_unusual, [&] { add_unusual_values(); });
       });
@@ -104,8 +113,9 @@ class AttentionWriter {
               b_.loop("vector", qk_tile_.vectors, LoopMark::Serial, [&](const Expr& vector) {
                 Exprs rows;
                 for (int lane = 0; lane < lanes_; ++lane) rows.push_back(key(vector * lanes_ + lane));
-                transpose_rows(b_, rows, a_.head_dim,
-                               [&](const Expr& d) { return run_at(keys_, {panel, d, vector * lanes_}, lanes_); });
+                transpose_rows(b_, rows, a_.head_dim, [&](const Expr& d) {
+                  return run_at(keys_, {panel, d, vector * lanes_}, lanes_);
+                });
               });
             },
             [&] {
@@ -150,6 +160,7 @@ class AttentionWriter {
         b_.store(queries_, {row, d}, Substitution({a_.query.var, a_.head_dim.var}, {query, d})(a_.q));
       });
     });
+    if (integers_) return integers_->multiply_keys(queries_, scores_, count_);
     b_.loop("panel", key_panels_, LoopKind::Plain, [&](const Expr& panel) {
       for_each_tile(b_, count_, qk_tile_.rows, [&](const Expr&, const Expr& first, int height) {
         const RegisterTile sums(b_, kFma, {height, qk_tile_.vectors, lanes_});
@@ -197,6 +208,7 @@ class AttentionWriter {
     b_.loop("panel", value_panels_, LoopKind::Plain, [&](const Expr& panel) {
       const Buffer tile = b_.alloc("tile", DType::F32, {kMostRows, columns});
       for_each_tile(b_, count_, pv_tile_.rows, [&](const Expr&, const Expr& first, int height) {
+        if (integers_) return integers_->multiply_values(tile, panel, first, height);
         const RegisterTile sums(b_, kFma, {height, pv_tile_.vectors, lanes_});
         const Buffer rows = b_.view("rows", DType::F32, {height, scores_->shape[1]}, address(scores_, {first, 0}));
         b_.loop("key", a_.key.extent, LoopMark::Reduction, [&](const Expr& j) {
@@ -239,6 +251,7 @@ class AttentionWriter {
   TileShape pv_tile_;
   Expr key_panels_;
   Expr value_panels_;
+  std::optional<IntegerProducts> integers_;
   Buffer keys_;
   Buffer values_;
   Buffer has_unusual_;  ///< For each panel of keys, whether some value is not ordinary.
@@ -252,11 +265,12 @@ class AttentionWriter {
 
 }  // namespace
 
-void generate_attention(Builder& b, const routines::Attention& routine, const Stmt& query_by_query,
+void generate_attention(Builder& b, const routines::Attention& routine, const Stmt& query_by_query, Precision precision,
                         const Target& target, Choices& choices) {
+  const MatrixInstruction* int16 = IntegerProducts::instruction_for(routine, precision, target);
   b.when(
       routine.query.extent <= 2, [&] { b.add(query_by_query); },
-      [&] { AttentionWriter(b, routine, target, choices).run(); });
+      [&] { AttentionWriter(b, routine, int16 ? *int16 : kFma, target, choices).run(); });
 }
 
 }  // namespace treadle

@@ -9,122 +9,58 @@
 // A 3 x 3 x n convolution of a volume is the same on each plane, with n times the input channels. With three taps along
 // only one axis, as a signal has, a square is one row high. With dilation, its pixels lie that far apart.
 //
-// F(4, 3) uses the points 0, +-1/sqrt(2), +-sqrt(2) and infinity, with which it is about as accurate as the plain sum.
+// With an integer precision, the transformed inputs and weights of each position are rounded to int16.
 //
 // The transforms mix all the pixels of a square. So one infinity among them makes NaN of results that it has no part
 // in, and large numbers can overflow where the plain sum does not. A square with a result that is not finite is
 // therefore summed again, plainly.
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
 #include "ir/visit.h"
+#include "kernels/cpu/conv/winograd_method.h"
+#include "kernels/cpu/gemm/rounding.h"
 #include "kernels/cpu/gemm/tile.h"
 #include "kernels/cpu/generators.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/match/convolution.h"
+#include "support/bytes.h"
 
 namespace treadle {
 namespace {
 
-constexpr double kNear = std::numbers::sqrt2 / 2;
-constexpr double kFar = std::numbers::sqrt2;
-
-// Each transform leaves an axis of one tap as it is.
-
-Exprs transform_input(const Exprs& d) {
-  if (d.size() == 1) return d;
-  if (d.size() == 4) return {d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]};
-  Exprs v = {fma(d[2], -2.5, d[0] + d[4])};
-  for (const auto& [point, other] : {std::pair(kNear, 2.0), std::pair(kFar, 0.5)}) {
-    const Expr even = fma(d[2], -other, d[4]);
-    const Expr odd = fma(d[1], -other, d[3]);
-    v.insert(v.end(), {fma(odd, point, even), fma(odd, -point, even)});
-  }
-  v.push_back(fma(d[3], -2.5, d[1] + d[5]));
-  return v;
-}
-
-Exprs transform_weight(const Exprs& g, int side) {
-  if (g.size() == 1) return g;
-  const auto at = [&](double point, double scale) { return (g[0] + g[1] * point + g[2] * (point * point)) * scale; };
-  if (side == 2) return {-g[0], at(1, 0.5), at(-1, 0.5), g[2]};
-  return {g[0], at(kNear, -1 / 1.5), at(-kNear, -1 / 1.5), at(kFar, 1 / 6.0), at(-kFar, 1 / 6.0), g[2]};
-}
-
-Exprs transform_result(const Exprs& m) {
-  if (m.size() == 1) return m;
-  if (m.size() == 4) return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]};
-  const Exprs sums = {m[1] + m[2], m[3] + m[4]};
-  const Exprs gaps = {m[1] - m[2], m[3] - m[4]};
-  return {m[0] + sums[0] + sums[1], fma(gaps[0], kNear, gaps[1] * kFar), fma(sums[0], 0.5, sums[1] * 2.0),
-          fma(gaps[0], kNear / 2, fma(gaps[1], kFar * 2, m[5]))};
-}
-
-/// Along an axis, with squares of this side.
-Expr count_squares(const WindowAxis& axis, const Expr& pixels, int side) {
-  return axis.taps() == 1 ? pixels : ceil_div(pixels, side * axis.dilation) * axis.dilation;
-}
-
-/// The side of the square of results that takes least time, or 0 if the plain sum does. An axis whose length is not
-/// known is taken to have `guess` pixels.
-int choose_side(const Convolution& c, const Target& target, int64_t guess) {
-  const auto inputs = static_cast<double>(c.k());
-  const auto outputs = static_cast<double>(c.output.extent->value.i);
-  // Along one axis it saves only half the products, and still triples the weights. Wide layers see short signals too.
-  constexpr double kMostWeightsOfTap = 1 << 17;
-  if (c.axes[0].taps() == 1 && inputs * outputs > kMostWeightsOfTap) return 0;
-  const auto cycles = [&](int side) {
-    // A single image reuses the weights least. What wins there also wins for a batch.
-    double squares = 1;
-    for (const Loop& loop : c.images) squares *= static_cast<double>(as_int(loop.extent).value_or(1));
-    double positions = 1;
-    for (const WindowAxis& axis : c.axes) {
-      // A signal has as many pixels as an image.
-      const int64_t pixels = as_int(axis.pixel.extent).value_or(c.axes[0].taps() == 1 ? guess * guess : guess);
-      squares *= static_cast<double>(side == 0 ? pixels : *as_int(count_squares(axis, pixels, side)));
-      positions *= side == 0 || axis.taps() == 1 ? axis.taps() : side + 2;
-    }
-    const double products = std::max(squares, 4.0) * positions * inputs * outputs / (1.8 * target.lanes());
-    const double vectors = std::ceil(inputs / target.lanes()) + std::ceil(outputs / target.lanes());
-    // The weights come from memory, at about 5 bytes a cycle, partly hidden behind the products.
-    const double memory = positions * inputs * outputs * 4 / 5;
-    return std::max(products, memory) + (0.3 * std::min(products, memory)) +
-           (side == 0 ? 0 : squares * positions * vectors * 5);
-  };
-  const int best = cycles(4) < cycles(2) * 0.95 ? 4 : 2;
-  return cycles(best) < cycles(0) * 0.95 ? best : 0;
-}
-
 class WinogradWriter {
  public:
-  WinogradWriter(const Convolution& c, int side, const Target& target, Choices& choices)
+  WinogradWriter(const Convolution& c, int side, const MatrixInstruction& instruction, const Target& target,
+                 Choices& choices)
       : c_(c),
+        instruction_(instruction),
         side_(side),
         sides_{c.axes[0].taps() == 1 ? 1 : side, side},
         spans_{sides_[0] + c.axes[0].taps() - 1, side + 2},
         positions_(int64_t{spans_[0]} * spans_[1]),
         channels_(c.k()),
+        padded_(instruction.is_dot() ? round_up(channels_, 16) : channels_),
+        steps_(padded_ / instruction.k),
         target_(target),
         choices_(choices),
-        tile_(tile_for(kFma, c.output.extent->value.i, target)),
+        tile_(tile_for(instruction, c.output.extent->value.i, target)),
         panels_(ceil_div(c.output.extent, tile_.columns())) {
     grid_ = extents_of(c.images);
     for (const WindowAxis& axis : c.axes) grid_.push_back(count_squares(axis, axis.pixel.extent, side));
   }
 
   Implementation run(const StagedKernel& staged) {
-    weights_ = make_buffer("transformed", DType::F32, {panels_, positions_, channels_, tile_.columns()});
+    weights_ = make_buffer("transformed", instruction_.sum, {panels_, positions_, steps_ + rounds(), tile_.columns()});
     plain_weights_ = make_buffer("plain", DType::F32, {panels_, c_.axes[0].taps(), 3, channels_, tile_.columns()});
     const auto prepare = [&](const Buffer& buffer, const Builder::Body& fill) {
       return preparation_for(staged, buffer, b_.capture(fill));
     };
     Kernel kernel = kernel_for(staged, b_.capture([&] { convolve(); }));
-    kernel.name = "winograd_" + kernel.name;
+    kernel.name = (rounds() ? "int16_winograd_" : "winograd_") + kernel.name;
     return {kernel,
             {prepare(weights_, [&] { transform_weights(); }), prepare(plain_weights_, [&] { copy_weights(); })},
             {},
@@ -149,14 +85,13 @@ class WinogradWriter {
     }
   }
 
-  /// Runs `body` for each input channel, and each column of each panel.
-  void for_each_filter(const std::function<void(const Expr& panel, const Expr& lane)>& body) {
-    b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
-      const Loop along_k[] = {c_.slice, c_.channel};
-      b_.add(nest(along_k, b_.capture([&] {
-        b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) { body(panel, lane); });
-      })));
-    });
+  /// Whether the factors are codes. Their scale then follows them along K.
+  int rounds() const { return instruction_.is_dot(); }
+
+  /// Runs `body` for each input channel, and each column of a panel.
+  void for_each_filter(const std::function<void(const Expr& lane)>& body) {
+    const Loop along_k[] = {c_.slice, c_.channel};
+    b_.add(nest(along_k, b_.capture([&] { b_.loop("j", tile_.columns(), LoopKind::Vectorized, body); })));
   }
 
   /// Columns past the end repeat the last.
@@ -166,20 +101,36 @@ class WinogradWriter {
   }
 
   void transform_weights() {
-    for_each_filter([&](const Expr& panel, const Expr& lane) {
-      transform_square(
-          {c_.axes[0].taps(), 3}, [&](const Exprs& g) { return transform_weight(g, side_); },
-          [&](int i, int j) { return weight_at(panel, lane, i, j); },
-          [&](int i, int j, const Expr& value) {
-            b_.store(weights_, {panel, (i * spans_[1]) + j, c_.position_in_k(), lane}, value);
-          });
+    b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
+      const Exprs shape = {positions_, channels_, tile_.columns()};
+      const Buffer floats = rounds() ? b_.alloc("floats", DType::F32, shape)
+                                     : b_.view("floats", DType::F32, shape, address(weights_, {panel, 0, 0, 0}));
+      for_each_filter([&](const Expr& lane) {
+        transform_square(
+            {c_.axes[0].taps(), 3}, [&](const Exprs& g) { return transform_weight(g, side_); },
+            [&](int i, int j) { return weight_at(panel, lane, i, j); },
+            [&](int i, int j, const Expr& value) {
+              b_.store(floats, {(i * spans_[1]) + j, c_.position_in_k(), lane}, value);
+            });
+      });
+      if (!rounds()) return;
+      b_.loop("position", positions_, LoopKind::Plain, [&](const Expr& position) {
+        const Buffer words =
+            b_.view("words", DType::I32, {steps_ + 1, tile_.columns()}, address(weights_, {panel, position, 0, 0}));
+        round_columns(b_, format_for(instruction_, padded_), words, [&](const Expr& k, const Expr& j) {
+          return if_else(k < channels_, load(floats, {position, k, j}), number(DType::F32, 0));
+        });
+      });
     });
   }
 
   void copy_weights() {
-    for_each_filter([&](const Expr& panel, const Expr& lane) {
-      for (int i = 0; i < c_.axes[0].taps() * 3; ++i)
-        b_.store(plain_weights_, {panel, i / 3, i % 3, c_.position_in_k(), lane}, weight_at(panel, lane, i / 3, i % 3));
+    b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
+      for_each_filter([&](const Expr& lane) {
+        for (int i = 0; i < c_.axes[0].taps() * 3; ++i)
+          b_.store(plain_weights_, {panel, i / 3, i % 3, c_.position_in_k(), lane},
+                   weight_at(panel, lane, i / 3, i % 3));
+      });
     });
   }
 
@@ -212,10 +163,10 @@ class WinogradWriter {
   }
 
   /// For each position, `rows` by `columns`. The positions lie a line further apart, so they share no cache sets.
-  Buffer allocate(const char* name, int64_t rows, int64_t columns) {
+  Buffer allocate(const char* name, DType dtype, int64_t rows, int64_t columns) {
     const int64_t stride = (rows * columns) + (kCacheLine / 4);
-    const Buffer memory = b_.alloc(name, DType::F32, {positions_ * stride});
-    Buffer shaped = make_strided_buffer(name, DType::F32, {positions_, rows, columns}, {stride, columns, 1});
+    const Buffer memory = b_.alloc(name, dtype, {positions_ * stride});
+    Buffer shaped = make_strided_buffer(name, dtype, {positions_, rows, columns}, {stride, columns, 1});
     b_.add(view(shaped, address(memory, {0})));
     return shaped;
   }
@@ -241,26 +192,58 @@ class WinogradWriter {
     });
   }
 
+  void round_inputs(const Expr& square, const Buffer& inputs, const Expr& row) {
+    const Buffer floats = allocate("floats", DType::F32, 1, padded_);
+    if (padded_ > channels_) {
+      b_.loop("position", positions_, LoopKind::Plain, [&](const Expr& position) {
+        b_.set(run_at(floats, {position, 0, padded_ - 16}, 16), broadcast(number(DType::F32, 0), 16));
+      });
+    }
+    transform_inputs(square, floats, 0);
+    const RowGroups groups{.count = positions_,
+                           .length = padded_,
+                           .value =
+                               [&](const Expr& position, const Expr& k) {
+                                 return load(floats, {position, 0, k});
+                               },
+                           .codes =
+                               [&](const Expr& position) {
+                                 return address(inputs, {position, row, 0});
+                               },
+                           .keep_scale =
+                               [&](const Expr& position, const Expr& scale) {
+                                 b_.store(inputs, {position, row, steps_}, bitcast(DType::I32, scale));
+                               }};
+    round_rows(b_, format_for(instruction_, padded_), groups, tile_.lanes);
+  }
+
   void multiply(const Buffer& inputs, const Buffer& products, const Expr& panel, const Expr& count) {
     const Expr pace = b_.let("pace", ceil_div(tile_.columns(), ceil_div(count, tile_.rows)));
     // Far enough ahead to cover the latency of memory.
-    const int64_t lead = ceil_divide(4096, channels_ * tile_.columns());
+    const int64_t lead = ceil_divide(4096, steps_ * tile_.columns());
     b_.loop("position", positions_, LoopKind::Plain, [&](const Expr& position) {
       for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, int height) {
-        const RegisterTile sums(b_, kFma, {height, tile_.vectors, tile_.lanes});
-        const Buffer rows = b_.view("rows", DType::F32, {height, channels_}, address(inputs, {position, first, 0}));
+        const RegisterTile sums(b_, instruction_, {height, tile_.vectors, tile_.lanes});
+        const Buffer rows =
+            b_.view("rows", inputs->dtype, {height, inputs->shape[2]}, address(inputs, {position, first, 0}));
         const Buffer ahead =
-            b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * channels_ * pace}));
-        const Expr channel = variable("channel");
+            b_.view("ahead", DType::F32, {0}, address(weights_, {panel, position + lead, 0, tile * steps_ * pace}));
+        const Expr k = variable("k");
         const Stmt step = b_.capture([&] {
           // With few tiles the pace exceeds a line. Measured: to skip lines is slower than to prefetch none.
-          for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4)
-            prefetch(b_, address(ahead, {channel * pace + j}));
-          sums.add([&](int i) { return load(rows, {i, channel}); }, address(weights_, {panel, position, channel, 0}));
+          for (int64_t j = 0; j < tile_.columns(); j += kCacheLine / 4) prefetch(b_, address(ahead, {k * pace + j}));
+          sums.add([&](int i) { return load(rows, {i, k}); }, address(weights_, {panel, position, k, 0}));
         });
-        const std::vector<Loop> along_k = {{channel, channels_, LoopMark::Reduction}};
+        const std::vector<Loop> along_k = {{k, steps_, LoopMark::Reduction}};
         b_.add(height == tile_.rows ? steps_along_k(along_k, tile_, step) : nest(along_k, step));
-        sums.store([&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); });
+        const auto place = [&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); };
+        if (!rounds()) return sums.store(place);
+        sums.store_scaled(
+            place,
+            [&](int i) {
+              return bitcast(DType::F32, load(rows, {i, steps_}));
+            },
+            address(weights_, {panel, position, steps_, 0}));
       });
     });
   }
@@ -288,7 +271,10 @@ class WinogradWriter {
     b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
       Exprs sums(sides_[0]);
       transform_square(
-          spans_, transform_result, [&](int i, int j) { return load(products, {(i * spans_[1]) + j, row, lane}); },
+          spans_, transform_result,
+          [&](int i, int j) {
+            return load(products, {(i * spans_[1]) + j, row, lane});
+          },
           [&](int i, int j, const Expr& value) {
             const Expr result = b_.let("result", value);
             b_.store(results, {i, j, lane}, result);
@@ -323,13 +309,15 @@ class WinogradWriter {
     const Expr squares = b_.let("squares", product(grid_));
     const Expr blocks = b_.let("blocks", count_blocks(split_code(Split::Nested), squares, largest));
     b_.parallel("block", blocks, outer_grain(blocks, kMaxSize, blocks < threads), [&](const Expr& block) {
-      const Buffer inputs = allocate("inputs", largest + tile_.rows, channels_);
+      const Buffer inputs =
+          allocate("inputs", instruction_.sum, largest + tile_.rows, steps_ + (rounds() * int64_t{8}));
       const Expr first = b_.let("first", block * squares / blocks);
       const Expr count = b_.let("count", (block + 1) * squares / blocks - first);
-      b_.parallel("square", count, grain_for(channels_ * positions_ * 4),
-                  [&](const Expr& i) { transform_inputs(first + i, inputs, i); });
+      b_.parallel("square", count, grain_for(channels_ * positions_ * 4), [&](const Expr& i) {
+        rounds() ? round_inputs(first + i, inputs, i) : transform_inputs(first + i, inputs, i);
+      });
       b_.parallel("panel", panels_, 1, [&](const Expr& panel) {
-        const Buffer products = allocate("products", largest + tile_.rows, tile_.columns());
+        const Buffer products = allocate("products", DType::F32, largest + tile_.rows, tile_.columns());
         multiply(inputs, products, panel, count);
         b_.loop("square", count, LoopKind::Plain, [&](const Expr& i) { finish(first + i, products, i, panel); });
       });
@@ -337,11 +325,14 @@ class WinogradWriter {
   }
 
   const Convolution& c_;
+  MatrixInstruction instruction_;
   int side_;
   std::array<int, 2> sides_;
   std::array<int, 2> spans_;  ///< Of the inputs of a square.
   int64_t positions_;
   int64_t channels_;  ///< Of all slices.
+  int64_t padded_;    ///< With zeros, to whole vectors of codes.
+  int64_t steps_;
   const Target& target_;
   Choices& choices_;
   TileShape tile_;
@@ -359,18 +350,22 @@ std::optional<Implementation> generate_winograd(const StagedKernel& staged, cons
   const auto convolution = match_convolution(staged, constant_of);
   if (!convolution || convolution->channel.extent->value.i < target.lanes()) return std::nullopt;
   const Convolution& c = *convolution;
+  const MatrixInstruction instruction = winograd_instruction(c, staged.precision, target);
   const int64_t typical = likely_extent(variable("pixels"));
-  const int usual = choose_side(c, target, typical);
+  const int usual = choose_side(c, instruction, target, typical);
   const auto side = static_cast<int>(choices.pick("winograd", {0, 2, 4}, usual));
   if (side == 0) return std::nullopt;
-  Implementation result = WinogradWriter(c, side, target, choices).run(staged);
+  Implementation result = WinogradWriter(c, side, instruction, target, choices).run(staged);
 
   // Large weights take longer to read than a small image takes to multiply, and the smaller square has fewer of them.
   int64_t small = typical;
-  while (small > 0 && choose_side(c, target, small) == usual) --small;
-  if (side != 4 || usual != 4 || small < 8 || choose_side(c, target, small) != 2) return result;
-  const Implementation other = WinogradWriter(c, 2, target, choices).run(staged);
-  const Expr is_small = count_of(c.images) * c.axes[0].pixel.extent * c.axes[1].pixel.extent <= small * small;
+  while (small > 0 && choose_side(c, instruction, target, small) == usual) --small;
+  if (side != 4 || usual != 4 || small < 8 || choose_side(c, instruction, target, small) != 2) return result;
+  const Implementation other = WinogradWriter(c, 2, instruction, target, choices).run(staged);
+  // The two round differently, which must not make an image's result depend on its batch.
+  const Expr is_small =
+      (instruction.is_dot() ? 1 : count_of(c.images)) * c.axes[0].pixel.extent * c.axes[1].pixel.extent <=
+      small * small;
   const std::string name = result.kernel.name;
   result.kernel = kernel_for(staged, if_then(is_small, other.kernel.body, result.kernel.body));
   result.kernel.name = name;

@@ -8,6 +8,7 @@
 #include "ir/dot.h"
 #include "ir/visit.h"
 #include "kernels/cpu/vectors.h"
+#include "support/bytes.h"
 
 namespace treadle {
 namespace {
@@ -20,11 +21,12 @@ Expr padded_bytes(const Contraction& c, DType dtype) {
 
 /// Constant weights keep their own dtype, if that is narrower.
 Arithmetic fma_arithmetic(const Contraction& c, const Expr& factor) {
-  const Expr stored = c.b_is_constant ? narrow_source(factor) : factor;
-  const auto widen = [=](const Expr& vector) {
-    return rewrite(factor, [&](const Expr& e) { return e.is(stored) ? vector : e; });
-  };
-  return {.steps = c.reduced, .a = c.a, .b = stored, .widen = widen, .epilogue = c.epilogue};
+  Arithmetic m{
+      .steps = c.reduced, .a = c.a, .b = c.b_is_constant ? narrow_source(factor) : factor, .epilogue = c.epilogue};
+  if (m.b.is(factor)) return m;
+  m.stored = variable_for("stored", m.b);
+  m.operand = rewrite(factor, [&](const Expr& e) { return e.is(m.b) ? m.stored : e; });
+  return m;
 }
 
 /// The same, with `a` converted once, into packed rows.
@@ -33,7 +35,8 @@ Arithmetic with_packed_rows(const Arithmetic& plain, const Contraction& c, const
   Arithmetic m = packed_arithmetic("", c, instruction);
   m.a = bitcast(instruction.a, m.a);
   m.b = at_position(c.reduced, m.steps[0].var)(plain.b);
-  m.widen = plain.widen;
+  m.stored = plain.stored;
+  m.operand = plain.operand;
   Builder b;
   pack_row(b, m, c, c.a, lanes);
   m.pack_row = b.finish();
@@ -54,6 +57,7 @@ Arithmetic float_dot_arithmetic(const Contraction& c, const MatrixInstruction& i
 Arithmetic arithmetic_of(const Contraction& c, const Method& method, const TileShape& tile,
                          const ConstantOf& constant_of) {
   const MatrixInstruction& instruction = method.instruction;
+  if (method.group != 0) return grouped_arithmetic(c, method, tile);
   if (!instruction.is_dot()) {
     const Arithmetic plain = fma_arithmetic(c, method.rounds_weights ? cast(DType::F32, cast(DType::BF16, c.b)) : c.b);
     return method.packs_rows ? with_packed_rows(plain, c, instruction, tile.lanes) : plain;
@@ -74,11 +78,15 @@ Expr narrow_source(const Expr& b) {
 Arithmetic packed_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction) {
   Arithmetic m{.name = std::move(name), .epilogue = c.epilogue};
   m.steps = {{variable("step"), ceil_div(k_of(c), instruction.k), LoopMark::Reduction}};
-  // The rows lie an odd number of lines apart, so they share no cache sets.
-  const Expr lines = padded_bytes(c, instruction.a) / (2 * kCacheLine) * 2 + 1;
-  m.of_rows = {make_buffer("rows", DType::I32, {m.slots, lines * (kCacheLine / 4)})};
+  add_packed_rows(m, padded_bytes(c, instruction.a));
   m.a = load(m.of_rows[0], {m.slot, m.steps[0].var});
   return m;
+}
+
+void add_packed_rows(Arithmetic& arithmetic, const Expr& bytes) {
+  // The rows lie an odd number of lines apart, so they share no cache sets.
+  const Expr lines = ceil_div(bytes, kCacheLine) / 2 * 2 + 1;
+  arithmetic.of_rows = {make_buffer("rows", DType::I32, {arithmetic.slots, lines * (kCacheLine / 4)})};
 }
 
 Exprs parts_of_step(const Arithmetic& arithmetic, const Contraction& c, const Expr& e) {
@@ -94,11 +102,16 @@ Exprs parts_of_step(const Arithmetic& arithmetic, const Contraction& c, const Ex
 Buffer pack_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, const Expr& value, int word_lanes) {
   Buffer row = b.view("row", value->dtype, {padded_bytes(c, value->dtype) / size_of(value->dtype)},
                       address(arithmetic.of_rows[0], {arithmetic.slot, 0}));
-  const int64_t unit = kCacheLine / size_of(row->dtype);
+  copy_row(b, row, c, value, word_lanes);
+  return row;
+}
+
+void copy_row(Builder& b, const Buffer& row, const Contraction& c, const Expr& value, int word_lanes) {
+  const int64_t tail = round_up(as_int(row->shape[0] - k_of(c)).value_or(1), kCacheLine / size_of(row->dtype));
   const int most = word_lanes * 4 / size_of(row->dtype);
   b.when(ne(row->shape[0], k_of(c)), [&] {
-    for (int64_t i = 0; i < unit; i += most)
-      b.set(run_at(row, {row->shape[0] - unit + i}, most), broadcast(number(row->dtype, 0), most));
+    for (int64_t i = 0; i < tail; i += most)
+      b.set(run_at(row, {row->shape[0] - tail + i}, most), broadcast(number(row->dtype, 0), most));
   });
   const Loop& inner = c.reduced.back();
   const Stmt copy = store(row, {linearize(vars_of(c.reduced), extents_of(c.reduced))}, value);
@@ -115,9 +128,10 @@ Buffer pack_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, 
             b.add(for_loop(lane, Substitution(inner.var, first + lane.var)(copy), lanes));
           });
         },
-        [&] { b.add(for_loop({inner.var, inner.extent}, copy)); });
+        [&] {
+          b.add(for_loop({inner.var, inner.extent}, copy));
+        });
   })));
-  return row;
 }
 
 Expr batch_number(const Contraction& c) { return linearize(vars_of(c.batch), extents_of(c.batch)); }

@@ -9,18 +9,42 @@
 
 namespace treadle {
 
+/// How the integer sum over one group along K becomes its share of a sum of floats:
+///
+///   ((start + the products of the codes) * column_scale + row_sum * column_offset) * row_scale
+struct Scaling {
+  Expr start;
+  Expr row_scale;
+  Expr column_scale;
+  Expr row_sum;  ///< This and the next may both be null.
+  Expr column_offset;
+
+  /// A constant `b` as a float, over the loops along K. It may read what its panel stores for `step_of_weight`.
+  Expr weight;
+  Expr step_of_weight;
+  bool is_sign_only = false;  ///< Then `weight` is good only for a row that is not finite.
+};
+
 struct Arithmetic {
-  std::string name;         ///< Goes before the kernel's.
-  std::vector<Loop> steps;  ///< Each iteration is one use of the instruction.
-  Expr a;                   ///< What a step reads of each row,
-  Expr b;                   ///< and of each column. These are packed into panels.
-  /// May be empty: converts what a panel stores to the instruction's operand.
-  std::function<Expr(const Expr& stored)> widen;
+  std::string name;  ///< Goes before the kernel's.
+  /// Each iteration reads one stored element of each column. With groups along K, there are two loops.
+  std::vector<Loop> steps;
+  bool has_groups = false;
+  /// A step uses the instruction this many times, if a stored element holds that many operands.
+  int uses = 1;
+  Expr use = variable("use");
+  Expr a;        ///< What a use reads of each row.
+  Expr b;        ///< What a panel stores of each column, for a step.
+  Expr stored;   ///< A variable that stands for that.
+  Expr operand;  ///< What a use makes of `stored`. Null if it is the instruction's operand already.
+  /// May be null: declares and fills what `b` reads, for one group of the panel that starts at `first_column`.
+  Stmt open_group;
+  Expr first_column = variable("first_column");
+  std::optional<Scaling> scaling;
   Stmt epilogue;
 
-  /// May be null: something of each column that the epilogue needs, and the code that fills it.
-  Buffer of_columns;
-  Stmt fill_columns;
+  /// Tables with something of each column, and the code that fills each.
+  std::vector<std::pair<Buffer, Stmt>> of_columns;
 
   /// Buffers with an entry for each of `slots` packed rows. `pack_row` fills the entry `slot`.
   std::vector<Buffer> of_rows;
@@ -40,12 +64,20 @@ Arithmetic arithmetic_of(const Contraction& c, const Method& method, const TileS
 Expr narrow_source(const Expr& b);
 /// An arithmetic with one loop of steps, and a buffer for the packed rows.
 Arithmetic packed_arithmetic(std::string name, const Contraction& c, const MatrixInstruction& instruction);
+/// Adds the buffer for packed rows of this many bytes.
+void add_packed_rows(Arithmetic& arithmetic, const Expr& bytes);
 /// The values of `e` that one step of a dot instruction multiplies. Past the end of K they are zero.
 Exprs parts_of_step(const Arithmetic& arithmetic, const Contraction& c, const Expr& e);
 /// Stores `value` along K in the current packed row, and zeros after it to the end of a cache line. Returns that row.
 Buffer pack_row(Builder& b, const Arithmetic& arithmetic, const Contraction& c, const Expr& value, int word_lanes);
+/// Stores `value` along K in `row`, and zeros after it. The length of `row` is a whole number of cache lines.
+void copy_row(Builder& b, const Buffer& row, const Contraction& c, const Expr& value, int word_lanes);
 /// The number of the current batch.
 Expr batch_number(const Contraction& c);
+
+// grouped_arithmetic.cpp
+/// For a method that has groups along K.
+Arithmetic grouped_arithmetic(const Contraction& c, const Method& method, const TileShape& tile);
 
 // integer_arithmetic.cpp
 /// A factor of the form `int32(codes) - zero`, where the codes are narrower, and `zero` is the same all along K.

@@ -148,9 +148,9 @@ Arithmetic integer_arithmetic(const Contraction& c, const MatrixInstruction& ins
   if (!is_int(input.zero, 0)) {
     const Expr one = number(DType::I32, 1);
     const bool is_fixed = input.zero->op == Op::Const;
-    m.of_columns = make_buffer("column_sums", DType::I32, {count_of(c.batch), c.column.extent});
-    m.fill_columns = sum_columns(c, m.of_columns, is_fixed ? input.zero : one);
-    excess = excess + load(m.of_columns, {batch_number(c), c.column.var}) * (is_fixed ? one : input.zero);
+    const Buffer sums = make_buffer("column_sums", DType::I32, {count_of(c.batch), c.column.extent});
+    m.of_columns = {{sums, sum_columns(c, sums, is_fixed ? input.zero : one)}};
+    excess = excess + load(sums, {batch_number(c), c.column.var}) * (is_fixed ? one : input.zero);
   }
   m.epilogue = rewrite_exprs(c.epilogue, [&](const Expr& e) { return e->buffer == c.sums ? e - excess : e; });
   return m;

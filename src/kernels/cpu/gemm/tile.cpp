@@ -26,8 +26,9 @@ double step_cycles(const MatrixInstruction& instruction, int64_t rows, int64_t v
   const auto multiplies = static_cast<double>(rows * vectors * instruction.multiplies);
   const auto loads = static_cast<double>(rows + vectors + 1);
   const auto bytes = static_cast<double>(vectors * target.vector_bytes);
-  // The last term breaks ties toward fewer loads.
-  return std::max({multiplies / 2, loads / 2, 4.0, bytes / 32}) + (loads / 16);
+  // The last term breaks ties toward fewer loads. Where each product takes an addition too, they compete for issue.
+  return std::max({multiplies / 2, loads / 2, 4.0, bytes / 32}) +
+         (instruction.spare_registers > 0 ? (loads + 2) / 4 : loads / 16);
 }
 
 }  // namespace
@@ -72,12 +73,15 @@ void RegisterTile::set(const Vectors& values) const {
   }
 }
 
-void RegisterTile::add(const Rows& rows, const Expr& columns, const std::function<Expr(const Expr&)>& widen) const {
+void RegisterTile::add(const Rows& rows, const Expr& columns) const {
   const Buffer run = b_.view("columns", columns->buffer->dtype, {shape_.columns()}, columns);
+  add_computed(rows, [&](int column) { return run_at(run, {column}, shape_.lanes); });
+}
+
+void RegisterTile::add_computed(const Rows& rows, const std::function<Expr(int)>& columns) const {
   Exprs vectors;
   for (int j = 0; j < shape_.columns(); j += shape_.lanes) {
-    const Expr stored = run_at(run, {j}, shape_.lanes);
-    const Expr vector = widen ? widen(stored) : stored;
+    const Expr vector = columns(j);
     // A single row uses each vector once, so it can come straight from memory.
     vectors.push_back(shape_.rows > 1 ? b_.let("vector", vector) : vector);
   }
@@ -97,11 +101,28 @@ void RegisterTile::store(const Vectors& place) const {
   }
 }
 
+void RegisterTile::store_scaled(const Vectors& place, const Rows& row_scale, const Expr& column_scales) const {
+  const Buffer scales = b_.view("scales", DType::F32, {shape_.columns()}, column_scales);
+  for (int row = 0; row < shape_.rows; ++row) {
+    const Expr own = b_.let("scale", row_scale(row));
+    for (int j = 0; j < shape_.columns(); j += shape_.lanes)
+      b_.set(place(row, j), as_floats(row, j) * run_at(scales, {j}, shape_.lanes) * own);
+  }
+}
+
+Expr RegisterTile::as_floats(int row, int column) const {
+  const Expr sums = vector_at(row, column);
+  if (!instruction_.sums_halves) return cast(DType::F32, sums);
+  return cast(DType::F32,
+              dot(*find_instruction("dot_int16"), number(DType::I32, 0), sums, number(DType::I32, 0x10001)));
+}
+
 void RegisterTile::for_each_sum(const std::function<void(int, const Expr&, const Expr&)>& body) const {
   for (int row = 0; row < shape_.rows; ++row) {
     for (int j = 0; j < shape_.columns(); j += shape_.lanes) {
-      b_.loop("lane", shape_.lanes, LoopKind::Vectorized,
-              [&](const Expr& lane) { body(row, lane + j, load(sums_, {row, lane + j})); });
+      b_.loop("lane", shape_.lanes, LoopKind::Vectorized, [&](const Expr& lane) {
+        body(row, lane + j, load(sums_, {row, lane + j}));
+      });
     }
   }
 }
@@ -111,7 +132,9 @@ Expr RegisterTile::vector_at(int row, int column) const { return run_at(sums_, {
 void RegisterTile::accumulate(int row, int column, const Expr& a, const Expr& b) const {
   const Expr sum = vector_at(row, column);
   const DType dtype = instruction_.sum;
-  b_.set(sum, instruction_.is_dot() ? dot(instruction_, sum, bitcast(dtype, a), bitcast(dtype, b)) : fma(a, b, sum));
+  if (!instruction_.is_dot()) return b_.set(sum, fma(a, b, sum));
+  const bool swaps = instruction_.takes_columns_first;
+  b_.set(sum, dot(instruction_, sum, bitcast(dtype, swaps ? b : a), bitcast(dtype, swaps ? a : b)));
 }
 
 Stmt steps_along_k(std::vector<Loop> loops, const TileShape& tile, const Stmt& step) {

@@ -44,13 +44,18 @@ class RegisterTile {
   RegisterTile(Builder& b, const MatrixInstruction& instruction, const TileShape& shape, const Vectors& start = {});
 
   void set(const Vectors& values) const;
-  /// One step along K: adds the outer product of `rows` and the operands that start at the pointer `columns`. If those
-  /// are stored in another form, `widen` converts a vector of them.
-  void add(const Rows& rows, const Expr& columns, const std::function<Expr(const Expr&)>& widen = {}) const;
+  /// One step along K: adds the outer product of `rows` and the operands that start at the pointer `columns`.
+  void add(const Rows& rows, const Expr& columns) const;
+  /// The same, with a function that gives the vector of operands from its first column.
+  void add_computed(const Rows& rows, const std::function<Expr(int column)>& columns) const;
   /// The same for the one vector that starts at `column`.
   void add_to_vector(int column, const Rows& rows, const Expr& operands) const;
 
   void store(const Vectors& place) const;
+  /// Stores integer sums as floats, times their rows' scales and those of their columns, which start at a pointer.
+  void store_scaled(const Vectors& place, const Rows& row_scale, const Expr& column_scales) const;
+  /// A vector of integer sums, as float32.
+  Expr as_floats(int row, int column) const;
   /// Calls `body` for each sum. Rows and vectors are unrolled, and `column` runs in a vectorized loop.
   void for_each_sum(const std::function<void(int row, const Expr& column, const Expr& sum)>& body) const;
 

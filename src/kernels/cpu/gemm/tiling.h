@@ -1,21 +1,12 @@
 #pragma once
 
-// The cost model of the GEMM generator: which instruction multiplies, and how the product is cut up.
+// How the GEMM generator cuts up a product.
 
+#include "kernels/cpu/gemm/method.h"
 #include "kernels/cpu/gemm/tile.h"
-#include "kernels/match/contraction.h"
 #include "schedule/choices.h"
 
 namespace treadle {
-
-struct Method {
-  MatrixInstruction instruction;
-  bool rounds_weights = false;  ///< Whether an FMA's constant weights are stored as bfloat16.
-  bool packs_rows = false;      ///< Whether an FMA reads `a` from packed rows, as a dot instruction always does.
-};
-
-/// The cheapest instruction of the table that the target has, and that gives the result which `precision` asks for.
-Method choose_method(const Contraction& c, const ConstantOf& constant_of, const Target& target, Precision precision);
 
 struct Tiling {
   TileShape tile;
@@ -30,6 +21,8 @@ struct Tiling {
   bool finishes_in_registers = false;  ///< Whether a whole tile gets its own unrolled epilogue.
   /// With more rows than this, each thread keeps its own rows, as it did in the layer before, and reads all of `b`.
   int64_t splits_rows_above = 0;
+  /// With more rows than this, a block of narrow weights is widened once for all its tiles.
+  int64_t widens_above = 0;
   int64_t cached_bytes = 0;   ///< How much may be counted on to stay in a core's cache.
   int64_t fetched_bytes = 0;  ///< What the epilogue touches of a buffer this large is fetched while its tile is summed.
 };
