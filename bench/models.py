@@ -13,6 +13,8 @@ from huggingface_hub import hf_hub_download
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPORTS = ROOT / "build" / "models"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_CACHE = [f"{kind}{layer}" for layer in range(30) for kind in ("key", "value")]
 SCORE_THRESHOLD = 0.012  # With it, the random Faster R-CNN keeps its most, 100 boxes.
 
 
@@ -79,9 +81,9 @@ def minilm_module() -> Any:
     return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
 
 
-def minilm() -> Path:
+def minilm(file: str = "model") -> Path:
     """Takes input_ids, attention_mask and token_type_ids, each (batch_size, sequence_length)."""
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
 
 
 def bert_module() -> Any:
@@ -215,41 +217,62 @@ def piper() -> Path:
     return Path(hf_hub_download("rhasspy/piper-voices", name))
 
 
-def gpt2_module() -> Any:
-    """One step of generation: it gives the logits, and the cache with the new token in it."""
+def generation_step(repository: str, names: list[str]) -> Any:
+    """One step of a language model: it gives the logits, and the cache with the new tokens in it.
+
+    `names` are those of each layer's key and value.
+    """
     import torch
     import transformers
 
     def forward(self: Any, input_ids: Any, *cache: Any, **named: Any) -> Any:
-        tensors = cache or [named[name] for name in GPT2_CACHE]
+        tensors = cache or [named[name] for name in names]
         past = transformers.DynamicCache()
-        for layer in range(12):
+        for layer in range(len(names) // 2):
             past.update(tensors[2 * layer], tensors[2 * layer + 1], layer)
         logits = self.inner(input_ids, past_key_values=past).logits
         return logits, *(tensor for layer in past.layers for tensor in (layer.keys, layer.values))
 
     step = type("Step", (torch.nn.Module,), {"forward": forward})()
-    step.inner = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    step.inner = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
     return step.eval()
+
+
+def export_step(module: Any, path: Path, names: list[str], heads: int, token_axes: dict[int, str]) -> None:
+    import torch
+
+    torch.onnx.export(
+        module,
+        (torch.ones(2, len(token_axes), dtype=torch.int64), *(torch.zeros(2, heads, 5, 64) for _ in names)),
+        path,
+        input_names=["input_ids", *names],
+        output_names=["logits", *(f"new_{name}" for name in names)],
+        dynamic_axes={"input_ids": token_axes} | {name: {0: "batch", 2: "past"} for name in names},
+        opset_version=18,  # ONNX Runtime's 4-bit quantizer raises the number, and converts no reduction.
+        dynamo=False,
+    )
+
+
+def gpt2_module() -> Any:
+    return generation_step("openai-community/gpt2", GPT2_CACHE)
 
 
 def gpt2() -> Path:
     """Takes input_ids, (batch, 1), and for each layer a key and a value, (batch, 12, past, 64)."""
-    import torch
+    return exported("gpt2", lambda path: export_step(gpt2_module(), path, GPT2_CACHE, 12, {0: "batch"}))
 
+
+def smollm() -> Path:
+    """Takes input_ids, (batch, tokens), and for each layer a key and a value, (batch, 3, past, 64)."""
     return exported(
-        "gpt2",
-        lambda path: torch.onnx.export(
-            gpt2_module(),
-            (torch.ones(2, 1, dtype=torch.int64), *(torch.zeros(2, 12, 5, 64) for _ in GPT2_CACHE)),
-            path,
-            input_names=["input_ids", *GPT2_CACHE],
-            output_names=["logits", *(f"new_{name}" for name in GPT2_CACHE)],
-            dynamic_axes={"input_ids": {0: "batch"}} | {name: {0: "batch", 2: "past"} for name in GPT2_CACHE},
-            opset_version=17,
-            dynamo=False,
-        ),
+        "smollm",
+        lambda path: export_step(generation_step(SMOLLM, SMOLLM_CACHE), path, SMOLLM_CACHE, 3, {0: "batch", 1: "tokens"}),
     )
+
+
+def kokoro(file: str = "model") -> Path:
+    """Takes input_ids, (1, tokens), style, (1, 256), and speed, (1,)."""
+    return Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}.onnx"))
 
 
 def faster_rcnn_module(threshold: float = SCORE_THRESHOLD) -> Any:

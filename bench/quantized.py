@@ -1,5 +1,6 @@
 """Models of the suite, quantized by ONNX Runtime's own tools."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +49,19 @@ def dynamic(name: str) -> Path:
     from onnxruntime.quantization import quantize_dynamic
 
     return models.exported(f"dynamic_{name}", lambda path: quantize_dynamic(prepared(name), path))
+
+
+def four_bits(source: Path, path: Path, **options: Any) -> None:
+    """The matrices and the embeddings, by default in blocks of 32."""
+    import onnx
+    from onnxruntime.quantization import matmul_nbits_quantizer as q
+
+    logging.getLogger(q.__name__).setLevel(logging.ERROR)
+    options = {"block_size": 32, "is_symmetric": True, "op_types_to_quantize": ("MatMul", "Gather")} | options
+    quantizer = q.MatMulNBitsQuantizer(onnx.load(source), **options)
+    quantizer.process()
+    quantizer.model.save_model_to_file(path)
+
+
+def smollm() -> Path:
+    return models.exported("int4_smollm", lambda path: four_bits(models.smollm(), path, accuracy_level=4))

@@ -95,8 +95,8 @@ def compile(
         target: "native", "x86-64-v3", "x86-64-v4", "aarch64-linux", "cuda" or "opencl"; extensions follow a "+".
         dims: Pins symbolic dimensions by name. The others stay symbolic, and one compile serves every size.
         shapes: Pins whole inputs by name.
-        precision: With "bfloat16", matrix products and convolutions may round their factors to that.
-        weights: With "int8", the constant weights of matrix products are stored in 8 bits.
+        precision: "int16", "int8" or "bfloat16" lets matrix products and convolutions round their factors to that.
+        weights: With "int8" or "int4", the constant weights of matrix products are stored in that many bits.
         threads: How many threads a call uses. By default, one for each core that the process may use.
         memory_limit: The most bytes that one call may allocate. By default, all that the process may.
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.

@@ -77,14 +77,18 @@ class Simplifier {
   }
 
   std::optional<Polynomial> recombined(const Polynomial& p, const Expr& atom) {
-    if (atom->op == Op::Div && !is_int(facts_.replacement(atom[0] % atom[1]), 0)) return std::nullopt;
+    // In x % (b * n) / b, the remainder x % b may stand in the sum already, where it no longer shows its origin.
+    const bool is_middle_index = atom->op == Op::Div && atom[0]->op == Op::Mod;
+    if (atom->op == Op::Div && !is_middle_index && !is_int(facts_.replacement(atom[0] % atom[1]), 0))
+      return std::nullopt;
     const Polynomial a(atom[0]);
     const Polynomial b(atom[1]);
     const auto [factor, rest] = p.split(atom);
     if (atom->op == Op::Mod && rest.as_constant()) return std::nullopt;
     if (atom->op == Op::Mod) return rest + factor * (a - b * Polynomial(run(atom[0] / atom[1])));
     const auto [times, left] = factor.divide(b);
-    return rest + times * a + left * Polynomial::atom(atom);
+    const Polynomial remainder(is_middle_index ? run(atom[0] % atom[1]) : 0);
+    return rest + times * (a - remainder) + left * Polynomial::atom(atom);
   }
 
   Expr run_on_atom(const Expr& e) {

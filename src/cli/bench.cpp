@@ -7,7 +7,6 @@
 #include "support/text.h"
 #include "tune/clock.h"
 #include "tune/peaks.h"
-#include "tune/samples.h"
 
 namespace treadle::cli {
 namespace {
@@ -86,11 +85,7 @@ void bench_command(const Arguments& arguments) {
   const Model model(open_model(arguments, true), {arguments.threads, arguments.memory_limit});
   model.require_runnable();
   const double ready = opening.seconds();
-  const std::vector<Tensor> inputs = tune::complete_inputs(
-      model.signature(), read_inputs(arguments, model.signature()), parse_pins(arguments), [](const std::string& name) {
-        print_note(fmt::format("taking dimension {} as 1; choose with --dim", quote(name)));
-        return 1;
-      });
+  const std::vector<Tensor> inputs = read_or_make_up_inputs(arguments, model.signature());
   std::vector<TensorView> views;
   for (const Tensor& input : inputs) {
     fmt::print("input {}: {} {}\n", model.signature().inputs[views.size()].name, str(input.dtype), str(input.shape));

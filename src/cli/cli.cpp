@@ -104,6 +104,9 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
   bench.add_flag("--profile", arguments.profile,
                  "List each kernel's time, share of the machine's limit and source nodes");
   add_duration(bench, "--budget", arguments.budget, "How long to measure (default: 2s)");
+  CLI::App& compare =
+      add_command(app, arguments, "compare", "Show the error and the speed-up of --precision and --weights", true);
+  add_duration(compare, "--budget", arguments.budget, "How long to measure (default: 2s)");
   const CLI::App& check = add_command(app, arguments, "check", "Say whether a model is supported", false);
   CLI::App& show = add_command(app, arguments, "show", "Print a model at one stage of the compiler", false);
   show.add_option("--stage", arguments.stage, "The stage")
@@ -119,7 +122,7 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
       ->type_name("FILE");
   add_duration(tuning, "--budget", arguments.budget, "How long to search, as in 90s or 1h (default: 5m)");
   add_duration(tuning, "--timeout", arguments.timeout, "Drop a candidate whose trial takes longer");
-  for (CLI::App* command : {&compile, &run, &bench, &show, &tuning}) add_code_options(*command, arguments);
+  for (CLI::App* command : {&compile, &run, &bench, &compare, &show, &tuning}) add_code_options(*command, arguments);
 
   try {
     app.parse(argc, argv);
@@ -132,6 +135,9 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
     } catch (const Error& error) {
       throw CLI::ValidationError(error.what());
     }
+    if (compare.parsed() && arguments.precision == "float32" && arguments.weights.empty())
+      throw CLI::ValidationError("compare needs --precision or --weights");
+    if (compare.parsed()) compare_command(arguments);
     if (compile.parsed()) compile_command(arguments);
     if (run.parsed()) run_command(arguments);
     if (bench.parsed()) bench_command(arguments);

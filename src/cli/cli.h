@@ -34,6 +34,7 @@ struct Arguments {
 void compile_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
+void compare_command(const Arguments& arguments);
 void tune_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
 void show_command(const Arguments& arguments);

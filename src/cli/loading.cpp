@@ -10,6 +10,7 @@
 #include "support/error.h"
 #include "support/file.h"
 #include "support/text.h"
+#include "tune/samples.h"
 
 namespace treadle::cli {
 namespace {
@@ -144,6 +145,14 @@ std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const
     tensors[index] = at_place(path, [&] { return parse_npy(bytes); });
   }
   return tensors;
+}
+
+std::vector<Tensor> read_or_make_up_inputs(const Arguments& arguments, const Signature& signature) {
+  return tune::complete_inputs(signature, read_inputs(arguments, signature), parse_pins(arguments),
+                               [](const std::string& name) {
+                                 print_note(fmt::format("taking dimension {} as 1; choose with --dim", quote(name)));
+                                 return 1;
+                               });
 }
 
 }  // namespace treadle::cli

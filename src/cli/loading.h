@@ -29,5 +29,7 @@ Sources sources_of(const Arguments& arguments, Sources of_model, const std::vect
 
 /// An entry for each of the model's inputs: empty unless a flag gives it.
 std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature);
+/// The same, with made-up values for those that are not given.
+std::vector<Tensor> read_or_make_up_inputs(const Arguments& arguments, const Signature& signature);
 
 }  // namespace treadle::cli

@@ -79,6 +79,29 @@ Expr saturating_odd(const Expr& x, double limit, const std::vector<double>& p, c
   return clamp(select(apply(Op::Abs, {x}) < limit, ratio, x), -1.0, 1.0);
 }
 
+/// x = n * pi / 2 + r, with |r| <= pi / 4, where the Taylor series of the sine and the cosine are short. Only a large x
+/// goes to the C library, which takes one lane at a time.
+Expr expand_sine(const Expr& e) {
+  constexpr double kRounder = 0x1.8p23;
+  constexpr double kHalfPi = std::numbers::pi / 2;
+  constexpr auto kHigh = static_cast<float>(kHalfPi);
+  constexpr auto kMiddle = static_cast<float>(kHalfPi - kHigh);
+  constexpr double kLow = kHalfPi - kHigh - kMiddle + 6.123233995736766e-17;  // The last is what a double lacks.
+  const Expr& x = e[0];
+  const Expr shifted = fma(x, 1 / kHalfPi, kRounder);
+  const Expr n = shifted - kRounder;
+  const Expr r = fma(n, -kLow, fma(n, -kMiddle, fma(n, -kHigh, x)));
+  const Expr square = r * r;
+  const Expr sine = fma(r * square, polynomial(square, {-1 / 6.0, 1 / 120.0, -1 / 5040.0, 1 / 362880.0}), r);
+  const Expr cosine = polynomial(square, {1, -1 / 2.0, 1 / 24.0, -1 / 720.0, 1 / 40320.0, -1 / 3628800.0});
+  const Expr quadrant = bitcast(DType::I32, shifted) + (e->op == Op::Cos ? 1 : 0);
+  const Expr size = bitcast(DType::I32, select(eq(quadrant & 1, 0), sine, cosine));
+  Expr usual = bitcast(DType::F32, apply(Op::Xor, {size, (quadrant & 2) << 30}));
+  if (e->op == Op::Sin) usual = select(eq(x, 0.0), x, usual);
+  const Expr is_large = apply(Op::Abs, {x}) > 0x1p17;
+  return if_else(x->lanes == 1 ? is_large : apply(Op::ReduceMax, {is_large}), select(is_large, e, usual), usual);
+}
+
 bool is_one(const Expr& e) { return same(e, broadcast(number(DType::F32, 1), e->lanes)); }
 
 /// GELU divides by the root of 2. A product with its inverse is faster, and erf makes less than 1e-7 of the difference.
@@ -95,6 +118,8 @@ Expr expand(const Expr& e) {
     case Op::Exp: return expand_exp(e[0]);
     case Op::Log: return expand_log(e[0]);
     case Op::Expm1: return expand_expm1(e[0]);
+    case Op::Sin:
+    case Op::Cos: return expand_sine(e);
     case Op::Tanh:
       return saturating_odd(e[0], 9.02, {0.999999979, 0.133797186, 0.00349403534, 2.05834934e-05, 1.33190874e-08},
                             {1, 0.467130338, 0.0258710762, 0.000328309409, 7.76202607e-07});

@@ -159,25 +159,37 @@ Value runtime_attention(const Call& c, const Value& queries, const Value& keys, 
   return join_heads(c.g, weighted_values(c.g, softmax(c.g, logits, {-1}), values, bias ? logits : Value()));
 }
 
-Results import_projected_attention(const Call& c) {
+/// `all` has the queries, the keys and the values side by side. `cache` stacks the past keys and values.
+Results attend_to_projections(const Call& c, const Value& all, const Value& mask, const Value& cache,
+                              const Value& extra) {
   c.require_default("do_rotary");
   c.has("rotary_embedding_dim");  // It counts only with do_rotary.
   c.require_default("past_present_share_buffer");
-  c.require_absent(6, {"past_sequence_length"});
-  const Value all = gemm(c.g, c[0], c[1], c.optional(2), 1, 1);
   const Exprs sizes = c.has("qkv_hidden_sizes") ? *c.sizes("qkv_hidden_sizes", 0) : Exprs(3, all.shape().back() / 3);
   if (sizes.size() != 3) fail("qkv_hidden_sizes must have 3 entries");
   Values parts = split(c.g, all, -1, sizes);
   for (Value& part : parts) part = split_heads(c.g, part, count(c, "num_heads"));
-  if (c.optional(4)) {
-    require_rank(c[4], 5);
-    require_shape(c.g, c[4], replaced(c[4].shape(), 0, 2));
-    for (int i : {1, 2}) parts[i] = with_past(c.g, slice_at(c.g, c[4], i - 1), parts[i]);
+  if (cache) {
+    require_rank(cache, 5);
+    require_shape(c.g, cache, replaced(cache.shape(), 0, 2));
+    for (int i : {1, 2}) parts[i] = with_past(c.g, slice_at(c.g, cache, i - 1), parts[i]);
   }
   const Value present =
       c.wants(1) ? concatenate(c.g, {expand_dims(c.g, parts[1], {0}), expand_dims(c.g, parts[2], {0})}, 0) : Value();
-  const Expr past = c.optional(4) ? c[4].shape()[3] : 0;
-  return Values{runtime_attention(c, parts[0], parts[1], parts[2], past, c.optional(3), c.optional(5)), present};
+  const Expr past = cache ? cache.shape()[3] : 0;
+  return Values{runtime_attention(c, parts[0], parts[1], parts[2], past, mask, extra), present};
+}
+
+Results import_projected_attention(const Call& c) {
+  c.require_absent(6, {"past_sequence_length"});
+  return attend_to_projections(c, gemm(c.g, c[0], c[1], c.optional(2), 1, 1), c.optional(3), c.optional(4),
+                               c.optional(5));
+}
+
+Results import_quantized_attention(const Call& c) {
+  const Value all =
+      c.as("com.microsoft.MatMulIntegerToFloat", {c[0], c[1], c[3], c[4], c.optional(6), c.optional(7), c[2]})[0];
+  return attend_to_projections(c, all, c.optional(5), c.optional(8), {});
 }
 
 Results import_multi_head_attention(const Call& c) {
@@ -304,6 +316,7 @@ constexpr Importer kImporters[] = {
     {"com.microsoft.Attention", import_projected_attention},
     {"com.microsoft.GroupQueryAttention", import_group_query_attention},
     {"com.microsoft.MultiHeadAttention", import_multi_head_attention},
+    {"com.microsoft.QAttention", import_quantized_attention},
     {"com.microsoft.RotaryEmbedding", import_runtime_rotary},
 };
 

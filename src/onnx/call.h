@@ -14,9 +14,10 @@ using ops::Ints;
 /// What all the nodes of one import share.
 struct Shared {
   Containers containers;
-  Values undecided;                        ///< Each would have had to be known while compiling.
-  std::unordered_map<Buffer, Expr> fills;  ///< The element of each result of ConstantOfShape.
-  bool allows_degenerate_sizes = false;    ///< As in `ImportOptions`.
+  Values undecided;                             ///< Each would have had to be known while compiling.
+  std::unordered_map<Buffer, Expr> fills;       ///< The element of each result of ConstantOfShape.
+  std::unordered_map<Buffer, Value> unblocked;  ///< For each image with its channels in blocks, the plain one.
+  bool allows_degenerate_sizes = false;         ///< As in `ImportOptions`.
 };
 
 /// One node as an importer sees it. Each accessor raises an `Error` if what it asks for is missing or of the wrong
@@ -106,6 +107,9 @@ std::span<const Importer> nn_importers();
 std::span<const Importer> selection_importers();
 std::span<const Importer> control_flow_importers();
 std::span<const Importer> quantized_importers();
+std::span<const Importer> packed_importers();
+std::span<const Importer> fused_importers();
+std::span<const Importer> blocked_importers();
 std::span<const Importer> attention_importers();
 std::span<const Importer> recurrent_importers();
 std::span<const Importer> signal_importers();

@@ -5,7 +5,6 @@
 #include "ops/matmul.h"
 #include "ops/movement.h"
 #include "ops/normalization.h"
-#include "ops/packing.h"
 #include "ops/quantization.h"
 #include "support/error.h"
 
@@ -136,76 +135,45 @@ Results import_qlinear_concat(const Call& c) {
   return by_way_of_floats(c, parts, 0, c[1].dtype());
 }
 
-Packing packing_of(const Call& c) {
-  if (!c.has("bits")) return {c.integer("radix"), c.integer("group_size")};
-  if (c.integer("bits") < 1 || c.integer("bits") > 8) fail("bits must be from 1 to 8, not {}", c.integer("bits"));
-  return {int64_t{1} << c.integer("bits"), 1};
+/// It is ONNX's, but may have its channels last.
+Results import_runtime_qlinear_conv(const Call& c) {
+  Values inputs;
+  for (size_t i = 0; i < 9; ++i) inputs.push_back(c.optional(i));
+  if (!c.flag("channels_last")) return c.as("QLinearConv", inputs);
+  require_rank_at_least(c[0], 3);
+  inputs[0] = move_axis(c.g, c[0], -1, 1);
+  return move_axis(c.g, c.as("QLinearConv", inputs)[0], 1, -1);
 }
 
-/// The weights are columns of blocks of packed codes, each block with a scale and a zero point.
-Results import_matmul_n_bits(const Call& c) {
-  const int64_t bits = c.integer("bits", 4);
-  const int64_t block = c.integer("block_size");
-  const int64_t rows = c.integer("K");
-  const int64_t columns = c.integer("N");
-  if ((bits != 2 && bits != 4 && bits != 8) || block < 8 || block > kMaxSize || rows < 0 || rows > kMaxSize)
-    fail("cannot have {} weights of {} bits in blocks of {}", rows, bits, block);
-  c.require_default("weight_prepacked");
-  const Value groups = c.optional(4) ? ravel(c.g, c[4]) : Value();
-  if (groups) require_integer(groups);
-  if (groups) c.g.require(groups.shape()[0] >= rows, "g_idx must have an entry for each of {} rows", {Expr(rows)});
-  const int64_t blocks = ceil_divide(rows, block);
-  const auto rows_of = [&](const Value& x, int64_t length) { return reshape(c.g, x, {columns, length}); };
-  const auto code = [&](const Value& bytes, const Expr& column, const Expr& i) {
-    return cast(DType::F32, (cast(DType::I32, bytes({column, i * bits / 8})) >> cast(DType::I32, i * bits % 8)) &
-                                ((1 << bits) - 1));
-  };
-  require_integer(c[1]);
-  const Value codes = rows_of(c[1], blocks * block * bits / 8);
-  const Value scales = rows_of(c[2], blocks);
-  const bool has_packed_zeros = c.optional(3) && c[3].dtype() == DType::U8;
-  const Value zeros =
-      c.optional(3) ? rows_of(c[3], has_packed_zeros ? ceil_divide(blocks * bits, 8) : blocks) : Value();
-  const Value weights = c.g.compute("unpack_weights", {rows, columns}, [&](Indices i) {
-    Expr own = groups ? cast(DType::I64, groups({i[0]})) : i[0] / block;
-    if (groups) own = c.g.checked((own >= 0) & (own < blocks), own, "g_idx names block {} of {}", {own, Expr(blocks)});
-    const Expr zero = has_packed_zeros ? code(zeros, i[1], own)
-                                       : cast(DType::F32, zeros ? zeros({i[1], own}) : Expr(1 << (bits - 1)));
-    return cast(c[0].dtype(), (code(codes, i[1], i[0]) - zero) * cast(DType::F32, scales({i[1], own})));
-  });
-  // The levels below ask for 16-bit floats, which would be no faster.
-  const Precision precision = c.integer("accuracy_level", 0) == 4 ? Precision::Int8 : Precision::Float32;
-  return gemm(c.g, c[0], weights, c.optional(5), 1, 1, precision);
+/// Each table and each parameter of the norm has a scale, six inputs on, and a zero point, five after that.
+Results import_quantized_embed_norm(const Call& c) {
+  Values inputs = {c[0], c.optional(1)};
+  for (size_t i = 2; i < 7; ++i)
+    inputs.push_back(c.optional(i) ? dequantize(c.g, c[i], {c[i + 6], c.optional(i + 11)}) : Value());
+  inputs.push_back(c.optional(7));
+  c.optional(17);
+  const Values results = c.as("com.microsoft.EmbedLayerNormalization", inputs);
+  return Values{results[0], results[1]};
 }
 
 constexpr Importer kImporters[] = {
     {"ConvInteger", [](const Call& c) -> Results { return integer_conv(c, c.optional(2), c[1], c.optional(3), {}); }},
     {"DequantizeLinear", import_dequantize},
-    {"DequantizePacked",
-     [](const Call& c) -> Results {
-       return dequantize_blocks(c.g, c[0], c.text("format"), to_exprs(c.integers("shape")),
-                                c.dtype("output_dtype", DType::F32));
-     }},
     {"DynamicQuantizeLinear", [](const Call& c) -> Results { return quantize_dynamically(c.g, c[0]); }},
     {"MatMulInteger",
      [](const Call& c) -> Results { return integer_product(c, c[0], c.optional(2), c[1], c.optional(3)); }},
-    {"Pack",
-     [](const Call& c) -> Results {
-       return pack(c.g, c[0], c.integer("axis", -1), packing_of(c), c.dtype("output_type", DType::U8));
-     }},
     {"QLinearConv", import_qlinear_conv},
     {"QLinearMatMul", import_qlinear_matmul},
     {"QuantizeLinear", import_quantize},
-    {"Unpack",
-     [](const Call& c) -> Results { return unpack(c.g, c[0], c.integer("axis", -1), packing_of(c), c.size(1)); }},
     {"com.microsoft.DequantizeLinear", import_dequantize},
     {"com.microsoft.DynamicQuantizeMatMul", import_dynamic_product},
     {"com.microsoft.MatMulIntegerToFloat", import_product_to_float},
-    {"com.microsoft.MatMulNBits", import_matmul_n_bits},
+    {"com.microsoft.QEmbedLayerNormalization", import_quantized_embed_norm},
     {"com.microsoft.QGemm", import_qgemm},
     {"com.microsoft.QLinearAdd", binary},
     {"com.microsoft.QLinearAveragePool", unary},
     {"com.microsoft.QLinearConcat", import_qlinear_concat},
+    {"com.microsoft.QLinearConv", import_runtime_qlinear_conv},
     {"com.microsoft.QLinearGlobalAveragePool", unary},
     {"com.microsoft.QLinearLeakyRelu", unary},
     {"com.microsoft.QLinearMul", binary},

@@ -10,6 +10,7 @@
 #include "ops/linear_algebra.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
+#include "ops/quantization.h"
 #include "ops/transformer.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -61,12 +62,28 @@ std::vector<Activation> activations_of(const Call& c, std::vector<std::string> n
   return all;
 }
 
+/// One direction's weights, as (inputs, gates * size). If they have a scale, they are bytes.
+struct Projection {
+  Value weights;
+  Value bias;
+  Value scale;
+  Value zero;
+
+  /// Bytes meet an input that is quantized by its own range.
+  Value operator()(GraphBuilder& g, const Value& x) const {
+    if (!scale) return gemm(g, x, weights, bias, 1, 1);
+    const Values own = quantize_dynamically(g, x);
+    const Value codes = centred(g, own[0], own[2]);
+    const Value sums = astype(g, matmul(g, codes, centred(g, weights, zero)), DType::F32);
+    return add(g, multiply(g, sums, multiply(g, own[1], scale)), bias);
+  }
+};
+
 /// One direction's parameters, for a step to use.
 struct Cell {
   const Call& c;
   Expr size;
-  Value recurrence;  ///< (size, gates * size)
-  Value bias;        ///< Of the recurrence.
+  Projection recurrence;
   Value peepholes;
   std::span<const Activation> functions;
 
@@ -80,7 +97,7 @@ struct Cell {
   }
 
   Value recur(GraphBuilder& g, const Value& hidden, int first, int count) const {
-    return gemm(g, hidden, gate(g, recurrence, first, count), gate(g, bias, first, count), 1, 1);
+    return gemm(g, hidden, gate(g, recurrence.weights, first, count), gate(g, recurrence.bias, first, count), 1, 1);
   }
 };
 
@@ -103,7 +120,7 @@ Values gru_step(GraphBuilder& g, const Cell& cell, const Value& input, const Val
 }
 
 Values lstm_step(GraphBuilder& g, const Cell& cell, const Value& input, const Values& state) {
-  const Value sums = add(g, input, cell.recur(g, state[0], 0, 4));
+  const Value sums = add(g, input, cell.recurrence(g, state[0]));
   const auto gate = [&](int which, const Value& memory) {
     const Value sum = cell.gate(g, sums, which);
     return cell.activate(g, 0,
@@ -123,7 +140,9 @@ Value zero_if_no_steps(GraphBuilder& g, const Value& state, const Value& lengths
                    [&](Indices i) { return select(lengths({i[0]}) > 0, state(i), number(state.dtype(), 0)); });
 }
 
-Results recurrent(const Call& c, int gates, const std::vector<std::string>& usual, decltype(&rnn_step) step) {
+/// Quantized weights have their last two axes swapped, and their scales and zero points are the inputs from 8 on.
+Results recurrent(const Call& c, int gates, const std::vector<std::string>& usual, decltype(&rnn_step) step,
+                  bool is_quantized = false) {
   GraphBuilder& g = c.g;
   const size_t direction = c.choice("direction", {"forward", "reverse", "bidirectional"});
   const int directions = direction == 2 ? 2 : 1;
@@ -132,7 +151,7 @@ Results recurrent(const Call& c, int gates, const std::vector<std::string>& usua
   require_rank(c[2], 3);
   const auto time_first = [&](const Value& x) { return widened(g, is_batch_first ? move_axis(g, x, 1, 0) : x); };
   const Value x = time_first(c[0]);
-  const Expr size = c.has("hidden_size") ? g.to_index(c.integer("hidden_size")) : c[2].shape()[2];
+  const Expr size = c.has("hidden_size") ? g.to_index(c.integer("hidden_size")) : c[2].shape()[is_quantized ? 1 : 2];
   const Exprs state_shape = {directions, x.shape()[1], size};
   const auto operand = [&](size_t input, const Exprs& shape, bool is_state = false) {
     Value value = !c.optional(input) ? full(g, shape, number(x.dtype(), 0))
@@ -142,8 +161,13 @@ Results recurrent(const Call& c, int gates, const std::vector<std::string>& usua
     return value;
   };
   require_rank(c[1], 3);
-  const Value weights = operand(1, {directions, size * gates, x.shape()[2]});
-  const Value recurrences = operand(2, {directions, size * gates, size});
+  const auto projection = [&](size_t input, const Expr& width, int d, const Value& bias) -> Projection {
+    if (!is_quantized)
+      return {transpose(g, slice_at(g, operand(input, {directions, size * gates, width}), d), {1, 0}), bias};
+    require_shape(g, c[input], {directions, width, size * gates});
+    const auto own = [&](size_t parameter) { return slice_at(g, reshape(g, c[parameter], {directions, -1}), d); };
+    return {slice_at(g, c[input], d), bias, own((2 * input) + 6), own((2 * input) + 7)};
+  };
   const Value biases = operand(3, {directions, size * (2 * gates)});
   const Value lengths = c.optional(4);
   if (lengths) require_integer(lengths);
@@ -161,13 +185,10 @@ Results recurrent(const Call& c, int gates, const std::vector<std::string>& usua
                                       : flip(g, steps, 0);
     };
     const Values bias = split(g, slice_at(g, biases, d), 0, {size * gates, size * gates});
-    const Cell cell{c,
-                    size,
-                    transpose(g, slice_at(g, recurrences, d), {1, 0}),
-                    bias[1],
+    const Cell cell{c, size, projection(2, size, d, bias[1]),
                     c.optional(7) ? slice_at(g, operand(7, {directions, size * 3}), d) : Value(),
                     std::span(functions).subspan(d * usual.size())};
-    const Value inputs = gemm(g, ordered(x), transpose(g, slice_at(g, weights, d), {1, 0}), bias[0], 1, 1);
+    const Value inputs = projection(1, x.shape()[2], d, bias[0])(g, ordered(x));
     Values initial;
     for (size_t i = 0; i < states; ++i) initial.push_back(slice_at(g, operand(5 + i, state_shape, true), d));
     const Values last = g.repeat(x.shape()[0], initial, [&](GraphBuilder& inner, const Expr& t, const Values& state) {
@@ -243,10 +264,20 @@ Results import_linear_attention(const Call& c) {
 }
 
 constexpr Importer kImporters[] = {
-    {"GRU", [](const Call& c) -> Results { return recurrent(c, 3, {"Sigmoid", "Tanh"}, gru_step); }},
-    {"LSTM", [](const Call& c) -> Results { return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step); }},
+    {"GRU",
+     [](const Call& c) -> Results {
+       return recurrent(c, 3, {"Sigmoid", "Tanh"}, gru_step);
+     }},
+    {"LSTM",
+     [](const Call& c) -> Results {
+       return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step);
+     }},
     {"LinearAttention", import_linear_attention},
     {"RNN", [](const Call& c) -> Results { return recurrent(c, 1, {"Tanh"}, rnn_step); }},
+    {"com.microsoft.DynamicQuantizeLSTM",
+     [](const Call& c) -> Results {
+       return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step, true);
+     }},
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "ops/elementwise.h"
 #include "ops/movement.h"
 #include "ops/reduction.h"
+#include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -134,6 +135,11 @@ Value requantize(GraphBuilder& g, const Value& sums, const Value& factor, const 
   return elementwise(g, "requantize", {sums, factor, reshape(g, zero, {})}, [&](const Exprs& e) {
     return round_and_shift(cast(DType::F32, e[0]) * cast(DType::F32, e[1]), cast(DType::I32, e[2]), zero.dtype());
   });
+}
+
+std::span<const TableRow> quantization_rows() {
+  static constexpr TableRow kRows[] = {row<dequantize>("dequantize")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

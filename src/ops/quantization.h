@@ -14,6 +14,9 @@ struct Quantization {
   int64_t axis = 1;
   int64_t block = 0;
   bool saturates = true;  ///< Of 8-bit floats.
+
+  /// For the op table.
+  auto fields() { return std::tie(scale, zero, axis, block); }
 };
 
 /// Rounds to nearest even, and saturates. The division is in `precision`.

@@ -40,10 +40,8 @@ inline void read(const Argument& argument, std::shared_ptr<const Reducer>& reduc
 }
 
 template <class T>
-  requires std::is_integral_v<T> || std::is_enum_v<T>
-void read(const Argument& argument, T& number) {
-  number = static_cast<T>(argument.get<int64_t>());
-}
+requires std::is_integral_v<T> || std::is_enum_v<T>
+void read(const Argument& argument, T& number) { number = static_cast<T>(argument.get<int64_t>()); }
 
 template <class T>
 void read(const Argument& argument, std::vector<T>& items) {
@@ -64,7 +62,7 @@ void read_all(std::span<const Argument> arguments, T&... parameters) {
 
 /// A struct comes as a list of the members that its `fields` names.
 template <class T>
-  requires requires(T& options) { options.fields(); }
+requires requires(T& options) { options.fields(); }
 void read(const Argument& argument, T& options) {
   std::apply([&](auto&... fields) { read_all(argument.get<Argument::List>(), fields...); }, options.fields());
 }
@@ -110,6 +108,7 @@ std::span<const TableRow> matmul_rows();
 std::span<const TableRow> movement_rows();
 std::span<const TableRow> nms_rows();
 std::span<const TableRow> normalization_rows();
+std::span<const TableRow> quantization_rows();
 std::span<const TableRow> reduction_rows();
 std::span<const TableRow> roi_rows();
 std::span<const TableRow> sampling_rows();

@@ -69,6 +69,7 @@ class Inliner {
 
   /// A read of a table at positions that depend on data, if the table is made from small integers.
   Expr in_gather(const Expr& read) const {
+    if (const Expr inner = read->op == Op::Cast ? in_gather(read[0]) : Expr()) return cast(read->dtype, inner);
     const auto found = read->op == Op::Load ? definitions_.find(read->buffer) : definitions_.end();
     if (found == definitions_.end() || !std::ranges::any_of(read->args, [](const Expr& i) { return i->has_load; }))
       return {};

@@ -13,15 +13,16 @@ using ops::Indices;
 
 constexpr int64_t kGroup = 32;
 
-/// The matrix by way of int8, with a scale for each column.
-Value rounded_to_int8(GraphBuilder& g, const Value& matrix) {
+/// The matrix by way of int8, with a scale for each position on `axis`.
+Value rounded_to_int8(GraphBuilder& g, const Value& matrix, int axis) {
   const Value largest =
-      g.reduce("largest", {matrix.shape()[1]}, Op::Max, {matrix.shape()[0]}, [&](Indices i, Indices k) {
-        return apply(Op::Abs, {cast(DType::F32, matrix({k[0], i[0]}))});
+      g.reduce("largest", {matrix.shape()[axis]}, Op::Max, {matrix.shape()[1 - axis]}, [&](Indices i, Indices k) {
+        return apply(Op::Abs, {cast(DType::F32, matrix(ops::replaced({k[0], k[0]}, axis, i[0])))});
       });
   const Value scale =
       ops::elementwise(g, "scale", {largest}, [](const Exprs& e) { return max(e[0] / 127.0, 0x1p-126); });
-  return ops::dequantize(g, ops::quantize(g, matrix, {scale}, DType::I8), {scale});
+  const ops::Quantization q{.scale = scale, .axis = axis};
+  return ops::dequantize(g, ops::quantize(g, matrix, q, DType::I8), q);
 }
 
 /// The matrix by way of int4, with a bfloat16 scale for each group of a column. The scale's sign puts the group's
@@ -61,24 +62,43 @@ Value rounded_to_int4(GraphBuilder& g, const Value& matrix) {
 /// A product with a column for each word of a vocabulary loses far more in 4 bits than any other.
 bool is_vocabulary(const Tensor& matrix) { return matrix.shape[1] >= std::max<int64_t>(16 * matrix.shape[0], 8192); }
 
+/// The table that a node gathers rows from, if a product has the same vocabulary: a language model's embeddings.
+Value embeddings_of(const Node& node, const std::set<std::vector<int64_t>>& vocabularies) {
+  const Expr read = node.has(Trait::Elementwise) ? node.as<Compute>()->value : Expr();
+  if (!read || read->op != Op::Load || read->args.size() != 2 || !read[0]->has_load) return {};
+  const Value& table = *std::ranges::find(node.inputs, read->buffer, &Value::buffer);
+  return table.constant && vocabularies.contains({table.constant->shape[1], table.constant->shape[0]}) ? table
+                                                                                                       : Value();
+}
+
 }  // namespace
 
 Graph quantize_weights(Graph graph, int bits) {
+  std::set<std::vector<int64_t>> vocabularies;
+  for (const Node& node : graph.nodes) {
+    const Value matrix = large_matrix_of(node);
+    if (matrix && is_vocabulary(*matrix.constant)) vocabularies.insert(matrix.constant->shape);
+  }
   std::vector<Node> nodes;
   std::unordered_map<Buffer, Value> rounded;
   for (Node& node : graph.nodes) {
     node.definition.rewrite_bodies([&](Graph inner) { return quantize_weights(std::move(inner), bits); });
-    const Value matrix = large_matrix_of(node);
+    const Value table = embeddings_of(node, vocabularies);
+    const Value matrix = table ? table : large_matrix_of(node);
     if (matrix && accumulator_type(matrix.dtype()) == DType::F32 && is_finite(*matrix.constant)) {
       Value& weight = rounded[matrix.buffer];
       if (!weight) {
         GraphBuilder g;
         g.origin = node.origin;
-        const bool takes_four = bits == 4 && matrix.constant->shape[0] >= kGroup && !is_vocabulary(*matrix.constant);
-        weight = (takes_four ? rounded_to_int4 : rounded_to_int8)(g, g.remember(matrix));
+        const Value own = g.remember(matrix);
+        const bool takes_four =
+            bits == 4 && !table && matrix.constant->shape[0] >= kGroup && !is_vocabulary(*matrix.constant);
+        weight = takes_four ? rounded_to_int4(g, own) : rounded_to_int8(g, own, table ? 0 : 1);
         std::ranges::move(g.finish_fragment().nodes, std::back_inserter(nodes));
       }
-      replace_input(node, matrix, weight, weight);
+      // A product widens its factors anyway.
+      replace_input(node, matrix, weight,
+                    [&](Indices at) { return cast(table ? table.dtype() : DType::F32, weight(at)); });
     }
     nodes.push_back(std::move(node));
   }

@@ -38,6 +38,7 @@ class Rewriter {
       const bool is_product = node.has(Trait::MatrixProduct) || node.has(Trait::Convolution);
       if (!is_product || !node.has(Trait::Contraction) || node.has(Trait::AsWritten) || !rewrite_product(node))
         nodes_.push_back(node);
+      if (node.has(Trait::Elementwise)) follow_product(nodes_.back());
       nodes_.back().definition.rewrite_bodies(find_quantized_products);
     }
     return std::move(nodes_);
@@ -49,6 +50,19 @@ class Rewriter {
     for (const Buffer& buffer : free_buffers(code_of(compute))) inputs.push_back(values_.at(buffer));
     nodes_.push_back({op, inputs, {output}, std::move(compute), model.origin, model.attributes});
     return values_[output.buffer] = output;
+  }
+
+  /// A division takes longer than a short sum of bytes. Where such a sum is quantized again, the scale's reciprocal
+  /// does as well: the sum already differs from that of floats in its last digit.
+  void follow_product(Node& node) {
+    if (std::ranges::none_of(node.inputs, [&](const Value& input) { return rescaled_.contains(input.buffer); })) return;
+    rescaled_.insert(node.outputs[0].buffer);
+    if (size_of(node.outputs[0].dtype()) != 1 || !is_integer(node.outputs[0].dtype())) return;
+    node.definition = rewrite_exprs(*node.as<Compute>(), [](const Expr& e) {
+      const bool is_moderate = e->op == Op::Div && e->dtype == DType::F32 && e[1]->op == Op::Const &&
+                               e[1]->value.f > 0x1p-100 && e[1]->value.f < 0x1p100;
+      return is_moderate ? e[0] * (1 / e[1]->value.f) : e;
+    });
   }
 
   static Value like(const Node& node, DType dtype) {
@@ -115,6 +129,7 @@ class Rewriter {
     } else {
       return false;
     }
+    if (is_integer(compute.value->dtype)) rescaled_.insert(node.outputs[0].buffer);
     const Value sums = add(node, node.op, like(node, compute.value->dtype), compute);
     add(node, "rescale", node.outputs[0],
         {.axes = compute.axes, .value = cast(DType::F32, sums(vars_of(compute.axes))) * scale});
@@ -124,7 +139,8 @@ class Rewriter {
   Uses uses_;
   std::vector<Node> nodes_;
   std::unordered_map<Buffer, Value> values_;
-  std::unordered_set<Buffer> fixed_;  ///< Computed from constants alone.
+  std::unordered_set<Buffer> fixed_;     ///< Computed from constants alone.
+  std::unordered_set<Buffer> rescaled_;  ///< Computed element by element from a sum of integers.
   std::unordered_map<const Node*, std::optional<Quantized>> known_;
 };
 

@@ -12,11 +12,16 @@ from treadle._graphs.tensor import Tensor
 from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of
 
 
+def as_tensors(arguments: Any) -> Any:
+    """With PyTorch's tensors in place of any other arrays."""
+    return pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, arguments)
+
+
 def beside_pytorch(
     source: object, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
 ) -> list[tuple[str, str, str, object, object]]:
     """For each tensor that a node makes: the node's name and op, the tensor's name, and both results."""
-    args, kwargs = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, (args, kwargs))
+    args, kwargs = as_tensors((args, kwargs))
     trace = export(source, args, kwargs, None)
     program = trace.program
     conversion, leaves, results = convert(trace, {})

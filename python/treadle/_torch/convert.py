@@ -18,7 +18,18 @@ from treadle._graphs.step import Step, needed_steps, open_step
 from treadle._graphs.tensor import Tensor, constant, input, use_exprs
 from treadle._ops import creation, elementwise, reduction
 from treadle._running.arrays import stored_bytes
-from treadle._torch import integers, interpolate, networks, pointwise, reductions, sizes, strided, tensors  # noqa: F401
+from treadle._torch import (  # noqa: F401
+    integers,
+    interpolate,
+    networks,
+    pointwise,
+    quantized,
+    reductions,
+    sizes,
+    strided,
+    tensors,
+)
+from treadle._torch.memory import is_view
 from treadle._torch.table import CONVERTERS, current_conversion, current_node, element_of, number, require
 
 _READING_OPS = (
@@ -59,6 +70,11 @@ def _by_schema(node: Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
+def _is_float8(tensor: torch.Tensor) -> bool:
+    """Such a weight, and any view of it, is held as bfloat16, which has all its values."""
+    return bool(tensor.is_floating_point() and tensor.element_size() == 1)
+
+
 def _settled(result: Any, example: Any) -> Any:
     """With the dtype that PyTorch gives it. A shape that is not PyTorch's is an error, never a wrong result."""
     if isinstance(example, tuple | list):
@@ -75,6 +91,8 @@ def _settled(result: Any, example: Any) -> Any:
         raise Error(
             f"this case is not supported: its result would have the shape {result.shape}, not {tuple(example.shape)}"
         )
+    if _is_float8(example) and is_view(current_node.get()):
+        return result
     return elementwise.astype(result, _dtypes.dtype_name(example.dtype))
 
 
@@ -85,6 +103,8 @@ def to_constant(tensor: torch.Tensor, name: str) -> Tensor:
     if tensor.layout != torch.strided:
         return constant(tensor.detach().to_dense(), name=name)
     stored_bytes(tensor, f'"{name}"')
+    if _is_float8(tensor):
+        return constant(tensor.detach().bfloat16(), name=name)
     return constant(tensor.detach().clone(), name=name)
 
 

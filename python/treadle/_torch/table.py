@@ -35,6 +35,7 @@ Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}  # By "aten.add", or "aten.div.Tensor_mode" for one overload.
 current_node: ContextVar[Node] = ContextVar("current_node")
 current_conversion: ContextVar[Conversion] = ContextVar("current_conversion")
+_NAMESPACES = ("prims.", "quantized_decomposed.", "torchvision.")
 AnyConverter = TypeVar("AnyConverter", bound=Converter)
 
 
@@ -43,7 +44,7 @@ def converts(names: str) -> Callable[[AnyConverter], AnyConverter]:
 
     def register(function: AnyConverter) -> AnyConverter:
         for name in names.split():
-            CONVERTERS[name if name.startswith(("prims.", "torchvision.")) else f"aten.{name}"] = function
+            CONVERTERS[name if name.startswith(_NAMESPACES) else f"aten.{name}"] = function
         return function
 
     return register

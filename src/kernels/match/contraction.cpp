@@ -63,7 +63,10 @@ void split_divided_loops(Contraction& c, std::vector<Loop>& all_loops) {
 /// Orders the reduced loops as `a` lies in memory, and merges those that follow on from each other there.
 void arrange_reduced_loops(Contraction& c, std::vector<Loop> all_loops) {
   split_divided_loops(c, all_loops);
-  c.reduced = sorted_by_stride(c.reduced, offsets_in(c.a, all_loops).back());
+  Exprs offsets = offsets_in(c.a, all_loops);
+  // Such as that of a zero point.
+  std::erase_if(offsets, [&](const Expr& offset) { return !uses_any(offset, vars_of(c.reduced)); });
+  if (!offsets.empty()) c.reduced = sorted_by_stride(c.reduced, offsets.back());
   for (size_t i = c.reduced.size() - 1; i > 0; --i) {
     const Loop outer = c.reduced[i - 1];
     const Loop inner = c.reduced[i];

@@ -5,7 +5,6 @@
 
 #include "ir/builder.h"
 #include "kernels/cpu/gemm/tiling.h"
-#include "kernels/match/constant_matrix.h"
 
 namespace treadle {
 
@@ -86,8 +85,8 @@ struct IntegerFactor {
   Expr zero;
 };
 std::optional<IntegerFactor> as_integer_factor(const Expr& factor, const Contraction& c);
-/// The codes of a `b` of that form.
-std::optional<ConstantMatrix> constant_codes(const Contraction& c, const ConstantOf& constant_of);
+/// Whether such a `b` is a constant, and few of its weights would need extra steps with an instruction that saturates.
+bool seldom_saturates(const Contraction& c, const ConstantOf& constant_of, int lanes);
 Arithmetic integer_arithmetic(const Contraction& c, const MatrixInstruction& instruction, const TileShape& tile,
                               const ConstantOf& constant_of);
 

@@ -276,14 +276,14 @@ class Generator {
     const Buffer ahead = b_.view("ahead", pass.stored->dtype, {blocks_.steps() * line},
                                  address(pass.stored, {blocks_.steps(), tile.index * blocks_.steps() * pace}));
     const Expr fetched = b_.cell("fetched", 0);
-    const bool prefetches = t_.prefetch && (rows.size() > 1 || as_int(row_.extent));
+    // A lone row is most often all that there is.
+    const bool prefetches = t_.prefetch && (rows.size() > 1 || (as_int(row_.extent) && m_.uses == 1));
     return [=, this, &pass](const RegisterTile& sums) {
       return b_.capture([&] {
-        if (rows.size() == 1 && getenv("PD")) {
-          for (int64_t j = 0; j < width_; j += line)
-            prefetch(b_, address(pass.stored, {pass.block.step, j + atoi(getenv("PD")) / size_of(pass.stored->dtype)}));
-        } else if (prefetches)
-          prefetch(b_, address(ahead, {fetched}));
+        if (prefetches) prefetch(b_, address(ahead, {fetched}));
+        // Measured: unpacking keeps a core from running far enough ahead by itself, and this gains 8%.
+        for (int64_t j = 0; rows.size() == 1 && m_.uses > 1 && j < width_; j += line)
+          prefetch(b_, address(pass.stored, {pass.block.step, j + (16 * line)}));
         b_.set(fetched, fetched + pace);
         for (int use = 0; use < m_.uses; ++use) {
           const auto a = [&](int i) { return m_.uses == 1 ? reads[i] : Substitution(m_.use, use)(reads[i]); };

@@ -4,7 +4,7 @@
 //
 // An instruction that saturates clamps the sum of each two products to 16 bits. That is harmless unless their weights
 // add up to more than 128, which few do. Those are halved, and their other halves take extra steps. So the result is
-// always exact.
+// always exact. Where many do, the product runs on int16 instead.
 
 #include <algorithm>
 
@@ -82,6 +82,31 @@ std::vector<std::pair<Buffer, Tensor>> other_halves(const ConstantMatrix& matrix
   return {table("starts", starts), table("steps", steps), table("halves", words)};
 }
 
+/// The codes of a `b` that is an `IntegerFactor`.
+std::optional<ConstantMatrix> constant_codes(const Contraction& c, const ConstantOf& constant_of) {
+  std::vector<Loop> features = c.batch;
+  features.push_back(c.column);
+  return as_constant_matrix(as_integer_factor(c.b, c)->codes, features, c.reduced, constant_of);
+}
+
+/// For an instruction on int16: a panel keeps four unsigned bytes in a word, which are the operands of two uses. If
+/// it can, it subtracts their zero point as it widens them. Returns what is left of that.
+Expr store_as_bytes(Arithmetic& m, const Contraction& c, const IntegerFactor& weight) {
+  m.steps[0].extent = ceil_div(m.steps[0].extent, 2);
+  m.uses = 2;
+  m.a = Substitution(m.steps[0].var, m.steps[0].var * 2 + m.use)(m.a);
+  const Exprs parts = parts_of_step(m, c, weight.codes);
+  m.b = pack_word({parts[0], parts[2], parts[1], parts[3]});
+  m.stored = variable_for("stored", m.b);
+  m.operand = (m.stored >> cast(DType::I32, m.use * 8)) & 0x00ff00ff;
+  const int64_t zero = as_int(weight.zero).value_or(0);
+  if (zero <= 0 || zero > 255) return weight.zero;
+  // Both halves at once. With their top bits set meanwhile, neither borrows from the other.
+  const auto in_both = [](int64_t half) { return Expr(DType::I32, {.i = half * 0x10001}); };
+  m.operand = apply(Op::Xor, {m.operand + in_both(0x8000 - zero), in_both(0x8000)});
+  return number(DType::I32, 0);
+}
+
 /// Fills `table` with `factor` times the sum of each column.
 Stmt sum_columns(const Contraction& c, const Buffer& table, const Expr& factor) {
   constexpr int64_t kRun = 64;
@@ -115,21 +140,34 @@ std::optional<IntegerFactor> as_integer_factor(const Expr& factor, const Contrac
   return IntegerFactor{widened[0], is_shifted ? factor[1] : number(DType::I32, 0)};
 }
 
-std::optional<ConstantMatrix> constant_codes(const Contraction& c, const ConstantOf& constant_of) {
-  std::vector<Loop> features = c.batch;
-  features.push_back(c.column);
-  return as_constant_matrix(as_integer_factor(c.b, c)->codes, features, c.reduced, constant_of);
+bool seldom_saturates(const Contraction& c, const ConstantOf& constant_of, int lanes) {
+  const auto matrix = c.b_is_constant ? constant_codes(c, constant_of) : std::nullopt;
+  if (!matrix) return false;
+  constexpr int64_t kSamples = 4096;
+  const int64_t pairs = std::ssize(matrix->along_k) / 2;
+  const int shift = matrix->tensor->dtype == DType::U8 ? 128 : 0;
+  int64_t unsafe = 0;
+  for (int64_t i = 0; pairs > 0 && i < kSamples; ++i) {
+    const auto weight = [&](int j) {
+      return matrix->at(i * std::ssize(matrix->features) / kSamples, (i * 7919 % pairs * 2) + j).i - shift;
+    };
+    unsafe += std::abs(weight(0) + weight(1)) > kLargestSafePair;
+  }
+  // A step has two pairs for each lane. Measured on a Zen 3: int16 is faster once a tenth of the steps have extra ones.
+  return unsafe * 2 * lanes * 10 <= kSamples;
 }
 
 Arithmetic integer_arithmetic(const Contraction& c, const MatrixInstruction& instruction, const TileShape& tile,
                               const ConstantOf& constant_of) {
   const IntegerFactor given[] = {*as_integer_factor(c.a, c), *as_integer_factor(c.b, c)};
   const IntegerFactor input = with_dtype(given[0], instruction.a);
-  const IntegerFactor weight = with_dtype(given[1], instruction.b);
+  const bool stays_bytes = c.b_is_constant && size_of(given[1].codes->dtype) < size_of(instruction.b);
+  IntegerFactor weight = with_dtype(given[1], stays_bytes ? DType::U8 : instruction.b);
   const int bits = 8 * std::max(size_of(given[0].codes->dtype), size_of(given[1].codes->dtype));
   Arithmetic m = packed_arithmetic(fmt::format("int{}_", bits), c, instruction);
   const Exprs weights = parts_of_step(m, c, weight.codes);
   m.b = pack_word(instruction.saturates ? halved_where_unsafe(weights) : weights);
+  if (stays_bytes) weight.zero = store_as_bytes(m, c, weight);
   if (instruction.saturates)
     m.extra_steps = other_halves(*constant_codes(c, constant_of), *as_int(c.column.extent), tile);
 

@@ -13,13 +13,13 @@ namespace {
 /// The error of int16 grows with the root of a group's length, and the cost of its scales is lost in one this long.
 constexpr int64_t kLongestGroup = 512;
 
-bool holds_integers(const MatrixInstruction& instruction, const Contraction& c, const ConstantOf& constant_of) {
+bool holds_integers(const MatrixInstruction& instruction, const Contraction& c, const ConstantOf& constant_of,
+                    const Target& target) {
   const auto a = as_integer_factor(c.a, c);
   const auto b = as_integer_factor(c.b, c);
   return a && b && !instruction.sums_halves && size_of(a->codes->dtype) <= size_of(instruction.a) &&
          size_of(b->codes->dtype) <= size_of(instruction.b) &&
-         // Only weights that are known now can be made safe from saturation.
-         (!instruction.saturates || (c.b_is_constant && constant_codes(c, constant_of)));
+         (!instruction.saturates || seldom_saturates(c, constant_of, target.lanes()));
 }
 
 bool holds_floats(const MatrixInstruction& instruction, const Contraction& c) {
@@ -85,7 +85,7 @@ Method choose_method(const Contraction& c, const ConstantOf& constant_of, const 
   const auto cost = [](const MatrixInstruction& each) { return static_cast<double>(each.multiplies) / each.k; };
   for (const MatrixInstruction& each : dot_instructions()) {
     if (each.sum == best.sum && cost(each) < cost(best) && target.has(each) &&
-        (is_float(each.sum) ? holds_floats(each, c) : holds_integers(each, c, constant_of)))
+        (is_float(each.sum) ? holds_floats(each, c) : holds_integers(each, c, constant_of, target)))
       best = each;
   }
   if (best.b != DType::F32) return {best};
