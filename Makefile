@@ -119,6 +119,7 @@ format: build/build.ninja .venv/lint.done
 # A peer that does not install shows as such in the tables.
 bench: build .venv/test.done .venv/bench.done
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
+	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group nncf
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
 	$(BIN)/python bench/run.py
 

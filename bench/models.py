@@ -266,7 +266,9 @@ def smollm() -> Path:
     """Takes input_ids, (batch, tokens), and for each layer a key and a value, (batch, 3, past, 64)."""
     return exported(
         "smollm",
-        lambda path: export_step(generation_step(SMOLLM, SMOLLM_CACHE), path, SMOLLM_CACHE, 3, {0: "batch", 1: "tokens"}),
+        lambda path: export_step(
+            generation_step(SMOLLM, SMOLLM_CACHE), path, SMOLLM_CACHE, 3, {0: "batch", 1: "tokens"}
+        ),
     )
 
 

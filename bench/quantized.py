@@ -1,23 +1,15 @@
-"""Models of the suite, quantized by ONNX Runtime's own tools."""
+"""Models of the suite, quantized by the peers' own tools."""
 
+import importlib.util
 import logging
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import models
-import numpy as np
-from cases import CASES, Feeds
-
-PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket"]
-
-
-def images() -> Any:
-    """Four photographs, as ImageNet classifiers take them."""
-    import skimage.data
-    import skimage.transform
-
-    pixels = np.stack([skimage.transform.resize(getattr(skimage.data, name)(), (224, 224)) for name in PHOTOGRAPHS])
-    return ((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2).astype("f4", order="C")
+from cases import Feeds
+from real_inputs import samples
 
 
 def quantize_statically(source: Path, path: Path, calls: list[Feeds], form: str, **options: Any) -> None:
@@ -39,24 +31,43 @@ def prepared(name: str) -> Path:
 
 def static(name: str, form: str) -> Path:
     """QDQ has a scale for each channel of a weight, and QOperator one for the whole."""
-    calls = [{"pixel_values": image[None]} for image in images()] + [CASES[name].feeds()]
     return models.exported(
-        f"{form}_{name}", lambda path: quantize_statically(prepared(name), path, calls, form, per_channel=form == "QDQ")
+        f"{form}_{name}",
+        lambda path: quantize_statically(prepared(name), path, samples(name), form, per_channel=form == "QDQ"),
     )
 
 
 def dynamic(name: str) -> Path:
+    """Convolutions stay floats, in which ONNX Runtime runs them faster."""
     from onnxruntime.quantization import quantize_dynamic
 
-    return models.exported(f"dynamic_{name}", lambda path: quantize_dynamic(prepared(name), path))
+    kinds = ["MatMul", "Attention"]
+    return models.exported(f"dynamic_{name}", lambda path: quantize_dynamic(prepared(name), path, kinds))
+
+
+def for_openvino(name: str) -> Path:
+    """By NNCF, with its settings for transformers where they apply. Without that package, there is no such file."""
+    path = models.EXPORTS / f"nncf_{name}.xml"
+    if not path.exists() and importlib.util.find_spec("nncf"):
+        # Neither then sends usage statistics.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        os.environ["NNCF_CI"] = "1"
+        nncf, openvino = map(importlib.import_module, ("nncf", "openvino"))
+        kind = None if name == "resnet50" else nncf.ModelType.TRANSFORMER
+        source, calls = openvino.Core().read_model(getattr(models, name)()), samples(name)
+        openvino.save_model(
+            nncf.quantize(source, nncf.Dataset(calls), subset_size=len(calls), model_type=kind), path, False
+        )
+    return path
 
 
 def four_bits(source: Path, path: Path, **options: Any) -> None:
     """The matrices and the embeddings, by default in blocks of 32."""
-    import onnx
     from onnxruntime.quantization import matmul_nbits_quantizer as q
 
-    logging.getLogger(q.__name__).setLevel(logging.ERROR)
+    import onnx
+
+    logging.getLogger().setLevel(logging.WARNING)  # That import has made every library talkative.
     options = {"block_size": 32, "is_symmetric": True, "op_types_to_quantize": ("MatMul", "Gather")} | options
     quantizer = q.MatMulNBitsQuantizer(onnx.load(source), **options)
     quantizer.process()

@@ -149,7 +149,9 @@ def _beside_float32(source: Any, inputs: Any, options: dict[str, Any]) -> Compar
     norm_error, cosine = _worst(_distance(actual[name], expected[name]) for name in expected)
     rows = [(name, "output", name, actual[name], expected[name]) for name in expected]
     speed_up = _speed_up(partial(plain.run, feeds), partial(narrow.run, feeds))
-    return replace(_verdict("float32", rows, sys.float_info.max), norm_error=norm_error, cosine=cosine, speed_up=speed_up)
+    return replace(
+        _verdict("float32", rows, sys.float_info.max), norm_error=norm_error, cosine=cosine, speed_up=speed_up
+    )
 
 
 def _beside_peer(source: Any, inputs: Any, tolerance: float, options: Options) -> Comparison:

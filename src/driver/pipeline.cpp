@@ -59,7 +59,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options)
     graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   }
   graph = assign_precision(std::move(graph), options.precision);
-  return target.has_gpu() ? graph : narrow_constants(std::move(graph));
+  return narrow_constants(std::move(graph));
 }
 
 }  // namespace
@@ -71,7 +71,7 @@ void report(const CompileOptions& options, std::string_view phase) {
 Plan fused_plan(Graph graph, const CompileOptions& options) {
   const Target target = find_target(options.target);
   if (target.has_gpu() && options.precision != Precision::Float32)
-    fail("a GPU has kernels only for the precision float32");
+    fail("a GPU has no kernels for any precision but float32");
 
   report(options, "folding constants");
   graph = optimize(std::move(graph), target, options);

@@ -16,6 +16,9 @@ os.environ["TREADLE_CACHE_MB"] = "0"
 
 LOCAL_TARGETS = ["native", "x86-64-v3"] if deployed.IS_X86 else ["native"]
 
+# With the kernels of CPUs that have dot products or wider registers, spelled out where this one has not.
+CPUS = ["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots", deployed.ARM]
+
 # The kind of GPU that the tests run on.
 GPU = os.environ.get("TREADLE_TEST_GPU", "opencl")
 
@@ -53,6 +56,11 @@ def local_target(request):
 def emulation(monkeypatch):
     """Makes models for AArch64 run under QEMU."""
     monkeypatch.setattr("treadle._runtime.Model", deployed.model_for_any_cpu)
+
+
+@pytest.fixture(params=CPUS)
+def any_cpu(request, emulation):
+    return request.param
 
 
 @pytest.fixture(params=LOCAL_TARGETS + [deployed.ARM] * deployed.IS_X86 + [GPU])

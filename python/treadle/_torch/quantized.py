@@ -43,7 +43,9 @@ def _dequantize(x: Tensor, scale: Parameter, zero: Parameter | None, axis: int =
 
 
 @_decomposed("quantize_per_tensor")
-def _quantize_per_tensor(x: Tensor, scale: Parameter, zero: Parameter, low: Parameter, high: Parameter, _: object) -> Tensor:
+def _quantize_per_tensor(
+    x: Tensor, scale: Parameter, zero: Parameter, low: Parameter, high: Parameter, _: object
+) -> Tensor:
     return _quantize(x, _inverse(scale), _one(zero), _one(low), _one(high))
 
 
@@ -53,7 +55,9 @@ def _dequantize_per_tensor(x: Tensor, scale: Parameter, zero: Parameter, *_: obj
 
 
 @_decomposed("quantize_per_channel")
-def _quantize_per_channel(x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, _: object) -> Tensor:
+def _quantize_per_channel(
+    x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, _: object
+) -> Tensor:
     shape = [-1, *[1] * (x.ndim - 1 - axis % x.ndim)]
     return _quantize(x, 1 / scales.reshape(shape), zeros.reshape(shape), low, high)
 
@@ -91,7 +95,10 @@ def _int8_product(x: Tensor, codes: Tensor, scales: Tensor) -> Any:
 
 @converts("_weight_int4pack_mm_for_cpu")
 def _int4_product(x: Tensor, packed: Tensor, group: int, parameters: Tensor) -> Tensor:
-    """PyTorch packs blocks of columns for the vectors of this CPU. `parameters` is (groups, columns, scale and offset)."""
+    """PyTorch packs blocks of columns for the vectors of this CPU.
+
+    `parameters` is (groups, columns, 2): a scale and an offset.
+    """
     capability = torch.backends.cpu.get_cpu_capability()
     if capability not in ("AVX2", "AVX512"):
         raise Error(f"its weights are packed for {capability}, which is not supported")

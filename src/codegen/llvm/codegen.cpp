@@ -149,8 +149,11 @@ std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat
     if (LLVMLookupIntrinsicID(e->text.data(), e->text.size()) == 0) fail("LLVM has no intrinsic {}", quote(e->text));
     intrinsics.insert(e->text);
   });
-  const std::string enabled =
-      join(features_needed(kernel, target), [](const std::string& feature) { return "+" + feature; }, ",");
+  std::set<std::string> features = features_needed(kernel, target);
+  // Without this, LLVM splits each vpdpwssd in two to shorten its latency, which a tile hides anyway.
+  if (features.contains("avx512vnni") || features.contains("avxvnni")) features.insert("fast-dpwssd");
+  const std::string enabled = join(
+      features, [](const std::string& feature) { return "+" + feature; }, ",");
   if (!intrinsics.empty())
     try_in_child([&] { generate(kernel, target, CodeFormat::Object, enabled); }, join(intrinsics), target);
   return generate(kernel, target, format, enabled);

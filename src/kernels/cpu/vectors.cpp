@@ -31,7 +31,7 @@ Expr piece_of(const Expr& whole, const Expr& first, const Expr& size) {
 
 Expr has_non_finite(const Expr& vector) {
   const Expr each = ~(apply(Op::Abs, {vector}) < identity_of(Op::Min, vector->dtype));
-  return vector->lanes == 1 ? each : apply(Op::ReduceMax, {each});
+  return vector->lanes == 1 ? each : ne(apply(Op::PackBits, {each}), 0);
 }
 
 Expr lanes_of(Builder& b, int lanes, const std::function<Expr(const Expr&)>& element) {
@@ -106,7 +106,9 @@ void store_or_stream(Builder& b, const Expr& streams, const Buffer& buffer, cons
   const bool can_stream = vector->lanes * size_of(vector->dtype) >= 16 && vector->dtype != DType::Bool;
   b.when(
       streams & can_stream,
-      [&] { b.add(evaluation(call(Service::kStream, DType::I32, {address(buffer, {offset}), vector}))); },
+      [&] {
+        b.add(evaluation(call(Service::kStream, DType::I32, {address(buffer, {offset}), vector})));
+      },
       [&] { b.set(run_at(buffer, {offset}, vector->lanes), vector); });
 }
 

@@ -35,6 +35,7 @@ TEST(Simplify, IndicesComeApartAndGoBackTogether) {
   EXPECT_EQ(simplified("(i * m + j) % m"), "j");
   EXPECT_EQ(simplified("(i * 8 + k) / 32"), "i / 4");
   EXPECT_EQ(simplified("i / m / 6 * m * 6 + i / m % 6 * m + i % m"), "i");
+  EXPECT_EQ(simplified("i / (m * 6) * m * 6 + i % (m * 6) / 6 * 6 + i % 6", "0 < m"), "i");
   EXPECT_EQ(simplified("i * m + j < n * m"), "true");
 }
 

@@ -14,9 +14,16 @@ int64_t result_of(const MatrixInstruction& instruction, double first, double sec
 
 TEST(Dot, EachRowOfTheTableMeansItsLoop) {
   for (const MatrixInstruction& instruction : dot_instructions()) {
-    if (is_float(instruction.sum)) continue;
+    if (is_float(instruction.sum) || instruction.sums_halves) continue;
     EXPECT_EQ(result_of(instruction, 100, -3), 1 - (300 * instruction.k)) << instruction.name;
   }
+}
+
+TEST(Dot, TheHalvesOfASumDoNotCarry) {
+  const auto halves = [](int16_t low, int16_t high) {
+    return *as_int(pack_word({number(DType::I16, low), number(DType::I16, high)}));
+  };
+  EXPECT_EQ(result_of(*find_instruction("dot_bytes_in_halves"), 100, -3), halves(1 - 600, -600));
 }
 
 TEST(Dot, OnlyASaturatingInstructionClamps) {

@@ -50,8 +50,9 @@ LastKernel product_of(DType dtype, bool has_constant_weights, int64_t rows = 64)
 
 std::string_view instruction_for(const LastKernel& kernel, const char* target,
                                  Precision precision = Precision::Float32) {
-  return choose_method(kernel.contraction(), kernel.plan.constant_of(), find_target(target), precision)
-      .instruction.name;
+  Contraction c = kernel.contraction();
+  c.precision = precision;
+  return choose_method(c, kernel.plan.constant_of(), find_target(target)).instruction.name;
 }
 
 TEST(ChooseMethod, TakesTheCheapestInstructionThatIsExact) {
@@ -59,7 +60,7 @@ TEST(ChooseMethod, TakesTheCheapestInstructionThatIsExact) {
   EXPECT_EQ(instruction_for(product_of(DType::I8, true), "aarch64-linux+dotprod"), "dot_signed_bytes");
   EXPECT_EQ(instruction_for(product_of(DType::I8, true), "x86-64-v3"), "dot_bytes_saturating");
   EXPECT_EQ(instruction_for(product_of(DType::I8, false), "x86-64-v3"), "dot_int16");
-  EXPECT_EQ(instruction_for(product_of(DType::I16, true), "x86-64-v3+avxvnni"), "dot_int16");
+  EXPECT_EQ(instruction_for(product_of(DType::I16, true), "x86-64-v3+avxvnni"), "dot_int16_fused");
   EXPECT_EQ(instruction_for(product_of(DType::I32, true), "x86-64-v3"), "fma");
 }
 
@@ -68,6 +69,17 @@ TEST(ChooseMethod, RoundsFloatsOnlyWhenAsked) {
   EXPECT_EQ(instruction_for(product_of(DType::F32, true), target), "fma");
   EXPECT_EQ(instruction_for(product_of(DType::F32, true), target, Precision::BFloat16), "dot_bfloat16");
   EXPECT_EQ(instruction_for(product_of(DType::F32, true, 1), target, Precision::BFloat16), "fma");
+}
+
+TEST(ChooseMethod, RoundsToIntegersWhereTheTargetGains) {
+  const LastKernel product = product_of(DType::F32, true);
+  EXPECT_EQ(instruction_for(product, "x86-64-v3", Precision::Int16), "dot_int16");
+  EXPECT_EQ(instruction_for(product, "x86-64-v3", Precision::Int8), "dot_bytes_in_halves");
+  EXPECT_EQ(instruction_for(product, "x86-64-v4+avx512vnni", Precision::Int16), "dot_int16_fused");
+  EXPECT_EQ(instruction_for(product, "x86-64-v4+avx512vnni", Precision::Int8), "dot_bytes");
+  EXPECT_EQ(instruction_for(product, "aarch64-linux+dotprod", Precision::Int8), "dot_signed_bytes");
+  EXPECT_EQ(instruction_for(product, "aarch64-linux", Precision::Int8), "fma");
+  EXPECT_EQ(instruction_for(product_of(DType::F32, false), "x86-64-v3", Precision::Int8), "dot_int16");
 }
 
 Tiling tiling_of(const LastKernel& kernel, Picks wanted = {}) {

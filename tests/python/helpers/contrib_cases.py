@@ -1,5 +1,6 @@
 """A random node of each com.microsoft op, with any of its attributes and optional inputs."""
 
+import ml_dtypes
 import numpy as np
 from differential import Case
 
@@ -188,6 +189,9 @@ def fused_matmul(d):
         matrix = matrix[::-1] if options["trans" + name] else matrix
         plain = d.pick(batch + matrix, d.broadcast(batch) + matrix, [depth])
         inputs.append(d.floats(*([matrix[0], *batch, matrix[1]] if options["transBatch" + name] else plain)))
+    # Beside a vector, ONNX Runtime ignores transA, against its own definition of the op.
+    if inputs[1].ndim == 1 and options["transA"] and inputs[0].ndim > 1:
+        inputs[1] = inputs[1][None] if options["transB"] else inputs[1][:, None]
     return Case(inputs, options | {"alpha": d.maybe(0.5)})
 
 
@@ -210,6 +214,170 @@ def matmul_n_bits(d):
     options = {"K": depth, "N": columns, "block_size": block, "bits": d.maybe(4) if bits == 4 else bits}
     options |= {"accuracy_level": d.pick(None, 0, 1), "weight_prepacked": d.maybe(0)}
     return Case(inputs, options, fixed=d.pick((), (1, 2, 3, 4, 5)))
+
+
+@cases_of("MatMulBnb4")
+def matmul_bnb4(d):
+    block, depth, columns = d.pick(16, 32), d.int(1, 70), d.int(1, 5)
+    inputs = [
+        d.floats(*d.shape(0, 2), depth),
+        d.codes("u1", (depth * columns + 1) // 2),
+        d.scales(-(-depth * columns // block)),
+    ]
+    return Case(
+        inputs, {"K": depth, "N": columns, "block_size": block, "quant_type": d.int(0, 1)}, fixed=d.pick((), (1, 2))
+    )
+
+
+@cases_of("GatherBlockQuantized")
+def gather_block_quantized(d):
+    dtype, block = d.pick("u1", ml_dtypes.int4, ml_dtypes.uint4), d.pick(16, 32)
+    shape, options = [*d.shape(1, 2), 4 * d.int(1, 20)], {"block_size": block}
+    if dtype == "u1":
+        bits = options["bits"] = d.pick(2, 4, 8)
+        blocks = [*shape[:-1], -(-shape[-1] // block)]
+        codes = d.codes("u1", *shape[:-1], shape[-1] * bits // 8)
+        zeros = d.codes("u1", *blocks[:-1], -(-blocks[-1] * bits // 8))
+        options |= {"quantize_axis": len(shape) - 1, "gather_axis": 0}
+    else:
+        options |= {"quantize_axis": d.axis(len(shape)), "gather_axis": d.axis(len(shape))}
+        blocks, info = list(shape), ml_dtypes.iinfo(dtype)
+        blocks[options["quantize_axis"]] = -(-shape[options["quantize_axis"]] // block)
+        codes, zeros = (d.integers(info.min, info.max, *own, dtype=dtype) for own in (shape, blocks))
+    size = shape[options["gather_axis"]]
+    inputs = [
+        codes,
+        d.integers(-size, size - 1, *d.shape(1, 2)),
+        d.scales(*blocks).astype(float_type(d)),
+        d.maybe(zeros),
+    ]
+    return Case(inputs, options, opset=21, fixed=(0, 2, 3))
+
+
+@cases_of("TransposeMatMul")
+def transpose_matmul(d):
+    case = fused_matmul(d)
+    return Case(case.inputs, {name: value for name, value in case.attributes.items() if "Batch" not in name})
+
+
+@cases_of("FusedGemm")
+def fused_gemm(d):
+    rows, depth, columns = d.ints(3, 1, 5)
+    counts = {"Relu": 0, "Sigmoid": 0, "Tanh": 0, "Softplus": 0, "Softsign": 0, "Elu": 1, "LeakyRelu": 1}
+    counts |= {"ThresholdedRelu": 1, "HardSigmoid": 2, "ScaledTanh": 2}
+    name, transposes = d.pick("Selu", *counts), d.flag()
+    parameters = ["alpha", "gamma"] if name == "Selu" else ["alpha", "beta"][: counts[name]]
+    options = {f"activation_{parameter}": d.pick(0.3, 1.5) for parameter in parameters}
+    inputs = [
+        d.floats(rows, depth),
+        d.floats(*[depth, columns][:: -1 if transposes else 1]),
+        d.maybe(d.floats(columns)),
+    ]
+    return Case(
+        inputs, options | {"activation": name, "transB": transposes, "alpha": d.maybe(0.5), "beta": d.maybe(2.0)}
+    )
+
+
+def small_window(d):
+    size = d.ints(2, 1, 3)
+    return {
+        "kernel_shape": size,
+        "strides": d.maybe(d.ints(2, 1, 2)),
+        "pads": d.maybe([d.int(0, n - 1) for n in size * 2]),
+    }
+
+
+@cases_of("FusedConv")
+def fused_conv(d):
+    window = small_window(d)
+    name, parameters = d.pick(
+        ("Relu", None),
+        ("Tanh", None),
+        ("Sigmoid", None),
+        ("LeakyRelu", [0.2]),
+        ("Clip", [-0.5, 1.0]),
+        ("HardSigmoid", [0.3, 0.4]),
+    )
+    addend = d.maybe(d.floats(2, 6, 4, 5))
+    window = {"kernel_shape": [1, 1]} if addend is not None else window
+    inputs = [d.floats(2, 3, 4, 5), d.floats(6, 3, *window["kernel_shape"]), d.maybe(d.floats(6)), addend]
+    return Case(inputs, window | {"activation": name, "activation_params": parameters})
+
+
+@cases_of("NhwcMaxPool")
+def channels_last_pool(d):
+    return Case([d.codes(byte_type(d), d.int(1, 2), *d.ints(3, 3, 6))], small_window(d))
+
+
+@cases_of("QLinearConv")
+def quantized_conv(d):
+    window, is_last = small_window(d), d.flag()
+    x = d.codes("u1", *([2, 4, 5, 3] if is_last else [2, 3, 4, 5]))
+    weights = [d.weights("i1", 6, 3, *window["kernel_shape"]), d.scales(*d.pick([], [6])), np.int8(0)]
+    inputs = [
+        x,
+        *quantization(d, "u1", 1),
+        *weights,
+        d.scales() * 9,
+        d.codes("u1"),
+        d.integers(-999, 999, 6, dtype="i4"),
+    ]
+    return Case(inputs, window | {"channels_last": is_last}, rounds=True)
+
+
+@cases_of("QAttention")
+def quantized_attention(d):
+    batch, tokens, heads, depth, past = d.int(1, 2), d.int(1, 4), d.int(1, 3), d.int(1, 4), d.pick(0, 0, 2)
+    width, dtype = 3 * heads * depth, byte_type(d)
+    each = d.pick([], [width])
+    inputs = [
+        d.codes("u1", batch, tokens, 5),
+        d.weights(dtype, 5, width),
+        d.floats(width),
+        d.scales() / 5,
+        d.scales(*each),
+        padding_mask(d, batch, tokens, past + tokens),
+        d.maybe(d.codes("u1")),
+        d.maybe(d.codes(dtype, *each)),
+        d.floats(2, batch, heads, past, depth) if past else None,
+    ]
+    return Case(inputs, attention_options(d, heads), ("y", "present") if past else ("y",))
+
+
+@cases_of("QEmbedLayerNormalization")
+def quantized_embed_norm(d):
+    plain = embed_norm(d).inputs
+    tables = [None if x is None else d.codes("u1", *x.shape) for x in plain[2:7]]
+    scales, zeros = ([None if x is None else draw() for x in tables] for draw in (d.scales, lambda: d.codes("u1")))
+    return Case([*plain[:2], *tables, plain[7], *scales, *zeros], {"epsilon": d.maybe(0.5)}, ("y", "lengths"))
+
+
+@cases_of("DynamicQuantizeLSTM")
+def quantized_lstm(d):
+    direction = d.pick("forward", "reverse", "bidirectional")
+    count, steps, width, size, dtype = (
+        1 + (direction == "bidirectional"),
+        d.int(1, 3),
+        d.int(1, 5),
+        d.int(1, 3),
+        byte_type(d),
+    )
+    each = d.pick([count], [count, 4 * size])
+    parameters = [d.scales(*each) / 3, np.full(each, 0 if dtype == "i1" else 60, dtype)]
+    inputs = [
+        d.floats(steps, 1, width),
+        d.weights(dtype, count, width, 4 * size),
+        d.weights(dtype, count, size, 4 * size),
+        d.maybe(d.floats(count, 8 * size)),
+        None,
+        d.maybe(d.floats(count, 1, size)),
+        d.maybe(d.floats(count, 1, size)),
+        d.maybe(d.floats(count, 3 * size)),
+        *parameters * 2,
+    ]
+    return Case(
+        inputs, {"direction": direction, "hidden_size": size}, ("y", "h", "c"), fixed=d.pick((), (1, 2, 8, 9, 10, 11))
+    )
 
 
 @cases_of("QuantizeLinear", "DequantizeLinear")

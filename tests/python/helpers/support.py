@@ -121,6 +121,23 @@ def kernels_run(model, feeds):
     return [row.kernel for row in model.profile(feeds, runs=1)]
 
 
+def uses(name, model, feeds):
+    """Whether the name of a kernel that runs has this in it."""
+    return any(name in kernel for kernel in kernels_run(model, feeds))
+
+
+def saved_size(model, path):
+    model.save(path)
+    return path.stat().st_size
+
+
+def norm_error(actual, expected, axis=None):
+    """The greatest, if there is one for each slice along `axis`."""
+    actual, expected = np.asarray(actual, "f8"), np.asarray(expected, "f8")
+    assert actual.shape == expected.shape
+    return np.max(np.linalg.norm(actual - expected, axis=axis) / np.linalg.norm(expected, axis=axis))
+
+
 def is_cpu(target):
     return target not in ("cuda", "opencl")
 

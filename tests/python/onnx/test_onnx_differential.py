@@ -39,4 +39,7 @@ def test_a_quantized_pool_counts_what_hangs_past_its_padding():
 
 
 def test_every_op_of_onnx_runtime_has_cases():
-    assert {op for op in _compiler.supported_ops() if op.startswith("com.microsoft.")} == set(contrib_cases.CASES)
+    """The blocked ops are checked in whole files, by test_onnx_optimized.py."""
+    assert {op for op in _compiler.supported_ops() if op.rpartition(".")[0] == "com.microsoft"} == set(
+        contrib_cases.CASES
+    )

@@ -112,7 +112,14 @@ def test_pools(size, stride, pad, ceil, target):
 
 @pytest.mark.parametrize(
     ("op", "function"),
-    [("Exp", np.exp), ("Log", np.log), ("Tanh", np.tanh), ("Erf", lambda x: torch.erf(torch.from_numpy(x)).numpy())],
+    [
+        ("Exp", np.exp),
+        ("Log", np.log),
+        ("Sin", np.sin),
+        ("Cos", np.cos),
+        ("Tanh", np.tanh),
+        ("Erf", lambda x: torch.erf(torch.from_numpy(x)).numpy()),
+    ],
 )
 def test_vector_math_on_floats_of_every_size(op, function, target):
     bits = np.arange(0, 2**32, 1021, dtype=np.uint64).astype(np.uint32)

@@ -6,7 +6,7 @@ import pytest
 import quantized
 import torch
 import treadle as td
-from conftest import GPU
+from conftest import CPUS, GPU
 from deployed import ARM
 from onnx.reference import ReferenceEvaluator
 from treadle import _compiler
@@ -23,15 +23,14 @@ from support import (
     model_of,
     node,
     normal,
+    saved_size,
     session_of,
+    uses,
 )
-
-CPUS = ["native", "native+_dots", "x86-64-v3+_wide", "x86-64-v3+_wide+_dots", ARM]
 
 
 @pytest.fixture(params=[*CPUS, GPU])
 def any_target(request, emulation):
-    """With the kernels of CPUs that have dot products or wider registers, spelled out where this one has not."""
     return request.param
 
 
@@ -44,10 +43,6 @@ def integers(dtype, *shape):
         .clip(info.min, info.max)
         .astype(dtype)
     )
-
-
-def uses(name, model, feeds):
-    return any(name in kernel for kernel in kernels_run(model, feeds))
 
 
 @pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")])
@@ -70,6 +65,18 @@ def test_integer_products_are_exact(left, right, is_constant, any_target):
         a, b, za, zb = (array.astype("i4") for array in arrays.values())
         assert_equal(model(**feeds), (a - za[:, None]) @ (b - zb))
         assert uses("int8", model, feeds) == is_cpu(any_target)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+def test_a_few_weights_that_would_saturate_are_exact_too(dtype, local_target):
+    b = (normal(301, 70) * 20).astype("i4")
+    b[8:10, 3], b[298:300, 69], b[100:102, 40] = 127, -128, (127, 90)
+    zero = np.array(128 if dtype == "u1" else 0, dtype)
+    a = integers("u1", 23, 301)
+    model = model_of(
+        [node("MatMulInteger", ["a", "b", "", "z"])], {"a": a}, constants={"b": (b + zero).astype(dtype), "z": zero}
+    )
+    assert_equal(td.compile(model, target=local_target)(a), a.astype("i4") @ b)
 
 
 @pytest.mark.parametrize(("left", "right"), [("i2", "i2"), ("u2", "i2"), ("u1", "u2")])
@@ -246,11 +253,6 @@ def test_bfloat16_rounds_factors_and_sums_in_float32(any_target):
     )
 
 
-def saved_size(model, path):
-    model.save(path)
-    return path.stat().st_size
-
-
 @pytest.mark.parametrize(
     ("options", "share", "error"), [({"weights": "int8"}, 0.3, 1e-2), ({"precision": "bfloat16"}, 0.55, 5e-3)]
 )
@@ -258,7 +260,7 @@ def test_narrow_weights_make_a_smaller_model(options, share, error, any_target, 
     # Columns of every size, and one of zeros.
     w, x = normal(512, 500) * np.logspace(-9, 9, 500, dtype="f4") * (np.arange(500) != 7), normal(3, 512)
     if "precision" in options and not is_cpu(any_target):
-        with pytest.raises(td.Error, match="a GPU has no kernels for the precision bfloat16"):
+        with pytest.raises(td.Error, match="a GPU has no kernels for any precision but float32"):
             compiled(lambda x: x @ w, ("float32", ["n", 512]), target=any_target, **options)
         return
     plain, narrow = (compiled(lambda x: x @ w, ("float32", ["n", 512]), target=any_target, **o) for o in ({}, options))
@@ -306,15 +308,15 @@ def test_the_cache_tells_precisions_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
     x = normal(1, 256)
     source = model_of([node("MatMul", "x w")], {"x": x}, constants={"w": normal(256, 256)})
-    options = [{}, {"precision": "bfloat16"}, {"weights": "int8"}]
-    assert len({td.compile(source, **o)(x).tobytes() for o in options}) == 3
+    options = [{}, {"precision": "bfloat16"}, {"precision": "int16"}, {"weights": "int8"}, {"weights": "int4"}]
+    assert len({td.compile(source, **o)(x).tobytes() for o in options}) == len(options)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "half"}, 'precision must be "float32" or "bfloat16", not "half"'),
-        ({"weights": "int4"}, 'weights must be "int8"'),
+        ({"precision": "half"}, 'precision must be one of "float32", "bfloat16", "int16", "int8", not "half"'),
+        ({"weights": "int3"}, 'weights must be "int8" or "int4"'),
         ({"target": "x86-64-v3+avx512vnni"}, "x86-64-v3 has no extension .*x86-64-v4.avx512vnni"),
     ],
 )
@@ -336,7 +338,7 @@ def test_unknown_options(options, message):
 )
 def test_each_target_gets_its_own_instructions(other, instruction):
     nodes = [node("MatMulInteger", "a b", "y"), node("MatMul", "x w", "z")]
-    constants = {"b": integers("i1", 64, 64), "w": normal(64, 64)}
+    constants = {"b": integers("i1", 64, 64) // 2, "w": normal(64, 64)}
     graph = td.from_onnx(model_of(nodes, {"a": integers("u1", 24, 64), "x": (24, 64)}, "y z", constants))
     options = _compiler.Options(other, None, [], [], {}, "bfloat16")
     assert instruction in graph._graph.show(options, "asm")

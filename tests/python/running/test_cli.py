@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 import time
@@ -33,6 +34,14 @@ def test_compile_then_run():
     treadle("run", "model.tdl", "--input", "x=x.npy", "--output", "results/")
     assert_close(np.load("results/y.npy"), X @ W)
     assert treadle("run", "--input", "x.npy", "model.onnx").startswith(f"y: float32 (5, 30) [{(X @ W)[0, 0]:.3f}"[:-2])
+
+
+def test_compare():
+    onnx.save(model_of([node("MatMul", "x w")], {"x": ("batch", 256)}, constants={"w": normal(256, 256)}), "wide.onnx")
+    np.save("x.npy", normal(9, 256))
+    report = treadle("compare", "wide.onnx", "--weights", "int4", "-i", "x.npy", "--budget", "0.05")
+    assert re.match(r"output y: error [78]\.\de-02 of its norm, least cosine 0\.99\d+\n[\d.]+ times as fast", report)
+    assert "needs --precision or --weights" in treadle("compare", "wide.onnx", code=2)
 
 
 def test_check():

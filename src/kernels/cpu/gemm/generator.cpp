@@ -39,7 +39,7 @@ class Generator {
         panels_(c_, m_, t_),
         blocks_(panels_.blocks()),
         dtype_(c_.sums->dtype),
-        is_long_(is_float(instruction.sum) && may_be_long(count_of(m_.steps), kTileRuns)),
+        is_long_(is_float(instruction.sum) && may_be_long(count_of(m_.steps) * m_.uses, kTileRuns)),
         width_(tiling.tile.columns()),
         row_{variable("row"), Facts().simplify(count_of(c_.rows))},
         row_axes_(at_position(c_.rows, row_.var)),
@@ -114,9 +114,9 @@ class Generator {
     const Expr& panels = panels_.count();
     const Expr row_blocks = b_.let("row_blocks", count_blocks(split, tiles, t_.block_tiles, batches_ * panels));
     // A multiply-add in a tile costs about a quarter of an operation in other vector code. Measured: reading a panel
-    // takes as long as 8 rows do, however few there are.
+    // takes as long as 8 rows do, however few there are, and a dot product takes longer than an FMA.
     const Expr rows = max(min(row_.extent, tiles * t_.tile.rows) / max(row_blocks, 1), 8);
-    const Expr work = rows * (width_ / 4 + 1) * count_of(m_.steps) * m_.uses;
+    const Expr work = rows * (width_ / 4 + 1) * count_of(m_.steps) * m_.uses * (instruction_.k + 1) / 2;
     b_.parallel("task", batches_ * row_blocks * panels, grain_for(work), [&](const Expr& task) {
       Exprs extents = {batches_, row_blocks, panels};
       if (t_.interleaves_batches) std::swap(extents[0], extents[1]);

@@ -39,10 +39,21 @@ int64_t group_length(int64_t k, const std::optional<QuantizedOperand>& given, in
   return length;
 }
 
-/// Whether the products save more time than it takes to round the rows, and to scale the sums.
-bool gains_by_rounding(const Contraction& c, int64_t least_k, int64_t least_columns) {
-  return *as_int(count_of(c.reduced)) >= least_k && likely_extent(c.column.extent) >= least_columns &&
-         (c.b_is_constant || likely_extent(count_of(c.rows)) >= least_columns);
+/// Whether int16 products save more time than it takes to round a row and to scale its sums. The cycles are fitted to
+/// the layers of many models on a Zen 3.
+bool gains_by_int16(const Contraction& c, const MatrixInstruction& instruction, const Target& target) {
+  const int64_t k = *as_int(count_of(c.reduced));
+  const int64_t columns = likely_extent(c.column.extent);
+  const int64_t saved = k * columns / (instruction.spare_registers > 0 ? 6 : 4);
+  // A window is copied before it is rounded.
+  const int64_t per_element = c.reduced.size() > 1 || k % kGroupUnit != 0 ? 8 : 3;
+  const int64_t spent = (k * per_element) + (columns * 2) + (int64_t{120} * target.lanes());
+  return saved > spent && (c.b_is_constant || likely_extent(count_of(c.rows)) >= 32);
+}
+
+/// Bytes cost more to round, and a smaller layer is too small a part of a model to be worth their error.
+bool gains_by_int8(const Contraction& c) {
+  return *as_int(count_of(c.reduced)) >= 128 && likely_extent(c.column.extent) >= 128;
 }
 
 /// A method that rounds the floats of `a` to integers.
@@ -50,7 +61,7 @@ std::optional<Method> choose_integers(const Contraction& c, const std::optional<
                                       const Target& target) {
   const int64_t k = as_int(count_of(c.reduced)).value_or(0);
   if (!is_integer(c.precision) || c.sums->dtype != DType::F32 || k == 0) return std::nullopt;
-  if (c.precision == Precision::Int8 && c.b_is_constant && (given || gains_by_rounding(c, 128, 128))) {
+  if (c.precision == Precision::Int8 && c.b_is_constant && (given || gains_by_int8(c))) {
     for (MatrixInstruction each : dot_instructions()) {
       // Two products of 8-bit codes may saturate.
       const bool is_safe = !each.saturates || (each.sums_halves && (!given || given->bits < 8));
@@ -63,7 +74,7 @@ std::optional<Method> choose_integers(const Contraction& c, const std::optional<
     }
   }
   const MatrixInstruction* instruction = int16_instruction(target);
-  if (!instruction || (!given && !gains_by_rounding(c, 48, 32))) return std::nullopt;
+  if (!instruction || (!given && !gains_by_int16(c, *instruction, target))) return std::nullopt;
   return Method{.instruction = *instruction, .group = group_length(k, given, kLongestGroup), .quantized = given};
 }
 
