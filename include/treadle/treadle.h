@@ -84,7 +84,7 @@ typedef struct TreadleCompileOptions {
   size_t size;
   const char* target;     ///< NULL is "native".
   const char* precision;  ///< NULL is "float32".
-  const char* weights;    ///< NULL, or "int8".
+  const char* weights;    ///< NULL, "int8" or "int4".
   size_t dim_count;       ///< Pins so many symbolic dimensions, by name.
   const char* const* dim_names;
   const int64_t* dim_sizes;

@@ -131,10 +131,30 @@ Expr expand(const Expr& e) {
   }
 }
 
+/// The same for a quotient that has a name, and that only erf reads.
+Stmt without_named_divisions(const Stmt& body) {
+  std::unordered_map<const ExprNode*, bool> only_in_erf;
+  const auto note = [&](const Exprs& operands, bool is_erf) {
+    for (const Expr& e : operands) {
+      if (e->op == Op::Var && e->dtype == DType::F32) only_in_erf.try_emplace(e.get(), true).first->second &= is_erf;
+    }
+  };
+  bool has_erf = false;
+  visit_exprs(body, [&](const Expr& e) {
+    has_erf |= e->op == Op::Erf;
+    note(e->args, e->op == Op::Erf);
+  });
+  if (!has_erf) return body;
+  visit(body, [&](const Stmt& s) { note(s->args, false); });
+  return rewrite(body, [&](const Stmt& s) {
+    return s->kind == StmtKind::Let && only_in_erf[s->var.get()] ? let(s->var, without_division(s->args[0])) : s;
+  });
+}
+
 }  // namespace
 
 Kernel expand_math(const Kernel& kernel) {
-  const Stmt body = rewrite_exprs(kernel.body, [](const Expr& e) {
+  const Stmt body = rewrite_exprs(without_named_divisions(kernel.body), [](const Expr& e) {
     const bool adds_one = e->op == Op::Add && e->dtype == DType::F32 && e[0]->op == Op::Exp && is_one(e[1]);
     return adds_one ? expand_exp_plus_one(e[0][0]) : e;
   });

@@ -8,13 +8,28 @@
 namespace treadle {
 namespace {
 
-/// The products on either side of the first of several attentions. Every later attention magnifies their
-/// errors: in Whisper's encoder, they cause most of what int8 loses.
-std::unordered_set<const Node*> sensitive_nodes(const Graph& graph) {
+using Nodes = std::unordered_set<const Node*>;
+
+/// Raw pixels and samples are much like their neighbours, so a filter's terms mostly cancel, and their errors do not.
+Nodes first_convolutions(const Graph& graph) {
+  Nodes found;
+  std::unordered_set<Buffer> filtered;
+  for (const Node& node : graph.nodes) {
+    const bool follows =
+        std::ranges::any_of(node.inputs, [&](const Value& input) { return filtered.contains(input.buffer); });
+    if (!follows && node.has(Trait::Convolution)) found.insert(&node);
+    if (!follows && !node.has(Trait::Contraction)) continue;
+    for (const Value& output : node.outputs) filtered.insert(output.buffer);
+  }
+  return found;
+}
+
+/// The products on either side of the first of several attentions. Every later attention magnifies their errors.
+Nodes around_first_attention(const Graph& graph) {
   if (std::ranges::count_if(graph.nodes, is_attention) < 2) return {};
   const Uses uses(graph);
   const Node* first = &*std::ranges::find_if(graph.nodes, is_attention);
-  std::unordered_set<const Node*> found;
+  Nodes found;
   for (std::vector<const Node*> open = {first}; !open.empty();) {
     const Node* node = open.back();
     open.pop_back();
@@ -35,7 +50,12 @@ Graph assign_precision(Graph graph, Precision precision) {
   const auto can_round = [&](const Value& input) {
     return !is_integer(precision) || !input.constant || is_finite(*input.constant);
   };
-  const auto sensitive = precision == Precision::Int8 ? sensitive_nodes(graph) : std::unordered_set<const Node*>();
+  // Measured: these cause most of what int8 loses in DINOv2 and in Whisper's encoder.
+  Nodes sensitive;
+  if (precision == Precision::Int8) {
+    sensitive = first_convolutions(graph);
+    sensitive.merge(around_first_attention(graph));
+  }
   for (Node& node : graph.nodes) {
     node.definition.rewrite_bodies([&](Graph inner) { return assign_precision(std::move(inner), precision); });
     if (is_attention(node) || (node.has(Trait::Contraction) && std::ranges::all_of(node.inputs, can_round)))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import operator
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,10 +31,15 @@ EXTRA_DTYPES = frozenset(
 )
 
 
+def _ml_dtypes() -> Any:
+    """It takes most of a second to import, and few programs need it."""
+    return importlib.import_module("ml_dtypes")
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name not in EXTRA_DTYPES:
         return np.dtype(name)
-    extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    extra: np.dtype[Any] = np.dtype(getattr(_ml_dtypes(), name))
     return extra
 
 
@@ -55,7 +60,7 @@ def _keeps_values(array: NDArray[Any], converted: NDArray[Any]) -> bool:
         return False
     if converted.dtype.name not in EXTRA_DTYPES:
         return True
-    limits = ml_dtypes.finfo(converted.dtype)
+    limits = _ml_dtypes().finfo(converted.dtype)
     return bool((np.abs(given[is_finite]) < float(limits.max) * (1 + float(limits.eps) / 2)).all())
 
 

@@ -7,7 +7,7 @@ import treadle as td
 from deployed import ARM
 from treadle import _compiler
 
-from support import assert_equal, compiled, model_of, node, norm_error, normal, uses
+from support import assert_equal, compiled, kernels_run, model_of, node, norm_error, normal, uses
 
 ERRORS = {"int16": 4e-4, "int8": 2.5e-2}
 PRECISIONS = pytest.mark.parametrize("precision", ERRORS)
@@ -92,7 +92,6 @@ def test_channels_that_dwarf_the_rest_cost_int8_little():
     assert norm_error(product(w, "int8")(x), x @ w, axis=1) < 3e-2
 
 
-@PRECISIONS
 @pytest.mark.parametrize(
     ("shape", "filters", "options"),
     [
@@ -104,21 +103,29 @@ def test_channels_that_dwarf_the_rest_cost_int8_little():
     ids=str,
 )
 @pytest.mark.sample(0.4)
-def test_convolutions(shape, filters, options, precision, any_cpu):
+def test_convolutions(shape, filters, options, any_cpu):
     x, w = normal(*shape), normal(*filters)
     symbolic = ["n", shape[1], *"hw"[: len(shape) - 2]]
-    model = compiled(lambda x: td.nn.conv(x, w, **options), ("float32", symbolic), precision=precision, target=any_cpu)
+    model = compiled(lambda x: td.nn.conv(x, w, **options), ("float32", symbolic), precision="int16", target=any_cpu)
 
     def plain(x):
         convolve = torch.conv1d if x.ndim == 3 else torch.conv2d
         return convolve(torch.tensor(x).double(), torch.tensor(w).double(), **options).numpy()
 
     result = model(x)
-    assert norm_error(result, plain(x)) < 2.5 * ERRORS[precision]
+    assert norm_error(result, plain(x)) < 2.5 * ERRORS["int16"]
     assert_equal(model(x[1:]), result[1:])
     assert uses("int", model, {"x0": x}) or any_cpu.startswith(ARM)
     x[0, 3, 4] = np.inf
     assert_same_non_finite(model(x), plain(x).astype("f4"))
+
+
+def test_int8_leaves_the_first_convolution_in_int16():
+    x, w = normal(1, 160, 9, 9), normal(160, 160, 2, 2)
+    model = compiled(lambda x: td.nn.conv(td.nn.conv(x, w), w, stride=2), ("float32", x.shape), precision="int8")
+    assert [name.split("_")[1] for name in kernels_run(model, {"x0": x}) if "conv" in name] == ["int16", "int8"]
+    first = torch.conv2d(torch.tensor(x), torch.tensor(w))
+    assert norm_error(model(x), torch.conv2d(first, torch.tensor(w), stride=2)) < ERRORS["int8"]
 
 
 def attention(target, precision="int16", width=64, **attributes):

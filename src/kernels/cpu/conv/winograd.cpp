@@ -353,7 +353,8 @@ std::optional<Implementation> generate_winograd(const StagedKernel& staged, cons
   const MatrixInstruction instruction = winograd_instruction(c, staged.precision, target);
   const int64_t typical = likely_extent(variable("pixels"));
   const int usual = choose_side(c, instruction, target, typical);
-  const auto side = static_cast<int>(choices.pick("winograd", {0, 2, 4}, usual));
+  // On integers, each side rounds in its own way, and the tuner keeps only what gives the same result.
+  const int side = is_integer(staged.precision) ? usual : static_cast<int>(choices.pick("winograd", {0, 2, 4}, usual));
   if (side == 0) return std::nullopt;
   Implementation result = WinogradWriter(c, side, instruction, target, choices).run(staged);
 
