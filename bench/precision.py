@@ -50,7 +50,7 @@ class Contest:
         return [f"{self.speed_up(engine, other):.2f}", f"{self.error(other):.1e}"]
 
 
-def hold(jobs: dict[str, tuple[Any, Job]], rounds: int = 5) -> Contest:
+def hold(jobs: dict[str, tuple[Any, Job]], rounds: int = 7) -> Contest:
     workers = {name: Worker(engine, job) for name, (engine, job) in jobs.items()}
     running = {name: worker for name, worker in workers.items() if not worker.failure}
     try:
@@ -71,7 +71,7 @@ def title_of(name: str, batch: int) -> str:
 
 def integer_contest(job: Job) -> Contest:
     """ONNX Runtime's guide gives static quantization for convolutional networks, and dynamic for transformers."""
-    own = quantized.static(job.name, "QDQ") if job.name in ("resnet50", "detr") else quantized.dynamic(job.name)
+    own = quantized.static(job.name, narrows=True) if job.name in ("resnet50", "detr") else quantized.dynamic(job.name)
     jobs = {
         precision: (engines.treadle, replace(job, options={"precision": precision}))
         for precision in ["float32", *PRODUCTS]
@@ -82,10 +82,10 @@ def integer_contest(job: Job) -> Contest:
     return hold(jobs)
 
 
-def share_of_limit(job: Job, precision: str, seconds: float) -> str:
+def share_of_limit(job: Job, precision: str, seconds: float, peak: float) -> str:
     model = td.compile(job.path, dims=job.dims, threads=THREADS, precision=precision)
     flops = sum(kernel.flops for kernel in model.profile(job.feeds, runs=1))
-    return f"{flops / seconds / PRODUCTS[precision] / _compiler.measure_peak_flops('native', THREADS):.0%}"
+    return f"{flops / seconds / PRODUCTS[precision] / peak:.0%}"
 
 
 def require_same_classes(name: str) -> None:
@@ -126,6 +126,7 @@ def precision() -> None:
     contests: list[Contest] = []
     ours: list[list[object]] = []
     theirs: list[list[object]] = []
+    peak = max(_compiler.measure_peak_flops("native", THREADS) for _ in range(8))
     for name, batch in MODELS:
         job = job_for(name, batch)
         contests.append(c := integer_contest(job))
@@ -134,7 +135,7 @@ def precision() -> None:
             row += [
                 f"{c.speed_up(each, *PEERS):.2f}",
                 f"{c.error(each):.1e}",
-                share_of_limit(job, each, c.times[each].median),
+                share_of_limit(job, each, c.times[each].median, peak),
             ]
         ours.append([*row, f"{c.cosine('int8'):.5f}"])
         theirs.append(
@@ -185,7 +186,7 @@ def quantized_files() -> None:
     files = {
         "MiniLM-L6, dynamic": (models.minilm("model_quantized"), job_for("minilm")),
         "Kokoro, dynamic": (models.kokoro("model_quantized"), Job("kokoro", models.kokoro(), voice, {}, THREADS)),
-        "ResNet-50, QDQ": (quantized.static("resnet50", "QDQ"), job_for("resnet50")),
+        "ResNet-50, QDQ": (quantized.static("resnet50"), job_for("resnet50")),
         "SmolLM2-135M, 4 bits, one token": (
             quantized.smollm(),
             Job("smollm", models.smollm(), smollm_feeds(1, 127), {}, THREADS),

@@ -29,11 +29,17 @@ def prepared(name: str) -> Path:
     return models.exported(f"prepared_{name}", lambda path: quant_pre_process(source, path, skip_symbolic_shape=True))
 
 
-def static(name: str, form: str) -> Path:
-    """QDQ has a scale for each channel of a weight, and QOperator one for the whole."""
+def may_saturate() -> bool:
+    """ONNX Runtime's guide then advises weights of 7 bits."""
+    return "vnni" not in Path("/proc/cpuinfo").read_text()
+
+
+def static(name: str, *, narrows: bool = False) -> Path:
+    """In QDQ form. With `narrows`, it follows that advice."""
+    options = {"per_channel": True, "reduce_range": narrows and may_saturate()}
     return models.exported(
-        f"{form}_{name}",
-        lambda path: quantize_statically(prepared(name), path, samples(name), form, per_channel=form == "QDQ"),
+        f"static{8 - options['reduce_range']}_{name}",
+        lambda path: quantize_statically(prepared(name), path, samples(name), "QDQ", **options),
     )
 
 
@@ -41,8 +47,11 @@ def dynamic(name: str) -> Path:
     """Convolutions stay floats, in which ONNX Runtime runs them faster."""
     from onnxruntime.quantization import quantize_dynamic
 
-    kinds = ["MatMul", "Attention"]
-    return models.exported(f"dynamic_{name}", lambda path: quantize_dynamic(prepared(name), path, kinds))
+    options = {"per_channel": True, "reduce_range": may_saturate()}
+    return models.exported(
+        f"dynamic{8 - options['reduce_range']}_{name}",
+        lambda path: quantize_dynamic(prepared(name), path, ["MatMul", "Attention"], **options),
+    )
 
 
 def for_openvino(name: str) -> Path:

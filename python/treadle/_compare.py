@@ -139,7 +139,7 @@ def _beside_float32(source: Any, inputs: Any, options: dict[str, Any]) -> Compar
 
         args, kwargs = as_tensors((args, kwargs))
         source = from_torch(source, args, kwargs) if callable(source) else source
-    plain = compile(source, **options | {"precision": "float32", "weights": None})
+    plain = compile(source, **{key: options[key] for key in options.keys() - {"precision", "weights"}})
     narrow = compile(source, **options)
     if plain._structure:
         feeds = plain._structure.inputs(args, kwargs)

@@ -65,9 +65,7 @@ constexpr Importer kImporters[] = {
     {"com.microsoft.FusedGemm", import_fused_gemm},
     {"com.microsoft.NhwcMaxPool", import_channels_last_pool},
     {"com.microsoft.TransposeMatMul",
-     [](const Call& c) -> Results {
-       return c.as("com.microsoft.FusedMatMul", {c[0], c[1]});
-     }},
+     [](const Call& c) -> Results { return c.as("com.microsoft.FusedMatMul", {c[0], c[1]}); }},
 };
 
 }  // namespace

@@ -180,9 +180,7 @@ constexpr Importer kImporters[] = {
     {"com.microsoft.QLinearSigmoid", unary},
     {"com.microsoft.QLinearSoftmax", import_qlinear_softmax},
     {"com.microsoft.QLinearWhere",
-     [](const Call& c) -> Results {
-       return by_way_of_floats(c, {c[0], real(c, 1), real(c, 4)}, 7, c[1].dtype());
-     }},
+     [](const Call& c) -> Results { return by_way_of_floats(c, {c[0], real(c, 1), real(c, 4)}, 7, c[1].dtype()); }},
     {"com.microsoft.QuantizeLinear", import_quantize},
 };
 

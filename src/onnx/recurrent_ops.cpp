@@ -264,20 +264,12 @@ Results import_linear_attention(const Call& c) {
 }
 
 constexpr Importer kImporters[] = {
-    {"GRU",
-     [](const Call& c) -> Results {
-       return recurrent(c, 3, {"Sigmoid", "Tanh"}, gru_step);
-     }},
-    {"LSTM",
-     [](const Call& c) -> Results {
-       return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step);
-     }},
+    {"GRU", [](const Call& c) -> Results { return recurrent(c, 3, {"Sigmoid", "Tanh"}, gru_step); }},
+    {"LSTM", [](const Call& c) -> Results { return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step); }},
     {"LinearAttention", import_linear_attention},
     {"RNN", [](const Call& c) -> Results { return recurrent(c, 1, {"Tanh"}, rnn_step); }},
     {"com.microsoft.DynamicQuantizeLSTM",
-     [](const Call& c) -> Results {
-       return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step, true);
-     }},
+     [](const Call& c) -> Results { return recurrent(c, 4, {"Sigmoid", "Tanh", "Tanh"}, lstm_step, true); }},
 };
 
 }  // namespace

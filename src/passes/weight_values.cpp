@@ -53,8 +53,7 @@ void replace_input(Node& node, const Value& from, const Value& to, const std::fu
   const Buffer old = from.buffer;
   node.definition =
       rewrite_exprs(*node.as<Compute>(), [&](const Expr& e) { return e->buffer == old ? element(e->args) : e; });
-  std::ranges::replace_if(
-      node.inputs, [&](const Value& input) { return input.buffer == old; }, to);
+  std::ranges::replace_if(node.inputs, [&](const Value& input) { return input.buffer == old; }, to);
 }
 
 }  // namespace treadle

@@ -9,7 +9,7 @@ using enum DType;
 
 // clang-format off
 constexpr MatrixInstruction kDots[] = {
-  // name                  architecture  features                   sum  a     b     k  multiplies, spare, saturates, halves
+  // name                  architecture  features                   sum  a     b     k, and so on
   {"dot_bytes",            "x86_64",     {"avx512vnni", "avxvnni"}, I32, U8,   I8,   4},
   {"dot_signed_bytes",     "aarch64",    {"dotprod"},               I32, I8,   I8,   4},
   {"dot_bytes_in_halves",  "x86_64",     {},                        I32, U8,   I8,   4, 1, 1, true, true},

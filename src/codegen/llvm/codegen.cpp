@@ -152,8 +152,7 @@ std::string generate_code(const Kernel& kernel, const Target& target, CodeFormat
   std::set<std::string> features = features_needed(kernel, target);
   // Without this, LLVM splits each vpdpwssd in two to shorten its latency, which a tile hides anyway.
   if (features.contains("avx512vnni") || features.contains("avxvnni")) features.insert("fast-dpwssd");
-  const std::string enabled = join(
-      features, [](const std::string& feature) { return "+" + feature; }, ",");
+  const std::string enabled = join(features, [](const std::string& feature) { return "+" + feature; }, ",");
   if (!intrinsics.empty())
     try_in_child([&] { generate(kernel, target, CodeFormat::Object, enabled); }, join(intrinsics), target);
   return generate(kernel, target, format, enabled);

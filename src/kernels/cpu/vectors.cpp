@@ -106,9 +106,7 @@ void store_or_stream(Builder& b, const Expr& streams, const Buffer& buffer, cons
   const bool can_stream = vector->lanes * size_of(vector->dtype) >= 16 && vector->dtype != DType::Bool;
   b.when(
       streams & can_stream,
-      [&] {
-        b.add(evaluation(call(Service::kStream, DType::I32, {address(buffer, {offset}), vector})));
-      },
+      [&] { b.add(evaluation(call(Service::kStream, DType::I32, {address(buffer, {offset}), vector}))); },
       [&] { b.set(run_at(buffer, {offset}, vector->lanes), vector); });
 }
 

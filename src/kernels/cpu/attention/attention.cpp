@@ -113,9 +113,8 @@ class AttentionWriter {
               b_.loop("vector", qk_tile_.vectors, LoopMark::Serial, [&](const Expr& vector) {
                 Exprs rows;
                 for (int lane = 0; lane < lanes_; ++lane) rows.push_back(key(vector * lanes_ + lane));
-                transpose_rows(b_, rows, a_.head_dim, [&](const Expr& d) {
-                  return run_at(keys_, {panel, d, vector * lanes_}, lanes_);
-                });
+                transpose_rows(b_, rows, a_.head_dim,
+                               [&](const Expr& d) { return run_at(keys_, {panel, d, vector * lanes_}, lanes_); });
               });
             },
             [&] {

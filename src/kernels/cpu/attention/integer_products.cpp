@@ -53,9 +53,8 @@ void IntegerProducts::open_head(const Buffer& keys, const Buffer& values) {
 void IntegerProducts::round_panel(const Expr& panel) {
   const Buffer words =
       b_.view("words", DType::I32, {(head_dim_ / 2) + 1, qk_tile_.columns()}, address(key_words_, {panel, 0, 0}));
-  round_columns(b_, format_for(instruction_, head_dim_), words, [&](const Expr& d, const Expr& j) {
-    return load(keys_, {panel, d, j});
-  });
+  round_columns(b_, format_for(instruction_, head_dim_), words,
+                [&](const Expr& d, const Expr& j) { return load(keys_, {panel, d, j}); });
   const Expr first = b_.let("first_key", panel * qk_tile_.columns());
   round_values(first, b_.let("keys", min(key_count_ - first, qk_tile_.columns())));
 }
@@ -118,13 +117,8 @@ void IntegerProducts::multiply_keys(const Buffer& queries, const Buffer& scores,
       b_.set(has_large, has_large | is_large(scale));
     };
     const RowGroups groups{kTogether, head_dim_,
-                           [&](const Expr& i, const Expr& d) {
-                             return load(queries, {first + i, d});
-                           },
-                           [&](const Expr& i) {
-                             return address(words, {first + i, 0});
-                           },
-                           keep_scale};
+                           [&](const Expr& i, const Expr& d) { return load(queries, {first + i, d}); },
+                           [&](const Expr& i) { return address(words, {first + i, 0}); }, keep_scale};
     round_rows(b_, format, groups, qk_tile_.lanes);
   });
 
@@ -136,13 +130,8 @@ void IntegerProducts::multiply_keys(const Buffer& queries, const Buffer& scores,
         sums.add([&](int i) { return load(own, {i, d}); }, address(key_words_, {panel, d, 0}));
       });
       sums.store_scaled(
-          [&](int i, int j) {
-            return run_at(scores, {first + i, panel * qk_tile_.columns() + j}, qk_tile_.lanes);
-          },
-          [&](int i) {
-            return bitcast(DType::F32, load(own, {i, steps}));
-          },
-          address(key_words_, {panel, steps, 0}));
+          [&](int i, int j) { return run_at(scores, {first + i, panel * qk_tile_.columns() + j}, qk_tile_.lanes); },
+          [&](int i) { return bitcast(DType::F32, load(own, {i, steps})); }, address(key_words_, {panel, steps, 0}));
     });
   });
   b_.when(has_large, [&] { redo_non_finite(queries, scores, count); });
@@ -167,19 +156,12 @@ void IntegerProducts::round_weights(const Buffer& scores, const Expr& row) {
   const double value_norm = (kValueFormat.largest + 1) * std::sqrt(kKeysInGroup);
   b_.loop("group", groups_, LoopMark::Serial, [&](const Expr& group) {
     const Expr first = group * kKeysInGroup;
-    const RowGroups one{.length = b_.let("length", min(ceil_div(key_count_, 16) * 16 - first, kKeysInGroup)),
-                        .value =
-                            [&](const Expr&, const Expr& k) {
-                              return load(scores, {row, first + k}) * load(value_scales_, {first + k});
-                            },
-                        .codes =
-                            [&](const Expr&) {
-                              return address(weight_words_, {row, first / 2});
-                            },
-                        .keep_scale =
-                            [&](const Expr&, const Expr& scale) {
-                              b_.store(weight_scales_, {row, group}, scale);
-                            }};
+    const RowGroups one{
+        .length = b_.let("length", min(ceil_div(key_count_, 16) * 16 - first, kKeysInGroup)),
+        .value = [&](const Expr&,
+                     const Expr& k) { return load(scores, {row, first + k}) * load(value_scales_, {first + k}); },
+        .codes = [&](const Expr&) { return address(weight_words_, {row, first / 2}); },
+        .keep_scale = [&](const Expr&, const Expr& scale) { b_.store(weight_scales_, {row, group}, scale); }};
     round_rows(b_, row_format(instruction_, kKeysInGroup, kValueFormat.largest, value_norm), one, pv_tile_.lanes);
   });
 }

@@ -202,14 +202,8 @@ class WinogradWriter {
     transform_inputs(square, floats, 0);
     const RowGroups groups{.count = positions_,
                            .length = padded_,
-                           .value =
-                               [&](const Expr& position, const Expr& k) {
-                                 return load(floats, {position, 0, k});
-                               },
-                           .codes =
-                               [&](const Expr& position) {
-                                 return address(inputs, {position, row, 0});
-                               },
+                           .value = [&](const Expr& position, const Expr& k) { return load(floats, {position, 0, k}); },
+                           .codes = [&](const Expr& position) { return address(inputs, {position, row, 0}); },
                            .keep_scale =
                                [&](const Expr& position, const Expr& scale) {
                                  b_.store(inputs, {position, row, steps_}, bitcast(DType::I32, scale));
@@ -239,10 +233,7 @@ class WinogradWriter {
         const auto place = [&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); };
         if (!rounds()) return sums.store(place);
         sums.store_scaled(
-            place,
-            [&](int i) {
-              return bitcast(DType::F32, load(rows, {i, steps_}));
-            },
+            place, [&](int i) { return bitcast(DType::F32, load(rows, {i, steps_})); },
             address(weights_, {panel, position, steps_, 0}));
       });
     });
@@ -271,10 +262,7 @@ class WinogradWriter {
     b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
       Exprs sums(sides_[0]);
       transform_square(
-          spans_, transform_result,
-          [&](int i, int j) {
-            return load(products, {(i * spans_[1]) + j, row, lane});
-          },
+          spans_, transform_result, [&](int i, int j) { return load(products, {(i * spans_[1]) + j, row, lane}); },
           [&](int i, int j, const Expr& value) {
             const Expr result = b_.let("result", value);
             b_.store(results, {i, j, lane}, result);

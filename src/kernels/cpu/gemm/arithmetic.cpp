@@ -128,9 +128,7 @@ void copy_row(Builder& b, const Buffer& row, const Contraction& c, const Expr& v
             b.add(for_loop(lane, Substitution(inner.var, first + lane.var)(copy), lanes));
           });
         },
-        [&] {
-          b.add(for_loop({inner.var, inner.extent}, copy));
-        });
+        [&] { b.add(for_loop({inner.var, inner.extent}, copy)); });
   })));
 }
 

@@ -52,9 +52,8 @@ class Writer {
     }
     const auto fill = [&](Builder& b, const Expr& group, const Expr& first) -> Entries {
       const Buffer floats = load_group(b, group, first, codes.balance);
-      const Buffer scales = find_column_scales(b, format, width_, [&](const Expr& k, const Expr& j) {
-        return load(floats, {k, j});
-      });
+      const Buffer scales =
+          find_column_scales(b, format, width_, [&](const Expr& k, const Expr& j) { return load(floats, {k, j}); });
       return [scales](const Expr& j) { return load(scales, {j}); };
     };
     const Expr scale = entry_of(add_table("scales", groups_, fill, DType::F32), group_);
@@ -87,9 +86,8 @@ class Writer {
       for (Expr& each : at) each = b.let("at", each);
       enter(b, c_.batch, at[0]);
       const Entries entry = fill(b, at[2], at[1] * width_);
-      b.loop("j", width_, LoopKind::Vectorized, [&](const Expr& j) {
-        b.store(table, {at[0], at[1], at[2], j}, entry(j));
-      });
+      b.loop("j", width_, LoopKind::Vectorized,
+             [&](const Expr& j) { b.store(table, {at[0], at[1], at[2], j}, entry(j)); });
     });
     m_.of_columns.emplace_back(table, b.finish());
     return table;

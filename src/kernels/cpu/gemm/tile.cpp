@@ -120,9 +120,8 @@ Expr RegisterTile::as_floats(int row, int column) const {
 void RegisterTile::for_each_sum(const std::function<void(int, const Expr&, const Expr&)>& body) const {
   for (int row = 0; row < shape_.rows; ++row) {
     for (int j = 0; j < shape_.columns(); j += shape_.lanes) {
-      b_.loop("lane", shape_.lanes, LoopKind::Vectorized, [&](const Expr& lane) {
-        body(row, lane + j, load(sums_, {row, lane + j}));
-      });
+      b_.loop("lane", shape_.lanes, LoopKind::Vectorized,
+              [&](const Expr& lane) { body(row, lane + j, load(sums_, {row, lane + j})); });
     }
   }
 }
