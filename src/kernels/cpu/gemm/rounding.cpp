@@ -22,7 +22,7 @@ double root_of_terms(const CodeFormat& format) {
 }
 
 Expr scale_for(const CodeFormat& format, const Expr& largest, const Expr& squares) {
-  const Expr scale = scale_for(format, largest);
+  Expr scale = scale_for(format, largest);
   if (format.norm == 0) return scale;
   // Rounding moves each code by less than 1.
   const double norm = format.norm - root_of_terms(format) - 1;
