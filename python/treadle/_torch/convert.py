@@ -47,9 +47,15 @@ def converter_for(target: object) -> Any:
     return None if writes else CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
 
 
-@functools.cache
 def decompositions() -> dict[torch._ops.OpOverload, Callable[..., object]]:
     """PyTorch's own, for all that has no converter: those to Core ATen, and where there is none, any other."""
+    ops = sum(len(list(getattr(torch.ops, namespace))) for namespace in list(torch.ops))
+    return _decompositions(ops, len(torch._decomp.decomposition_table))
+
+
+@functools.lru_cache(1)
+def _decompositions(_ops: int, _registered: int) -> dict[torch._ops.OpOverload, Callable[..., object]]:
+    """They are gathered again after a library, such as torchao, has added ops or decompositions."""
     table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
     return {
         op: function

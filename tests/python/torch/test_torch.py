@@ -277,7 +277,7 @@ def test_what_the_backend_cannot_compile_runs_in_pytorch(function, message):
 def test_compare_names_the_first_node_that_differs():
     module, x = network(), torch.randn(1, 3, 8, 8)
     assert td.compare(module, x)
-    result = td.compare(module, x, precision="bfloat16")
+    result = td.compare(module, x, precision="bfloat16", tolerance=1e-4)
     assert (bool(result), result.op) == (False, "aten.convolution.default")
 
 

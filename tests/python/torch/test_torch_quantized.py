@@ -90,3 +90,18 @@ def test_the_other_quantized_ops():
         torch.randint(-99, 99, (8, 32)).char(),
     )
     torch.testing.assert_close(traced(function, *example)(*example), function(*example))
+
+
+def test_ops_that_a_library_adds_after_the_first_compile():
+    x = torch.randn(5)
+    traced(torch.relu, x)
+
+    library = torch.library.Library("late", "DEF")
+    library.define("double(Tensor x) -> Tensor")
+    library.impl("double", lambda x: x * 2, "CompositeImplicitAutograd")
+    torch.testing.assert_close(traced(lambda x: torch.ops.late.double(x), x)(x), x * 2)
+
+    triple = torch.library.custom_op("late::triple", lambda x: x * 3, mutates_args=(), schema="(Tensor x) -> Tensor")
+    triple.register_fake(torch.empty_like)
+    torch._decomp.register_decomposition(torch.ops.late.triple.default)(lambda x: x * 3)
+    torch.testing.assert_close(traced(lambda x: triple(x), x)(x), x * 3)
