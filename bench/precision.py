@@ -118,7 +118,7 @@ def draw(contests: list[Contest]) -> None:
         xscale="log", xlabel="Error, as a share of the output's norm", ylabel="Speed over the faster peer's float32"
     )
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, columnspacing=1, handletextpad=0)
     figure.savefig(DOCS / "precision.svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
 
 
