@@ -9,6 +9,8 @@
 namespace treadle {
 namespace {
 
+constexpr double kRounder = 0x1.8p23;  ///< Adding it leaves the nearest integer in the low bits.
+
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -24,7 +26,6 @@ Expr polynomial(const Expr& x, const std::vector<double>& coefficients) {
 
 /// exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2. Returns n, as an int32, and `scale * exp(r)`.
 std::pair<Expr, Expr> split_exp(const Expr& x, double scale) {
-  constexpr double kRounder = 0x1.8p23;  // Adding it leaves the nearest integer in the low bits.
   const Expr shifted = fma(x, std::numbers::log2e, kRounder);
   const Expr n = shifted - kRounder;
   const Expr r = fma(n, -kLn2Low, fma(n, -kLn2High, x));
@@ -82,7 +83,6 @@ Expr saturating_odd(const Expr& x, double limit, const std::vector<double>& p, c
 /// x = n * pi / 2 + r, with |r| <= pi / 4, where the Taylor series of the sine and the cosine are short. Only a large x
 /// goes to the C library, which takes one lane at a time.
 Expr expand_sine(const Expr& e) {
-  constexpr double kRounder = 0x1.8p23;
   constexpr double kHalfPi = std::numbers::pi / 2;
   constexpr auto kHigh = static_cast<float>(kHalfPi);
   constexpr auto kMiddle = static_cast<float>(kHalfPi - kHigh);

@@ -15,9 +15,6 @@ using namespace ops;
 /// The node's activation, if it has one. `parameter` gets a position among the activation's own, and its default.
 Value activated(const Call& c, const Value& x, const std::function<double(size_t, double)>& parameter) {
   const std::string name = c.has("activation") ? c.text("activation") : "";
-  const auto function = [&](const std::function<Expr(const Expr&)>& f) {
-    return float_function(c.g, "activation", x, f);
-  };
   if (name.empty()) return x;
   if (name == "Relu") return relu(c.g, x);
   if (name == "Sigmoid") return sigmoid(c.g, x);
@@ -33,7 +30,8 @@ Value activated(const Call& c, const Value& x, const std::function<double(size_t
   if (name == "Clip")
     return clip(c.g, x, c.g.scalar(x.dtype(), parameter(0, 0)), c.g.scalar(x.dtype(), parameter(1, 0)));
   if (name == "ScaledTanh")
-    return function([&](const Expr& e) { return apply(Op::Tanh, {e * parameter(1, 1)}) * parameter(0, 1); });
+    return float_function(c.g, "activation", x,
+                          [&](const Expr& e) { return apply(Op::Tanh, {e * parameter(1, 1)}) * parameter(0, 1); });
   fail("the activation {} is not supported", quote(name));
 }
 

@@ -20,6 +20,13 @@ Packing packing_of(const Call& c) {
   return {int64_t{1} << c.integer("bits"), 1};
 }
 
+/// One code, as an int32, from bytes that hold their codes along the last axis and from the lowest bit up.
+Expr code_at(const Value& bytes, int64_t bits, Indices i) {
+  const int last = bytes.rank() - 1;
+  const Expr byte = cast(DType::I32, bytes(replaced(i, last, i[last] * bits / 8)));
+  return (byte >> cast(DType::I32, i[last] * bits % 8)) & ((1 << bits) - 1);
+}
+
 /// The weights are columns of blocks of packed codes, each block with a scale and a zero point.
 Results import_matmul_n_bits(const Call& c) {
   const int64_t bits = c.integer("bits", 4);
@@ -35,8 +42,7 @@ Results import_matmul_n_bits(const Call& c) {
   const int64_t blocks = ceil_divide(rows, block);
   const auto rows_of = [&](const Value& x, int64_t length) { return reshape(c.g, x, {columns, length}); };
   const auto code = [&](const Value& bytes, const Expr& column, const Expr& i) {
-    return cast(DType::F32, (cast(DType::I32, bytes({column, i * bits / 8})) >> cast(DType::I32, i * bits % 8)) &
-                                ((1 << bits) - 1));
+    return cast(DType::F32, code_at(bytes, bits, Exprs{column, i}));
   };
   require_integer(c[1]);
   const Value codes = rows_of(c[1], blocks * block * bits / 8);
@@ -56,16 +62,13 @@ Results import_matmul_n_bits(const Call& c) {
   return gemm(c.g, c[0], weights, c.optional(5), 1, 1, precision);
 }
 
-/// The first `count` codes along the last axis of some bytes, which hold them from the lowest bit up.
+/// The first `count` codes along the last axis of such bytes.
 Value unpack_rows(GraphBuilder& g, const Value& bytes, int64_t bits, const Expr& count) {
   require_rank_at_least(bytes, 1);
   if (bytes.dtype() != DType::U8) fail("packed codes must be uint8, not {}", str(bytes.dtype()));
   const int last = bytes.rank() - 1;
   require_shape(g, bytes, replaced(bytes.shape(), last, ceil_div(count * bits, 8)));
-  return g.compute("unpack", replaced(bytes.shape(), last, count), [&](Indices i) {
-    const Expr byte = cast(DType::I32, bytes(replaced(i, last, i[last] * bits / 8)));
-    return (byte >> cast(DType::I32, i[last] * bits % 8)) & ((1 << bits) - 1);
-  });
+  return g.compute("unpack", replaced(bytes.shape(), last, count), [&](Indices i) { return code_at(bytes, bits, i); });
 }
 
 Results import_gather_block_quantized(const Call& c) {

@@ -1,16 +1,12 @@
 #include <algorithm>
 
+#include "graph/builder.h"
 #include "kernels/match/quantized.h"
 #include "passes/passes.h"
 #include "passes/weight_values.h"
 
 namespace treadle {
 namespace {
-
-Value as_constant(const std::string& name, Tensor tensor) {
-  const Buffer buffer = make_buffer(name, tensor.dtype, to_exprs(tensor.shape));
-  return {buffer, std::make_shared<const Tensor>(std::move(tensor))};
-}
 
 /// Integers of a tiny type, packed into bytes from the lowest bit up.
 Tensor packed_bits(const Tensor& codes) {
@@ -66,7 +62,7 @@ class Narrower {
     for (const Value& table : Values(node.inputs)) {
       if (!table.constant || !is_tiny_integer(table.dtype())) continue;
       Value& packed = narrowed_[table.buffer];
-      if (!packed) packed = as_constant(table.name(), packed_bits(*table.constant));
+      if (!packed) packed = GraphBuilder().constant(packed_bits(*table.constant), table.name());
       const int bits = bits_of(table.dtype());
       replace_input(node, table, packed, [&](const Exprs& at) {
         const Expr position = linearize(at, table.shape());
