@@ -76,6 +76,7 @@ NB_MODULE(_compiler, m) {
   nb::class_<CompileOptions>(m, "Options")
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
            "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>())
+      .def_rw("padding", &CompileOptions::padding)
       .def("use_records", [](CompileOptions& self, const nb::bytes& path) { use_records(self, as_string(path)); });
 
   nb::class_<Graph>(m, "Graph")

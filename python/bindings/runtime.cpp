@@ -259,6 +259,12 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
                                                        to_python(external.library)));
                      return externals;
                    })
+      .def_prop_ro("remarks",
+                   [](const Image& image) {
+                     nb::list remarks;
+                     for (const std::string& remark : image.signature.remarks) remarks.append(to_python(remark));
+                     return remarks;
+                   })
       .def_prop_ro("metadata", [](const Image& image) {
         nb::dict metadata;
         for (const auto& [key, value] : image.signature.metadata) metadata[to_python(key)] = to_python(value);

@@ -7,7 +7,7 @@
 
 from treadle import ir, nn, sparse, vision
 from treadle._compare import Comparison, compare
-from treadle._compile import compile, from_onnx, from_torch, lower
+from treadle._compile import compile, explain, from_onnx, from_torch, lower
 from treadle._compiling.jit import jit
 from treadle._error import Error
 from treadle._graphs.graph import Graph, Node
@@ -153,6 +153,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "explain",
     "flatten",
     "floor",
     "floor_divide",

@@ -155,6 +155,8 @@ def _beside_float32(source: Any, inputs: Any, options: dict[str, Any]) -> Compar
 
 
 def _beside_peer(source: Any, inputs: Any, tolerance: float, options: Options) -> Comparison:
+    # The other framework computes the padded tokens, and so has no zeros for them.
+    options = replace(options, padding=None)
     if not _is_pytorch(source):
         return _verdict("ONNX Runtime", beside_onnx_runtime(source, inputs, options), tolerance)
     from treadle._torch.compare import beside_pytorch

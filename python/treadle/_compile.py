@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from treadle._compiling.graphs import compile_graph
 from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, pins_of
+from treadle._error import Error
 from treadle._graphs.graph import Graph
 from treadle._model import Model
 from treadle._native import native
@@ -81,6 +82,7 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
     weights: str | None = None,
+    padding: str | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
     schedule: Schedules = None,
@@ -97,6 +99,7 @@ def compile(
         shapes: Pins whole inputs by name.
         precision: "int16", "int8" or "bfloat16" lets matrix products and convolutions round their factors to that.
         weights: With "int8" or "int4", the constant weights of matrix products are stored in that many bits.
+        padding: The input that is 0 at padded tokens. They are skipped, and outputs for each token are 0 there.
         threads: How many threads a call uses. By default, one for each core that the process may use.
         memory_limit: The most bytes that one call may allocate. By default, all that the process may.
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.
@@ -104,10 +107,19 @@ def compile(
         hooks: By a tensor's name, a function that gets it as an array. It may change that, or return another.
         tuning: A file of records that `tune` wrote.
     """
-    options = Options(target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning)
+    options = Options(
+        target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding
+    )
     if isinstance(imported := _as_graph(source), Graph):
         return compile_graph(imported, options)
     return Variants(imported, options).first()
+
+
+def explain(model: Model) -> str:
+    """Says what work a compiled model skips, such as padding, or names the node that prevents it."""
+    if not isinstance(model, Model):
+        raise Error(f"explain takes what td.compile or td.load returns, not {type(model).__name__}")
+    return "\n".join(model._image.remarks) or "The compiler found no work to skip."
 
 
 def lower(
@@ -118,6 +130,7 @@ def lower(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
     weights: str | None = None,
+    padding: str | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
     schedule: Schedules = None,
@@ -126,6 +139,8 @@ def lower(
     tuning: Path | None = None,
 ) -> Lowered:
     """The loops that `compile` would turn into code, for printing. They are the same for any number of threads."""
-    options = Options(target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning)
+    options = Options(
+        target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding
+    )
     for_compiler, _ = options.for_compiler()
     return Lowered(graph_of(source, options.pins()).show(for_compiler, "loops"))

@@ -183,6 +183,7 @@ class Pins:
 
 @final
 class Options:
+    padding: str | None
     def __init__(
         self,
         target: str,

@@ -63,6 +63,8 @@ void add_code_options(CLI::App& command, Arguments& arguments) {
       ->capture_default_str();
   command.add_option("--weights", arguments.weights, "Store the weights of matrix products in 8 or 4 bits")
       ->check(CLI::IsMember({"int8", "int4"}));
+  command.add_option("--padding", arguments.padding, "The mask of padded tokens, which are skipped and give zeros")
+      ->type_name("INPUT");
 }
 
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const char* name, const char* help, bool runs) {

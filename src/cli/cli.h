@@ -17,6 +17,7 @@ struct Arguments {
   std::string target = "native";
   std::string precision = "float32";
   std::string weights;
+  std::optional<std::string> padding;
   std::vector<std::string> dims;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;

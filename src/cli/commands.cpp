@@ -117,7 +117,12 @@ void check_command(const Arguments& arguments) {
 
 void show_command(const Arguments& arguments) {
   const Graph graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), {}});
-  fmt::print("{}", at_place(arguments.model, [&] { return show(graph, parse_options(arguments), arguments.stage); }));
+  const CompileOptions options = parse_options(arguments);
+  at_place(arguments.model, [&] {
+    fmt::print("{}", show(graph, options, arguments.stage));
+    if (arguments.stage != "graph" && arguments.stage != "fused") return;
+    for (const std::string& remark : explain(graph, options)) fmt::print("# {}\n", remark);
+  });
 }
 
 }  // namespace treadle::cli

@@ -93,7 +93,8 @@ void print_note(const std::string& text) {
 }
 
 CompileOptions parse_options(const Arguments& arguments) {
-  CompileOptions options{.target = arguments.target, .cuda_homes = arguments.cuda_homes, .note = print_note};
+  CompileOptions options{
+      .target = arguments.target, .padding = arguments.padding, .cuda_homes = arguments.cuda_homes, .note = print_note};
   set_precision(options, arguments.precision, arguments.weights);
   if (!arguments.tuning.empty()) use_records(options, arguments.tuning);
   return options;
@@ -111,6 +112,7 @@ Image open_model(const Arguments& arguments, bool makes_up_inputs) {
     Image image = load_image(arguments.model);
     if (arguments.precision != "float32" || !arguments.weights.empty())
       fail("{}: it is already compiled, so its precision cannot change", arguments.model);
+    if (arguments.padding) fail("{}: it is already compiled, so its padding cannot change", arguments.model);
     if (!arguments.tuning.empty()) fail("{}: it is already compiled, so it takes no tuning records", arguments.model);
     const Target wanted = find_target(arguments.target);
     const bool names_cpu = arguments.target.starts_with(wanted.name);

@@ -87,6 +87,7 @@ std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& 
                        digest(tensor.bytes.view()));
   for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))
     key += fmt::format(" tuned {} {}", kernel, record.code);
+  if (options.padding) key += " padding " + quote(*options.padding);
   if (is_checking_mode()) key += " poison";
   if (import.allows_degenerate_sizes) key += " degenerate";
   if (import.ignores_names) key += " unnamed";
@@ -137,6 +138,7 @@ Compiled compile(const Graph& source, const CompileOptions& options) {
   const Plan plan = complete(fused_plan(graph, options), target, options);
   Module module = write_module(graph, plan, target, options.watcher);
   Signature signature = signature_of(graph, target, module);
+  signature.remarks = plan.remarks;
   add_gpu_code(signature, take_launches(module, target), target, options);
   const std::string code = build_library(module.kernels, target, options.progress);
   report(options, "packing weights");
@@ -170,6 +172,10 @@ Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import) {
   std::unordered_map<Buffer, std::shared_ptr<const Tensor>> copies;
   own_constants(graph, copies);
   return graph;
+}
+
+std::vector<std::string> explain(const Graph& graph, const CompileOptions& options) {
+  return fused_plan(with_hooks(graph, options.hooks), options).remarks;
 }
 
 std::string show(const Graph& source, const CompileOptions& options, std::string_view stage) {

@@ -26,7 +26,8 @@ struct CompileOptions {
   std::map<std::string, std::shared_ptr<const Callee>> hooks;
   Precision precision = Precision::Float32;
   int weight_bits = 0;  ///< If not 0, the constant matrix of each large product is quantized to that many.
-  std::vector<std::string> cuda_homes;                   ///< Toolkits to try before the system's.
+  std::optional<std::string> padding;   ///< The input that is 0 at padded tokens, where the outputs then are 0 too.
+  std::vector<std::string> cuda_homes;  ///< Toolkits to try before the system's.
   std::optional<std::map<std::string, Record>> winners;  ///< See `find_winners`.
   /// Set by the tuner, whose winners are only candidates. After each kernel that has knobs, it gets the kernel's place
   /// among the signature's, and one of its results, writable.
@@ -63,6 +64,9 @@ Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const
 
 /// The graph owns copies of its constants, so the files may change afterwards.
 Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import);
+
+/// What work a compile would skip, or why it could not.
+std::vector<std::string> explain(const Graph& graph, const CompileOptions& options);
 
 /// The stages that `show` can print, in the pipeline's order.
 constexpr std::string_view kStages[] = {"graph", "fused", "loops", "gpu", "llvm", "asm"};

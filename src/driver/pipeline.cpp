@@ -3,6 +3,7 @@
 #include "driver/evaluator.h"
 #include "driver/tuned.h"
 #include "passes/passes.h"
+#include "passes/skipping/skipping.h"
 #include "runtime/machine.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -36,15 +37,18 @@ Plan with_schedules(Plan plan, const CompileOptions& options) {
   return plan;
 }
 
-Graph optimize(Graph graph, const Target& target, const CompileOptions& options) {
+Graph optimize(Graph graph, const Target& target, const CompileOptions& options, Remarks& remarks) {
   const int64_t budget = folding_budget(graph);
+  if (options.padding) graph = zero_padding(std::move(graph), *options.padding);
   if (options.schedule) graph = keep_for_schedules(std::move(graph), options.scheduled_tensors);
+  graph = pick_matrices(std::move(graph));
   graph = find_quantized_products(std::move(graph));
   graph = keep_weights_quantized(std::move(graph));
   graph = refine_log_sums(std::move(graph));
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   graph = fold_batch_norms(std::move(graph));
   graph = find_attention(std::move(graph));
+  graph = skip_unread_rows(std::move(graph), remarks);
   graph = merge_projections(std::move(graph));
   graph = unmerge_channels(std::move(graph));
   graph = extend_concatenations(std::move(graph));
@@ -56,6 +60,13 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options)
     graph = quantize_weights(std::move(graph), options.weight_bits);
     graph = find_quantized_products(std::move(graph));
     graph = keep_weights_quantized(std::move(graph));
+    graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  }
+  if (!target.has_gpu()) {
+    graph = bound_attention(std::move(graph), remarks);
+    graph = skip_padding(std::move(graph), remarks);
+    graph = skip_idle_experts(std::move(graph), remarks);
+    graph = find_segments(std::move(graph), remarks);
     graph = fold_constants(std::move(graph), budget, evaluate_jobs);
   }
   graph = assign_precision(std::move(graph), options.precision);
@@ -74,10 +85,12 @@ Plan fused_plan(Graph graph, const CompileOptions& options) {
     fail("a GPU has no kernels for any precision but float32");
 
   report(options, "folding constants");
-  graph = optimize(std::move(graph), target, options);
+  Remarks remarks;
+  graph = optimize(std::move(graph), target, options, remarks);
 
   report(options, "fusing");
   Plan plan = fuse(graph, static_cast<bool>(options.schedule));
+  plan.remarks = std::move(remarks);
   if (options.schedule) plan = with_schedules(std::move(plan), options);
   if (target.has_gpu()) return plan;
   plan = update_in_place(std::move(plan));

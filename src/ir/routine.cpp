@@ -43,8 +43,12 @@ RoutineFields fields(routines::SparseRow& r) {
 }
 
 RoutineFields fields(routines::Attention& r) {
-  return {kLoops(r.heads, r.query, r.key, r.head_dim, r.value_dim), kExprs(r.q, r.k, r.v, r.logit),
-          kExprs(r.result, r.score)};
+  Expr* const bounds[] = {&r.query_count, &r.first_key, &r.end_key};
+  std::vector<Expr*> operands = kExprs(r.q, r.k, r.v, r.logit);
+  for (Expr* bound : bounds) {
+    if (*bound) operands.push_back(bound);
+  }
+  return {kLoops(r.heads, r.query, r.key, r.head_dim, r.value_dim), operands, kExprs(r.result, r.score)};
 }
 
 }  // namespace

@@ -90,6 +90,14 @@ struct Attention {
   Expr result;
   Expr score;               ///< A variable that stands for the dot product of a query and a key.
   bool zeroes_nan = false;  ///< Whether a row of NaN weights gives zeros.
+
+  // Only kernels for CPUs know these. Each may be null, and is from 0 to its loop's extent.
+
+  Expr query_count;  ///< How many queries a head has, if heads differ in that.
+  /// A query attends to the keys from `first_key` up to `end_key`. Those of its head's other queries may be read too,
+  /// so `logit` has to hide them.
+  Expr first_key;
+  Expr end_key;
 };
 
 }  // namespace routines

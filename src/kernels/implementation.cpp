@@ -25,7 +25,8 @@ Work work_of(const StagedKernel& staged, const Work& known) {
       steps = steps * (loop.extent->has_load || uses_any(loop.extent, vars_of(stage.loops)) ? 1 : loop.extent);
     most_steps = max(most_steps, has_loop(stage.body) ? kMaxSize : steps);
     if (summed_product(stage)) work.flops = work.flops + steps * 2;
-    if (const auto* a = stage.as<routines::Attention>())
+    // With bounds, the work depends on the data.
+    if (const auto* a = stage.as<routines::Attention>(); a && !a->end_key && !a->query_count)
       work.flops = work.flops + steps * a->key.extent * (a->head_dim.extent + a->value_dim.extent) * 2;
   }
   for (const Buffer& buffer : staged.buffers) {

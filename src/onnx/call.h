@@ -111,6 +111,7 @@ std::span<const Importer> packed_importers();
 std::span<const Importer> fused_importers();
 std::span<const Importer> blocked_importers();
 std::span<const Importer> attention_importers();
+std::span<const Importer> expert_importers();
 std::span<const Importer> recurrent_importers();
 std::span<const Importer> signal_importers();
 std::span<const Importer> norm_importers();

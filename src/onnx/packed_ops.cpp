@@ -20,13 +20,6 @@ Packing packing_of(const Call& c) {
   return {int64_t{1} << c.integer("bits"), 1};
 }
 
-/// One code, as an int32, from bytes that hold their codes along the last axis and from the lowest bit up.
-Expr code_at(const Value& bytes, int64_t bits, Indices i) {
-  const int last = bytes.rank() - 1;
-  const Expr byte = cast(DType::I32, bytes(replaced(i, last, i[last] * bits / 8)));
-  return (byte >> cast(DType::I32, i[last] * bits % 8)) & ((1 << bits) - 1);
-}
-
 /// The weights are columns of blocks of packed codes, each block with a scale and a zero point.
 Results import_matmul_n_bits(const Call& c) {
   const int64_t bits = c.integer("bits", 4);

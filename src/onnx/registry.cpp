@@ -9,10 +9,10 @@ namespace {
 const std::map<std::string_view, const Importer*>& importers() {
   static const auto table = [] {
     std::map<std::string_view, const Importer*> all;
-    for (const auto family :
-         {attention_importers(), blocked_importers(), fused_importers(), packed_importers(), control_flow_importers(),
-          elementwise_importers(), image_importers(), nn_importers(), norm_importers(), quantized_importers(),
-          recurrent_importers(), selection_importers(), sequence_importers(), signal_importers(), tensor_importers()}) {
+    for (const auto family : {attention_importers(), blocked_importers(), fused_importers(), packed_importers(),
+                              control_flow_importers(), elementwise_importers(), expert_importers(), image_importers(),
+                              nn_importers(), norm_importers(), quantized_importers(), recurrent_importers(),
+                              selection_importers(), sequence_importers(), signal_importers(), tensor_importers()}) {
       for (const Importer& importer : family) all[importer.op] = &importer;
     }
     return all;

@@ -33,11 +33,51 @@ Expr masked_where(const Expr& logit, const Expr& score) {
   }
 }
 
+void attend_to_keys(Builder& b, const MaskedAttention& a) {
+  const auto along = [&](Loop loop, LoopMark mark, const Builder::Body& body) {
+    loop.mark = mark;
+    loop.kind = LoopKind::Vectorized;
+    b.loop(loop, body);
+  };
+  const Expr zero = number(DType::F32, 0);
+  const Expr weight = load(b.alloc("weights", DType::F32, {a.key.extent}), {a.key.var});
+  const Expr query = load(b.alloc("query", DType::F32, {a.head_dim.extent}), {a.head_dim.var});
+  const Expr sum = load(b.alloc("sums", DType::F32, {a.value_dim.extent}), {a.value_dim.var});
+  along(a.head_dim, LoopMark::Independent, [&] { b.set(query, a.q); });
+  b.loop(a.key, [&] {
+    const Expr score = b.cell("score", zero);
+    along(a.head_dim, LoopMark::Reduction, [&] { b.set(score, score + query * a.k); });
+    b.set(weight, Substitution(a.score, score)(a.logit));
+  });
+  const Expr highest = b.cell("highest", identity_of(Op::Max, DType::F32));
+  along(a.key, LoopMark::Reduction, [&] { b.set(highest, max(highest, weight)); });
+  along(a.key, LoopMark::Independent, [&] { b.set(weight, apply(Op::Exp, {weight - highest})); });
+  const Expr total = b.cell("total", zero);
+  along(a.key, LoopMark::Reduction, [&] { b.set(total, total + weight); });
+  const Expr inverse = b.let("inverse", 1.0 / total);
+  along(a.key, LoopMark::Independent, [&] { b.set(weight, a.normalized(weight, inverse)); });
+  // A row whose keys are all hidden has no terms to show that its weights are NaN.
+  along(a.value_dim, LoopMark::Independent, [&] { b.set(sum, a.normalized(zero, inverse)); });
+  b.loop({a.key.var, a.key.extent, LoopMark::Reduction}, [&] {
+    b.when(~a.is_masked, [&] { along(a.value_dim, LoopMark::Independent, [&] { b.set(sum, sum + weight * a.v); }); });
+  });
+  along(a.value_dim, LoopMark::Independent, [&] { b.set(a.result, sum); });
+}
+
 }  // namespace
 
 MaskedAttention::MaskedAttention(const routines::Attention& attention)
     : routines::Attention(attention), is_masked(masked_where(attention.logit, attention.score)) {
   logit = select(is_masked, minus_infinity(DType::F32), logit);
+}
+
+MaskedAttention MaskedAttention::over_keys(const Expr& first, const Expr& count) const {
+  MaskedAttention part = *this;
+  part.key = {variable(key.var->text), count};
+  const Substitution shifted(key.var, first + part.key.var);
+  for (Expr* operand : {&part.k, &part.v, &part.logit, &part.is_masked}) *operand = shifted(*operand);
+  part.first_key = part.end_key = {};
+  return part;
 }
 
 Expr MaskedAttention::normalized(const Expr& sum, const Expr& inverse) const {
@@ -77,35 +117,11 @@ Value masked_product(GraphBuilder& g, const Value& weights, const Value& values,
 Stage attention_stage(const routines::Attention& attention) {
   const MaskedAttention a(attention);
   Builder b;
-  const auto along = [&](Loop loop, LoopMark mark, const Builder::Body& body) {
-    loop.mark = mark;
-    loop.kind = LoopKind::Vectorized;
-    b.loop(loop, body);
-  };
-  const Expr zero = number(DType::F32, 0);
-  const Expr weight = load(b.alloc("weights", DType::F32, {a.key.extent}), {a.key.var});
-  const Expr query = load(b.alloc("query", DType::F32, {a.head_dim.extent}), {a.head_dim.var});
-  const Expr sum = load(b.alloc("sums", DType::F32, {a.value_dim.extent}), {a.value_dim.var});
-  along(a.head_dim, LoopMark::Independent, [&] { b.set(query, a.q); });
-  b.loop(a.key, [&] {
-    const Expr score = b.cell("score", zero);
-    along(a.head_dim, LoopMark::Reduction, [&] { b.set(score, score + query * a.k); });
-    b.set(weight, Substitution(a.score, score)(a.logit));
+  b.when(a.query_count ? a.query.var < a.query_count : true, [&] {
+    if (!a.end_key) return attend_to_keys(b, a);
+    const Expr first = b.index("first_key", a.first_key);
+    attend_to_keys(b, a.over_keys(first, max(b.index("end_key", a.end_key) - first, 0)));
   });
-  const Expr highest = b.cell("highest", identity_of(Op::Max, DType::F32));
-  along(a.key, LoopMark::Reduction, [&] { b.set(highest, max(highest, weight)); });
-  along(a.key, LoopMark::Independent, [&] { b.set(weight, apply(Op::Exp, {weight - highest})); });
-  const Expr total = b.cell("total", zero);
-  along(a.key, LoopMark::Reduction, [&] { b.set(total, total + weight); });
-  const Expr inverse = b.let("inverse", 1.0 / total);
-  along(a.key, LoopMark::Independent, [&] { b.set(weight, a.normalized(weight, inverse)); });
-  // A row whose keys are all hidden has no terms to show that its weights are NaN.
-  along(a.value_dim, LoopMark::Independent, [&] { b.set(sum, a.normalized(zero, inverse)); });
-  b.loop({a.key.var, a.key.extent, LoopMark::Reduction}, [&] {
-    b.when(~a.is_masked, [&] { along(a.value_dim, LoopMark::Independent, [&] { b.set(sum, sum + weight * a.v); }); });
-  });
-  along(a.value_dim, LoopMark::Independent, [&] { b.set(a.result, sum); });
-
   std::vector<Loop> loops = a.heads;
   loops.push_back(a.query);
   return {.name = a.result->buffer->name,

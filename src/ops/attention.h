@@ -11,6 +11,9 @@ struct MaskedAttention : routines::Attention {
 
   Expr is_masked;  ///< Whether a mask makes the logit minus infinity. Then neither the key nor its value counts.
 
+  /// The same attention over `count` keys, numbered from `first`, with no other bounds.
+  MaskedAttention over_keys(const Expr& first, const Expr& count) const;
+
   /// What is stored for the sum of the weighted values, given the reciprocal of the sum of the weights.
   Expr normalized(const Expr& sum, const Expr& inverse) const;
 };

@@ -177,6 +177,23 @@ Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Va
   return scatter(g, x, updates, reducer, loops, vars_of(loops), joined(to, vars_of(within)));
 }
 
+std::optional<FoldingScatter> as_folding_scatter(const Node& node) {
+  if (!node.has(Trait::Scatter)) return std::nullopt;
+  const Stage& copy = node.as<Loops>()->stages.front();
+  const Stage& update = node.as<Loops>()->stages.back();
+  if (is_empty(update.body)) return std::nullopt;
+  FoldingScatter scatter{copy.loops, copy.body->args[0], update.loops, writes_of(update.body)[0].indices};
+  for (Loop& loop : scatter.loops) loop.mark = LoopMark::Independent;
+  // The update meets the element itself, or in a long sum, what that has rounded away.
+  const bool is_long = node.outputs.size() > 1;
+  visit_exprs(update.body, [&](const Expr& e) {
+    if (e->op == Op::Load || e->args.size() != 2 || e[is_long ? 1 : 0]->buffer != node.outputs.back().buffer) return;
+    scatter.update = e[is_long ? 0 : 1];
+    scatter.reducer = e->op;
+  });
+  return scatter.update ? std::optional(scatter) : std::nullopt;
+}
+
 std::span<const TableRow> gather_rows() {
   static constexpr TableRow kRows[] = {
       row<gather_elements>("gather_elements"), row<gather_nd>("gather_nd"), row<scatter_elements>("scatter_elements"),

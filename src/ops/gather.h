@@ -26,4 +26,15 @@ Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, co
 Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
                  std::optional<Op> reducer);
 
+/// A scatter with a reducer, taken apart.
+struct FoldingScatter {
+  std::vector<Loop> axes;   ///< Of the result.
+  Expr start;               ///< What an element holds before any update.
+  std::vector<Loop> loops;  ///< Over the updates.
+  Exprs place;
+  Expr update;
+  Op reducer = Op::Add;
+};
+std::optional<FoldingScatter> as_folding_scatter(const Node& node);
+
 }  // namespace treadle::ops

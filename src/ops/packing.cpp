@@ -75,6 +75,12 @@ Value unpack(GraphBuilder& g, const Value& words, int64_t axis, const Packing& p
   });
 }
 
+Expr code_at(const Value& bytes, int64_t bits, Indices i) {
+  const int last = bytes.rank() - 1;
+  const Expr byte = cast(DType::I32, bytes(replaced(i, last, i[last] * bits / 8)));
+  return (byte >> cast(DType::I32, i[last] * bits % 8)) & ((1 << bits) - 1);
+}
+
 Value dequantize_blocks(GraphBuilder& g, const Value& bytes, std::string_view format, const Exprs& shape, DType dtype) {
   constexpr std::string_view kFormats[] = {"gguf:q4_0", "gguf:q4_1", "gguf:q5_0", "gguf:q5_1", "gguf:q8_0"};
   if (std::ranges::count(kFormats, format) == 0)

@@ -7,26 +7,11 @@
 namespace treadle::ops {
 namespace {
 
-constexpr std::array kFamilies = {activations_rows,
-                                  compaction_rows,
-                                  creation_rows,
-                                  elementwise_rows,
-                                  gather_rows,
-                                  linear_algebra_rows,
-                                  matmul_rows,
-                                  movement_rows,
-                                  nms_rows,
-                                  normalization_rows,
-                                  quantization_rows,
-                                  reduction_rows,
-                                  roi_rows,
-                                  sampling_rows,
-                                  scan_rows,
-                                  sort_rows,
-                                  sparse_rows,
-                                  transformer_rows,
-                                  transposed_window_rows,
-                                  window_rows};
+constexpr std::array kFamilies = {
+    activations_rows, compaction_rows,        creation_rows, elementwise_rows,   gather_rows,       linear_algebra_rows,
+    matmul_rows,      movement_rows,          nms_rows,      normalization_rows, quantization_rows, reduction_rows,
+    roi_rows,         sampling_rows,          scan_rows,     segment_rows,       sort_rows,         sparse_rows,
+    transformer_rows, transposed_window_rows, window_rows};
 
 }  // namespace
 

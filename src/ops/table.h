@@ -115,6 +115,7 @@ std::span<const TableRow> reduction_rows();
 std::span<const TableRow> roi_rows();
 std::span<const TableRow> sampling_rows();
 std::span<const TableRow> scan_rows();
+std::span<const TableRow> segment_rows();
 std::span<const TableRow> sort_rows();
 std::span<const TableRow> sparse_rows();
 std::span<const TableRow> transformer_rows();

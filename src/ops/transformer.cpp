@@ -29,6 +29,22 @@ Value sum_values(GraphBuilder& g, const Value& probabilities, const Value& value
                 values.dtype());
 }
 
+/// For each row of a bias, minus infinity if all of it is, and else some other entry. Most queries see the first key
+/// or their own, which saves the search.
+Value some_visible_entry(GraphBuilder& g, const Value& bias) {
+  const int last = bias.rank() - 1;
+  const Expr& keys = bias.shape().back();
+  const Expr hidden = identity_of(Op::Max, bias.dtype());
+  Compute search{.axes = make_loops("i", replaced(bias.shape(), last, 1)), .reducer = Op::Max};
+  const Exprs i = vars_of(search.axes);
+  const auto entry = [&](const Expr& key) { return bias(replaced(i, last, key)); };
+  const Expr own = last == 0 ? 0 : max(i[last - 1] + keys - bias.shape()[last - 1], 0);
+  search.init = if_else(keys > 0, max(entry(0), entry(own)), hidden);
+  search.reduction = {{variable("k"), select(eq(search.init, hidden), keys, 0), LoopMark::Reduction}};
+  search.value = entry(search.reduction[0].var);
+  return g.add_compute("max", std::move(search));
+}
+
 }  // namespace
 
 Value split_heads(GraphBuilder& g, const Value& x, const Expr& heads) {
@@ -110,7 +126,7 @@ Value visibility_bias(GraphBuilder& g, const Value& scores, const Visibility& v)
 
 Value zero_hidden_rows(GraphBuilder& g, const Value& x, const Value& bias) {
   if (!bias) return x;
-  const Value peaks = bias.rank() == 0 ? bias : reduce(g, Op::Max, bias, {-1}, true);
+  const Value peaks = bias.rank() == 0 ? bias : some_visible_entry(g, bias);
   return elementwise(g, "unless_hidden", {x, peaks},
                      [&](const Exprs& e) { return select(eq(e[1], identity_of(Op::Max, bias.dtype())), 0.0, e[0]); });
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/picks.h"
 #include "kernels/match/quantized.h"
 #include "passes/passes.h"
 
@@ -59,12 +60,16 @@ class Inliner {
   }
 
   Expr in_product(const Compute& product) const {
-    const Expr& factor = product.value[1];
+    const auto picked = match_picked_matrix(product.value[1]);
+    const Expr& factor = picked ? picked->factor : product.value[1];
     if (product.axes.empty() || !uses(factor, product.axes.back().var) ||
         !std::ranges::all_of(loads_in(factor), [&](const Expr& read) { return is_fixed(read->buffer); }))
       return {};
-    const Expr weight = Facts().inside(product.axes).inside(product.reduction).simplify(inlined(factor));
-    return match_quantized(weight, product.reduction) ? product.value[0] * weight : Expr();
+    Facts facts = Facts().inside(product.axes).inside(product.reduction);
+    if (picked) facts.enter(picked->matrix);
+    const Expr weight = facts.simplify(inlined(factor));
+    if (!match_quantized(weight, product.reduction)) return {};
+    return product.value[0] * (picked ? Substitution(picked->matrix.var, picked->pick)(weight) : weight);
   }
 
   /// A read of a table at positions that depend on data, if the table is made from small integers.

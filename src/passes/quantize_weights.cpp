@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/elementwise.h"
+#include "ops/movement.h"
 #include "ops/quantization.h"
 #include "ops/reduction.h"
 #include "passes/passes.h"
@@ -59,8 +60,20 @@ Value rounded_to_int4(GraphBuilder& g, const Value& matrix) {
   return ops::dequantize(g, ops::quantize(g, matrix, q, DType::I4), q);
 }
 
+/// The same for each of a stack of matrices.
+Value rounded_stack(GraphBuilder& g, const Value& stack, int bits) {
+  const Exprs& shape = stack.shape();
+  if (bits == 4 && is_int(shape[1] % kGroup, 0))
+    return ops::reshape(g, rounded_to_int4(g, ops::reshape(g, stack, {shape[0] * shape[1], shape[2]})), shape);
+  const Value side_by_side = ops::reshape(g, ops::transpose(g, stack, {1, 0, 2}), {shape[1], shape[0] * shape[2]});
+  return ops::transpose(g, ops::reshape(g, rounded_to_int8(g, side_by_side, 1), {shape[1], shape[0], shape[2]}),
+                        {1, 0, 2});
+}
+
 /// A product with a column for each word of a vocabulary loses far more in 4 bits than any other.
-bool is_vocabulary(const Tensor& matrix) { return matrix.shape[1] >= std::max<int64_t>(16 * matrix.shape[0], 8192); }
+bool is_vocabulary(const Tensor& matrix) {
+  return matrix.shape.size() == 2 && matrix.shape[1] >= std::max<int64_t>(16 * matrix.shape[0], 8192);
+}
 
 /// The table that a node gathers rows from, if a product has the same vocabulary: a language model's embeddings.
 Value embeddings_of(const Node& node, const std::set<std::vector<int64_t>>& vocabularies) {
@@ -93,7 +106,9 @@ Graph quantize_weights(Graph graph, int bits) {
         const Value own = g.remember(matrix);
         const bool takes_four =
             bits == 4 && !table && matrix.constant->shape[0] >= kGroup && !is_vocabulary(*matrix.constant);
-        weight = takes_four ? rounded_to_int4(g, own) : rounded_to_int8(g, own, table ? 0 : 1);
+        weight = own.rank() == 3 ? rounded_stack(g, own, bits)
+                 : takes_four    ? rounded_to_int4(g, own)
+                                 : rounded_to_int8(g, own, table ? 0 : 1);
         std::ranges::move(g.finish_fragment().nodes, std::back_inserter(nodes));
       }
       // A product widens its factors anyway.

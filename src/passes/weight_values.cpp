@@ -32,8 +32,13 @@ bool fits_float16(uint32_t bits) {
 
 Value large_matrix_of(const Node& node) {
   constexpr int64_t kLeastWeights = 1 << 14;
-  const Value matrix = node.has(Trait::MatrixProduct) && node.inputs.size() == 2 ? node.inputs[1] : Value();
-  return matrix.constant && matrix.rank() == 2 && matrix.constant->count() >= kLeastWeights ? matrix : Value();
+  const Expr term = node.has(Trait::MatrixProduct) ? node.as<Compute>()->value : Expr();
+  if (!term || term->op != Op::Mul) return {};
+  const Expr read = term[1]->op == Op::Cast ? term[1][0] : term[1];
+  if (read->op != Op::Load || reads_buffer(term[0], read->buffer)) return {};
+  const Value& matrix = *std::ranges::find(node.inputs, read->buffer, &Value::buffer);
+  const bool is_large = matrix.constant && matrix.constant->count() >= kLeastWeights;
+  return is_large && (matrix.rank() == 2 || matrix.rank() == 3) ? matrix : Value();
 }
 
 bool is_finite(const Tensor& tensor) {

@@ -6,7 +6,7 @@
 
 namespace treadle {
 
-/// The constant matrix of a product, if it is too large to stay in cache. Else null.
+/// The constant matrix of a product, or its stack of them, if it is too large to stay in cache. Else null.
 Value large_matrix_of(const Node& node);
 
 /// False if a tensor of float32 or of 16-bit floats has an infinity or a NaN.

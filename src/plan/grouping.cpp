@@ -74,6 +74,11 @@ Compute reader_in(Routine routine, const Buffer& buffer) {
     keep_for(a->key, {a->k, a->v, a->logit});
     keep_for(a->head_dim, {a->q, a->k});
     keep_for(a->value_dim, {a->v});
+    // The sequences of a packed batch share its tokens, whose number is unknown.
+    for (Loop* axis : a->query_count ? std::vector{&a->query, &a->key} : std::vector<Loop*>()) {
+      if (!is_int(axis->extent, 1)) axis->extent = variable("tokens", DType::I64, Sort::Size);
+      a->heads[0].extent = 1;
+    }
   }
   reader.axes = axes_of(routine);
   return reader;
@@ -414,7 +419,8 @@ class Grouper {
   }
 
   void add_reduction(const Node& node, FusedNode member) {
-    if (is_contraction(member.compute, member.loop_order) || !reduces_rows(member)) {
+    const bool is_segment = count_of(member.compute.reduction)->has_load;
+    if (is_segment || is_contraction(member.compute, member.loop_order) || !reduces_rows(member)) {
       open(Kind::Reduction, node, std::move(member));
       return;
     }

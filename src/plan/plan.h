@@ -114,6 +114,7 @@ struct Program {
 struct Plan {
   Program program;
   std::unordered_map<Buffer, std::shared_ptr<const Tensor>> constants;
+  std::vector<std::string> remarks;  ///< From the graph passes: what work they skipped, or why they could not.
 
   // From `plan_weights`.
   Weights weights;

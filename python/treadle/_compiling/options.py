@@ -103,6 +103,7 @@ class Options:
     passes: Passes = ()
     hooks: Hooks = None
     tuning: Path | None = None
+    padding: str | None = None
 
     def pins(self) -> Pins:
         return pins_of(self.dims, self.shapes)
@@ -126,6 +127,9 @@ class Options:
         weights = "" if self.weights is None else str(self.weights) or '""'
         homes = cuda_homes() if "cuda" in target else []
         options = native.Options(target, scheduler, list(by_name), passes, callees, str(self.precision), weights, homes)
+        if self.padding is not None and not isinstance(self.padding, str):
+            raise Error(f'padding must be the name of an input, such as "attention_mask", not {self.padding!r}')
+        options.padding = self.padding
         if self.tuning is not None:
             options.use_records(as_path(self.tuning))
         return options, bool(scheduler or passes or callees)

@@ -25,6 +25,7 @@ from treadle._torch import (  # noqa: F401
     pointwise,
     quantized,
     reductions,
+    segments,
     sizes,
     strided,
     tensors,

@@ -12,7 +12,7 @@ from treadle._graphs.expr import Expr, to_index, to_shape
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.compute import ReduceAxis, compute, reduce_axis
 from treadle._ops import boxes, creation, elementwise, indexing, layers, movement, products, reduction
-from treadle._torch.table import as_tensor, converts, fixed, number, strict_indices, widened
+from treadle._torch.table import as_tensor, converts, fixed, number, widened
 
 converts("mm bmm")(products.matmul)
 
@@ -219,38 +219,6 @@ def _flash_attention(
     q: Tensor, k: Tensor, v: Tensor, chance: float, is_causal: bool, mask: Tensor | None, scale: float | Expr | None
 ) -> tuple[Tensor, None]:
     return _attention(q, k, v, mask, chance, is_causal, scale, True), None
-
-
-@converts("_embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(
-    table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    _: bool,
-    mode: int,
-    _sparse: bool,
-    weights: Tensor | None,
-    has_end: bool,
-    skipped: int,
-) -> Any:
-    rows = indexing.take(widened(table), strict_indices(indices), 0)
-    rows = rows if weights is None else rows * weights[:, None]
-    bounds = as_tensor(offsets, "int64")
-    bounds = bounds if has_end else movement.concatenate([bounds, creation.full(1, indices.shape[0])])
-
-    def element(bag: Expr, column: Expr) -> Any:
-        k = reduce_axis(bounds[bag], bounds[bag + 1])
-        counts = indices[k] != skipped
-        count = reduction.sum(counts, k)
-        if mode == 2:
-            return elementwise.where(
-                count > 0, reduction.max(elementwise.where(counts, rows[k, column], -math.inf), k), 0
-            )
-        return reduction.sum(elementwise.where(counts, rows[k, column], 0), k) / (
-            elementwise.maximum(count, 1) if mode == 1 else 1
-        )
-
-    return compute((bounds.shape[0] - 1, table.shape[1]), element), None, None, None
 
 
 @converts("_linalg_det")

@@ -35,7 +35,7 @@ Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}  # By "aten.add", or "aten.div.Tensor_mode" for one overload.
 current_node: ContextVar[Node] = ContextVar("current_node")
 current_conversion: ContextVar[Conversion] = ContextVar("current_conversion")
-_NAMESPACES = ("prims.", "quantized_decomposed.", "torchvision.")
+_NAMESPACES = ("prims.", "quantized_decomposed.", "torchvision.", "transformers.")
 AnyConverter = TypeVar("AnyConverter", bound=Converter)
 
 

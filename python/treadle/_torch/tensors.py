@@ -253,7 +253,7 @@ def _gather(x: Tensor, dim: int, indices: Tensor, _: bool) -> Tensor:
 
 
 @converts("scatter")
-def _scatter(x: Tensor, dim: int, indices: Tensor, source: Tensor | float | Expr, how: str | None = None) -> Tensor:
+def scatter(x: Tensor, dim: int, indices: Tensor, source: Tensor | float | Expr, how: str | None = None) -> Tensor:
     if _is_empty(indices):
         return x
     indices, source = strict_indices(at_least_1d(indices)), as_tensor(source, x.dtype)
@@ -262,19 +262,7 @@ def _scatter(x: Tensor, dim: int, indices: Tensor, source: Tensor | float | Expr
     return indexing.scatter_elements(at_least_1d(x), indices, updates, dim, reduction=names.get(str(how), how))
 
 
-converts("scatter_add")(partial(_scatter, how="add"))
-
-
-@converts("scatter_reduce.two")
-def _scatter_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, how: str, includes_own: bool) -> Any:
-    counts = _scatter(creation.zeros(x.shape, "int64"), dim, indices, 1, "add").reshape(x.shape)
-    # For an extreme, any of the updates will do as a start.
-    blank = _scatter(x, dim, indices, {"sum": 0, "mean": 0, "prod": 1}.get(how, source)).reshape(x.shape)
-    result = _scatter(x if includes_own else blank, dim, indices, source, how).reshape(x.shape)
-    if how != "mean":
-        return result
-    counts = as_tensor(counts + 1 if includes_own else elementwise.maximum(counts, 1), x.dtype)
-    return result / counts if x.dtype in _dtypes.FLOATS else result // counts
+converts("scatter_add")(partial(scatter, how="add"))
 
 
 def _index_key(indices: list[Tensor | None]) -> tuple[Any, ...]:
@@ -286,15 +274,34 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
     return x[_index_key(indices)]
 
 
+def _spread(values: Tensor, shape: Sequence[Any]) -> Tensor:
+    """PyTorch lets the values have more leading axes of size 1 than their places."""
+    return movement.broadcast_to(values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape)
+
+
+def along_axis(indices: Tensor, dim: int, shape: Sequence[Any]) -> Tensor:
+    """A vector of indices for whole slices, as one index for each of their elements."""
+    return movement.broadcast_to(movement.expand_dims(indices, [i for i in range(len(shape)) if i != dim]), shape)
+
+
+def _put_slices(x: Tensor, dim: int, indices: Tensor, values: Tensor, how: str | None) -> Tensor:
+    shape = (*x.shape[:dim], count_of(indices), *x.shape[dim + 1 :])
+    updates = _spread(values, (*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :])).reshape(shape)
+    return indexing.scatter_elements(x, along_axis(indices.flatten(), dim, shape), updates, dim, reduction=how)
+
+
 @converts("index_put _unsafe_index_put")
 def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulates: bool) -> Any:
     key, values = _index_key(indices), as_tensor(values, x.dtype)
     if len(key) == 1 and key[0].dtype == "bool" and values.ndim == 0:
         mask = movement.expand_dims(key[0], list(range(key[0].ndim, x.ndim)))
         return elementwise.where(mask, x + values if accumulates else values, x)
-    places = creation.arange(count_of(x)).reshape(x.shape)[key]
-    updates = movement.broadcast_to(values.reshape(values.shape[max(values.ndim - places.ndim, 0) :]), places.shape)
     how = "add" if accumulates else None
+    *slices, last = key
+    if isinstance(last, Tensor) and last.dtype != "bool" and all(isinstance(each, slice) for each in slices):
+        return _put_slices(x, len(slices), last, values, how)
+    places = creation.arange(count_of(x)).reshape(x.shape)[key]
+    updates = _spread(values, places.shape)
     return indexing.scatter_elements(x.flatten(), places.flatten(), updates.flatten(), reduction=how).reshape(x.shape)
 
 

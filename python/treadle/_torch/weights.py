@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 _LOOKUPS = (aten.embedding.default, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.linear.default)
+_GROUPED_PRODUCTS = ("aten._grouped_mm.", "transformers.grouped_mm_fallback.")
 
 
 def is_worth_compiling_in(weight: Node) -> bool:
@@ -27,6 +28,9 @@ def is_worth_compiling_in(weight: Node) -> bool:
             return is_worth_compiling_in(user)
         if user.target in _PRODUCTS:
             return not all(isinstance(rows, int) and rows == 1 for rows in user.meta["val"].shape[:-1])
+        if str(user.target).startswith(_GROUPED_PRODUCTS):
+            rows, stack = (operand.meta["val"].shape[0] for operand in user.args[:2])
+            return not isinstance(rows, int) or rows > stack
         return user.target not in _LOOKUPS and user.op != "output"
 
     return any(map(gains, weight.users))

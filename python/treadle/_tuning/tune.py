@@ -44,6 +44,7 @@ def tune(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
     weights: str | None = None,
+    padding: str | None = None,
     threads: int | None = None,
     schedule: Schedules = None,
     passes: Passes = (),
@@ -68,7 +69,9 @@ def tune(
     if isinstance(source, str | os.PathLike):
         native.sources_of(onnx_source(source)).require_different_from(path)
     passes = list(passes) if isinstance(passes, Iterator) else passes
-    options = Options(target, dims, shapes, precision, weights, threads, schedule=schedule, passes=passes)
+    options = Options(
+        target, dims, shapes, precision, weights, threads, schedule=schedule, passes=passes, padding=padding
+    )
     job = Job(source, options, inputs, timeout and float(timeout))
     bench = job.bench()
     left = seconds - (time.monotonic() - start)

@@ -36,6 +36,7 @@ Implementation implement_for_cpu(const StagedKernel& staged, const ConstantOf& c
                                  Choices& choices) {
   if (auto routine = generate_routine(staged, target, choices)) return {std::move(*routine)};
   if (auto sparse = generate_sparse_product(staged, constant_of, target, choices)) return std::move(*sparse);
+  if (auto segments = generate_segments(staged)) return {std::move(*segments)};
   if (auto winograd = generate_winograd(staged, constant_of, target, choices)) return std::move(*winograd);
   if (auto gemm = generate_gemm(staged, constant_of, target, choices)) return std::move(*gemm);
   if (auto window = generate_window(staged, target, choices)) return {std::move(*window)};

@@ -21,6 +21,8 @@ std::optional<Implementation> generate_winograd(const StagedKernel& staged, cons
 /// Any sum of products in which both factors are reused: a matrix product or a convolution.
 std::optional<Implementation> generate_gemm(const StagedKernel& staged, const ConstantOf& constant_of,
                                             const Target& target, Choices& choices);
+/// A reduction whose length is data, with neighbouring results that share it.
+std::optional<Kernel> generate_segments(const StagedKernel& staged);
 /// A reduction over a small window, whose results have their channels innermost.
 std::optional<Kernel> generate_window(const StagedKernel& staged, const Target& target, Choices& choices);
 /// A stage that reads along one loop and writes along another. It transposes tiles in registers.

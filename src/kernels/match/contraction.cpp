@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arith/facts.h"
+#include "ir/picks.h"
 #include "ir/visit.h"
 #include "kernels/match/strides.h"
 
@@ -81,11 +82,18 @@ void arrange_reduced_loops(Contraction& c, std::vector<Loop> all_loops) {
   }
 }
 
-}  // namespace
+/// Makes the stack of matrices the one batch loop, if `b` depends on the rows only through their picks.
+void take_picks(Contraction& c, const std::vector<Loop>& rows) {
+  const auto picked = match_picked_matrix(c.b);
+  if (!picked || size_of(c.sums->dtype) != 4 || uses_any(picked->factor, vars_of(rows)) ||
+      uses(picked->pick, c.column.var) || uses_any(picked->pick, vars_of(c.reduced)))
+    return;
+  c.b = Facts().inside({&picked->matrix, 1}).simplify(picked->factor);
+  c.pick = picked->pick;
+  c.batch = {picked->matrix};
+}
 
-bool is_contraction_term(const Expr& term, const Loop& column) { return find_factors(term, column).has_value(); }
-
-std::optional<Contraction> match_contraction(const StagedKernel& staged, const ConstantOf& constant_of) {
+std::optional<Contraction> match(const StagedKernel& staged, const ConstantOf& constant_of, bool takes_picks) {
   const auto sum = match_sum_of_products(staged);
   const auto factors = sum ? find_factors(sum->term(), sum->outer.back()) : std::nullopt;
   const Stage& summing = staged.stages[0];
@@ -100,6 +108,7 @@ std::optional<Contraction> match_contraction(const StagedKernel& staged, const C
                 .precision = staged.precision};
   std::vector<Loop> outer = sum->outer;
   outer.pop_back();
+  if (takes_picks && is_int(factors->group.extent, 1)) take_picks(c, outer);
   for (const Loop& loop : outer) (uses(c.b, loop.var) ? c.batch : c.rows).push_back(loop);
   if (!is_int(factors->group.extent, 1)) c.batch.push_back(factors->group);
   outer = summing.loops;
@@ -112,8 +121,22 @@ std::optional<Contraction> match_contraction(const StagedKernel& staged, const C
   of_b.insert(of_b.end(), c.reduced.begin(), c.reduced.end());
   c.b_is_constant = is_constant_over(c.b, of_b, constant_of);
   // Packing `b` on every call repays only if several rows use it.
-  if (c.rows.empty() && !c.b_is_constant) return std::nullopt;
+  const auto rows = as_int(count_of(c.rows));
+  if (!c.b_is_constant && (c.rows.empty() || (c.pick && rows && rows <= as_int(count_of(c.batch)))))
+    return std::nullopt;
   return c;
+}
+
+}  // namespace
+
+bool is_contraction_term(const Expr& term, const Loop& column) { return find_factors(term, column).has_value(); }
+
+std::optional<Contraction> match_contraction(const StagedKernel& staged, const ConstantOf& constant_of) {
+  return match(staged, constant_of, false);
+}
+
+std::optional<Contraction> match_any_contraction(const StagedKernel& staged, const ConstantOf& constant_of) {
+  return match(staged, constant_of, true);
 }
 
 }  // namespace treadle

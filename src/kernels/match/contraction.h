@@ -22,11 +22,14 @@ struct Contraction {
   Buffer sums;
   Stmt epilogue;  ///< Runs once for each element, and reads its sum from `sums`.
   Precision precision = Precision::Float32;
+  Expr pick;  ///< If not null, each row is multiplied by only one batch of `b`, which has this number.
 };
 
 /// Whether `term` is a product in which one factor is the same for a whole run of `column`.
 bool is_contraction_term(const Expr& term, const Loop& column);
 
 std::optional<Contraction> match_contraction(const StagedKernel& staged, const ConstantOf& constant_of);
+/// The same, but it also takes a product whose rows pick their matrices, as ir/picks.h describes.
+std::optional<Contraction> match_any_contraction(const StagedKernel& staged, const ConstantOf& constant_of);
 
 }  // namespace treadle

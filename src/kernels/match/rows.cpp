@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "arith/facts.h"
+#include "ir/picks.h"
 #include "ir/visit.h"
+#include "kernels/match/reduction.h"
 
 namespace treadle {
 namespace {
@@ -30,6 +32,8 @@ RowAxes axes_along(std::span<const Loop> loops, const Exprs& indices) {
 }
 
 bool is_plain(const Stage& stage) {
+  // Each band of a grouped product would read the matrices again.
+  if (summed_product(stage) && match_picked_matrix(summed_product(stage))) return false;
   return !stage.routine && is_box(stage.loops) && !count_of(stage.loops)->has_load && !has_loop(stage.body) &&
          !has_effects(code_of(stage)) && loops_marked(stage, LoopMark::Serial).empty();
 }

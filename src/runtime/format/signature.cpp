@@ -27,7 +27,8 @@ enum SignatureField : uint8_t {
   kCpuFeature,
   kDevice,
   kGpuKernel,
-  kGpuCode
+  kGpuCode,
+  kRemark
 };
 enum EntryField : uint8_t { kName = 1, kNumber, kItem, kOtherItem };
 
@@ -104,6 +105,7 @@ void read_field(uint32_t field, const std::string& bytes, Signature& signature) 
   if (field == kOutput) signature.outputs.push_back(read_tensor(bytes));
   if (field == kCpuFeature) signature.cpu_features.push_back(bytes);
   if (field == kDefaultedInput) signature.defaulted_inputs.push_back(bytes);
+  if (field == kRemark) signature.remarks.push_back(bytes);
   if (field == kDevice) signature.device = read_device(bytes);
   if (field != kKernel && field != kMetadata && field != kExternal && field != kGpuKernel && field != kGpuCode) return;
   const Entry entry = read_entry(bytes);
@@ -162,6 +164,7 @@ std::string encode_signature(const Signature& signature) {
     write_list({out, kGpuKernel}, kernel.name, {kernel.parameters}, kernel.threads);
   for (const GpuCode& code : signature.gpu_code)
     write_list({out, kGpuCode}, code.form, code.modules, code.architecture);
+  for (const std::string& remark : signature.remarks) out.add_string(kRemark, remark);
   return bytes;
 }
 

@@ -69,6 +69,7 @@ struct Signature {
   DeviceKind device = DeviceKind::Cpu;
   std::vector<GpuKernel> gpu_kernels;
   std::vector<GpuCode> gpu_code;
+  std::vector<std::string> remarks;  ///< What work the compiler skipped, or why it could not.
 };
 
 /// The CPU and any GPU, as users name a target.

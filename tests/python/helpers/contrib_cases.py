@@ -482,3 +482,40 @@ def quantized_where(d):
     shape, dtype = d.shape(), byte_type(d)
     a, b = ([d.codes(dtype, *d.broadcast(shape)), *quantization(d, dtype, 1)] for _ in "ab")
     return Case([d.floats(*d.broadcast(shape)) > 0, *a, *b, *quantization(d, dtype, 1)], rounds=True)
+
+
+@cases_of("MoE", "QMoE")
+def mixture_of_experts(d):
+    experts, width, inner, tokens = d.int(2, 5), d.pick(64, 128), d.pick(64, 128), d.shape(1, 2)
+    activation = d.pick("swiglu", "swiglu", "swiglu", None, "gelu", "silu", "identity")
+    shapes = [(inner * (2 if activation == "swiglu" else 1), width), (width, inner)]
+    options = {
+        "k": d.int(1, 2),
+        "activation_type": activation,
+        "normalize_routing_weights": d.flag(),
+        "swiglu_fusion": 1 if activation == "swiglu" else None,
+        "swiglu_limit": d.maybe(0.7),
+        "activation_alpha": d.maybe(1.702),
+        "activation_beta": d.maybe(1.0),
+    }
+    inputs = [d.floats(*tokens, width), d.floats(np.prod(tokens), experts)]
+    if "QMoE" not in d.op:
+        inputs += [x for n, k in shapes for x in (d.floats(experts, n, k) / 6, d.maybe(d.floats(experts, n)))]
+        return Case(inputs, options, fixed=d.pick((), range(2, 6)))
+    # ONNX Runtime rounds the activations for blocks of 8 bits, and for constants of 2.
+    bits, block = d.pick((4, None), (4, 16), (4, 32), (8, None), (2, 32))
+    groups = [(experts, n, k // block) if block else (experts, n) for n, k in shapes]
+    for (n, k), own in zip(shapes, groups, strict=True):
+        inputs += [
+            d.codes("u1", experts, n, k * bits // 8),
+            d.scales(*own) * 16 / 2**bits,
+            d.maybe(d.floats(experts, n)),
+        ]
+    has_zeros = d.maybe(True)
+    inputs += [None] * 3 + [has_zeros and d.codes("u1", *own[:-1], -(-own[-1] * bits // 8)) for own in groups]
+    inputs += [None, d.maybe(d.scales(np.prod(tokens), experts) * 20)]
+    return Case(
+        inputs,
+        options | {"expert_weight_bits": bits, "block_size": block},
+        fixed=() if bits == 2 else d.pick((), range(2, 14)),
+    )

@@ -10,6 +10,11 @@
 
 namespace treadle {
 
+struct KeyRange {
+  Expr first;
+  Expr count;
+};
+
 class IntegerProducts {
  public:
   /// The instruction, if this attention gains by it.
@@ -25,25 +30,26 @@ class IntegerProducts {
   void round_panel(const Expr& panel);
   void finish_head();
 
-  /// Fills `count` rows of `scores`. `queries` has been filled for at least one row more, and for at least 8.
-  void multiply_keys(const Buffer& queries, const Buffer& scores, const Expr& count);
+  /// Rounds `count` queries. `queries` has been filled for at least one row more, and for at least 8.
+  void open_block(const Buffer& queries, const Expr& count, const Expr& longest_chunk);
+  /// Fills `count` rows of `scores` for a chunk of keys, which starts a panel.
+  void multiply_keys(const Buffer& queries, const Buffer& scores, const Expr& count, const KeyRange& chunk);
   /// Rounds the weights that the softmax has left in a row of `scores`.
-  void round_weights(const Buffer& scores, const Expr& row);
+  void round_weights(const Buffer& scores, const Expr& row, const KeyRange& chunk);
   /// Fills some rows of `results` for a panel of values.
-  void multiply_values(const Buffer& results, const Expr& panel, const Expr& first, int height);
+  void multiply_values(const Buffer& results, const Expr& panel, const Expr& first, int height, const KeyRange& chunk);
 
  private:
   void round_values(const Expr& first_key, const Expr& count);
-  void redo_non_finite(const Buffer& queries, const Buffer& scores, const Expr& count);
+  void redo_non_finite(const Buffer& queries, const Buffer& scores, const Expr& count, const KeyRange& chunk);
 
   Builder& b_;
   MatrixInstruction instruction_;
   TileShape qk_tile_;
   TileShape pv_tile_;
-  Expr key_count_;
   int64_t head_dim_;
-  Expr groups_;  ///< Of keys, whose weights share a scale.
   // Of the head.
+  Expr key_count_;
   Buffer keys_;
   Buffer values_;
   Buffer key_words_;
@@ -51,6 +57,8 @@ class IntegerProducts {
   Buffer value_scales_;
   Expr has_large_keys_;
   // Of the block of queries.
+  Buffer query_words_;
+  Expr has_large_;
   Buffer weight_words_;
   Buffer weight_scales_;
 };

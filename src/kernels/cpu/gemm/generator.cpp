@@ -16,6 +16,7 @@
 #include "arith/facts.h"
 #include "ir/builder.h"
 #include "ir/visit.h"
+#include "kernels/cpu/gemm/picked_rows.h"
 #include "kernels/cpu/gemm/product.h"
 #include "kernels/cpu/generators.h"
 #include "kernels/cpu/vectors.h"
@@ -37,7 +38,7 @@ class Generator {
         width_(tiling.tile.columns()),
         batches_(count_of(c_.batch)) {}
 
-  Implementation run(const StagedKernel& staged) {
+  Implementation run(const StagedKernel& staged, std::optional<PickedRows>& picked) {
     Implementation result{.tables = m_.extra_steps};
     const auto prepare = [&](const Buffer& buffer, const Stmt& code) {
       result.preparations.push_back(preparation_for(staged, buffer, code));
@@ -51,14 +52,16 @@ class Generator {
       }
     }
     if (c_.b_is_constant) prepare(p_.panels.packed(), p_.panels.pack_all());
-    const Expr tiles = b_.let("tiles", ceil_div(row_.extent, t_.tile.rows));
-    if (m_.pack_row) {
+    const Expr tiles = picked ? Expr() : b_.let("tiles", ceil_div(row_.extent, t_.tile.rows));
+    if (picked) {
+      multiply_picked(*picked);
+    } else if (m_.pack_row) {
       multiply_by_spans(tiles);
     } else {
       multiply(0, tiles);
     }
     result.kernel = kernel_for(staged, b_.finish());
-    result.kernel.name = m_.name + result.kernel.name;
+    result.kernel.name = (picked ? "grouped_" : "") + m_.name + result.kernel.name;
     return result;
   }
 
@@ -86,17 +89,43 @@ class Generator {
     });
   }
 
-  void multiply(const Expr& first, const Expr& tiles) {
+  /// All the rows are packed first, in sorted order.
+  void multiply_picked(PickedRows& picked) {
+    picked.sort(b_);
+    b_.add(let(m_.slots, picked.total));
+    for (const Buffer& buffer : m_.of_rows) b_.add(alloc(buffer));
+    p_.row_axes.set(m_.slot, picked.first + row_.var);
+    b_.parallel("slot", picked.total, grain_for(m_.of_rows[0]->shape[1] * 4), [&](const Expr& slot) {
+      enter(b_, c_.batch, b_.index("matrix", picked.matrix_of(slot)));
+      b_.add(simplify(Substitution({picked.first, row_.var}, {0, slot})(p_.row_axes(m_.pack_row))));
+    });
+    address_rows();
+    const Expr blocks = picked.list_blocks(b_, t_.tile.rows, t_.block_tiles);
+    const Expr& panels = p_.panels.count();
+    b_.parallel("task", blocks * panels, grain_for(work_of_task(picked.total / max(blocks, 1))), [&](const Expr& task) {
+      const PickedRows::Block block = picked.open_block(b_, task / panels);
+      run_task(block.matrix, b_.let("panel_index", task % panels), block.first_tile, block.tiles);
+    });
+  }
+
+  /// A multiply-add in a tile costs about a quarter of an operation in other vector code. Measured: reading a panel
+  /// takes as long as 8 rows do, however few there are, and a dot product takes longer than an FMA.
+  Expr work_of_task(const Expr& rows) const {
+    return max(rows, 8) * (width_ / 4 + 1) * count_of(m_.steps) * m_.uses * (p_.instruction.k + 1) / 2;
+  }
+
+  void address_rows() {
     p_.a = m_.pack_row ? p_.row_axes(m_.a) : p_.offsets.flatten(m_.a);
     p_.epilogue = p_.offsets.flatten(m_.epilogue);
     if (m_.pack_row) p_.epilogue = p_.row_axes(p_.epilogue);
+  }
+
+  void multiply(const Expr& first, const Expr& tiles) {
+    address_rows();
     const Expr split = select(row_.extent > t_.splits_rows_above, split_code(Split::ByBlock), split_code(Split::Tasks));
     const Expr& panels = p_.panels.count();
     const Expr row_blocks = b_.let("row_blocks", count_blocks(split, tiles, t_.block_tiles, batches_ * panels));
-    // A multiply-add in a tile costs about a quarter of an operation in other vector code. Measured: reading a panel
-    // takes as long as 8 rows do, however few there are, and a dot product takes longer than an FMA.
-    const Expr rows = max(min(row_.extent, tiles * t_.tile.rows) / max(row_blocks, 1), 8);
-    const Expr work = rows * (width_ / 4 + 1) * count_of(m_.steps) * m_.uses * (p_.instruction.k + 1) / 2;
+    const Expr work = work_of_task(min(row_.extent, tiles * t_.tile.rows) / max(row_blocks, 1));
     b_.parallel("task", batches_ * row_blocks * panels, grain_for(work), [&](const Expr& task) {
       Exprs extents = {batches_, row_blocks, panels};
       if (t_.interleaves_batches) std::swap(extents[0], extents[1]);
@@ -155,11 +184,16 @@ class Generator {
 
 std::optional<Implementation> generate_gemm(const StagedKernel& staged, const ConstantOf& constant_of,
                                             const Target& target, Choices& choices) {
-  const auto c = match_contraction(staged, constant_of);
-  if (!c) return std::nullopt;
-  const Method method = choose_method(*c, constant_of, target);
-  const Tiling tiling = choose_tiling(*c, method, target, choices);
-  return Generator(*c, method.instruction, arithmetic_of(*c, method, tiling.tile, constant_of), tiling).run(staged);
+  const auto whole = match_any_contraction(staged, constant_of);
+  if (!whole) return std::nullopt;
+  std::optional<PickedRows> picked;
+  if (whole->pick) picked.emplace(*whole);
+  const Contraction c = picked ? picked->part() : *whole;
+  Method method = choose_method(c, constant_of, target);
+  method.packs_rows |= picked.has_value();
+  const Tiling tiling = choose_tiling(c, method, target, choices);
+  return Generator(c, method.instruction, arithmetic_of(c, method, tiling.tile, constant_of), tiling)
+      .run(staged, picked);
 }
 
 }  // namespace treadle
