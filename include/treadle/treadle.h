@@ -88,11 +88,17 @@ typedef struct TreadleCompileOptions {
   size_t dim_count;       ///< Pins so many symbolic dimensions, by name.
   const char* const* dim_names;
   const int64_t* dim_sizes;
-  const char* tuning;  ///< NULL, or a file of tuning records. Stale ones are skipped.
+  const char* tuning;   ///< NULL, or a file of tuning records. Stale ones are skipped.
+  const char* padding;  ///< NULL, or the input that is 0 at padded tokens.
+  size_t state_count;   ///< So many inputs are state, each with the output that is its next value.
+  const char* const* state_inputs;
+  const char* const* state_outputs;
+  int64_t find_state;  ///< If not 0, the inputs and outputs that have the usual names for state are paired too.
 } TreadleCompileOptions;
 
 typedef struct TreadleModel TreadleModel;
 typedef struct TreadleResults TreadleResults;
+typedef struct TreadleState TreadleState;
 
 // NOLINTEND(modernize-use-using, performance-enum-size)
 
@@ -111,7 +117,7 @@ TREADLE_API TreadleModel* treadle_compile(const char* path, const TreadleCompile
 /// If it fails, what was at `path` is untouched. It refuses to replace the model's source, or any other file that is
 /// neither a compiled model nor named *.tdl.
 TREADLE_API int treadle_save(const TreadleModel* model, const char* path);
-/// No call of the model may be running. Its results stay valid. NULL is allowed.
+/// No call of the model may be running, and no state of it be left. Its results stay valid. NULL is allowed.
 TREADLE_API void treadle_model_free(TreadleModel* model);
 
 TREADLE_API size_t treadle_input_count(const TreadleModel* model);
@@ -128,6 +134,26 @@ TREADLE_API TreadleResults* treadle_run(const TreadleModel* model, const Treadle
 TREADLE_API const TreadleTensor* treadle_result(const TreadleResults* results, size_t index);
 /// NULL is allowed.
 TREADLE_API void treadle_results_free(TreadleResults* results);
+
+// A model with state, such as a cache of keys, runs through a TreadleState. Its inputs and outputs do not list that.
+// Many states may share a model, but each serves one thread at a time. Whatever fails leaves a state as it was.
+
+TREADLE_API TreadleState* treadle_start(const TreadleModel* model);
+/// Gives one of its tensors a value, as the source model's input of this name takes it.
+TREADLE_API int treadle_state_set(TreadleState* state, const char* name, const TreadleTensor* value);
+/// As treadle_run.
+TREADLE_API TreadleResults* treadle_state_run(TreadleState* state, const TreadleTensor* inputs, size_t input_count,
+                                              const TreadleRunOptions* options);
+/// How many rows it has grown to, such as tokens. -1 if this fails.
+TREADLE_API int64_t treadle_state_length(const TreadleState* state);
+/// Drops the rows from `length` on.
+TREADLE_API int treadle_state_truncate(TreadleState* state, int64_t length);
+/// A copy that goes on by itself.
+TREADLE_API TreadleState* treadle_state_fork(const TreadleState* state);
+/// Makes it as treadle_start gave it.
+TREADLE_API int treadle_state_reset(TreadleState* state);
+/// NULL is allowed.
+TREADLE_API void treadle_state_free(TreadleState* state);
 
 #ifdef __cplusplus
 }

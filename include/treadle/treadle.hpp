@@ -80,11 +80,16 @@ struct CompileOptions {
   std::string weights = {};
   std::map<std::string, int64_t> dims = {};
   std::string tuning = {};
+  std::string padding = {};
+  std::map<std::string, std::string> state = {};  ///< From inputs to outputs.
+  bool find_state = false;
 };
 
 struct RunOptions {
   double timeout = 0;  ///< In seconds. 0 is none.
 };
+
+class State;
 
 /// Copies share the model, and so may threads.
 class Model {
@@ -103,15 +108,21 @@ class Model {
       names.push_back(name.c_str());
       sizes.push_back(size);
     }
+    std::vector<const char*> inputs;
+    std::vector<const char*> outputs;
+    for (const auto& [input, output] : options.state) {
+      inputs.push_back(input.c_str());
+      outputs.push_back(output.c_str());
+    }
     const TreadleCompileOptions plain{
         sizeof plain, options.target.c_str(), options.precision.c_str(), options.weights.c_str(), names.size(),
-        names.data(), sizes.data(),           options.tuning.c_str()};
+        names.data(), sizes.data(),           options.tuning.c_str(), options.padding.c_str(), inputs.size(), inputs.data(), outputs.data(), options.find_state ? 1 : 0};
     const TreadleLoadOptions plain_load = to_c(load);
     return Model(treadle_compile(path.c_str(), &plain, &plain_load));
   }
 
   void save(const std::string& path) const {
-    if (treadle_save(get(), path.c_str()) != 0) throw Error(treadle_last_error());
+    check(treadle_save(get(), path.c_str()) == 0);
   }
 
   size_t input_count() const { return treadle_input_count(get()); }
@@ -126,18 +137,24 @@ class Model {
 
   /// Inputs and results are in the model's order.
   std::vector<Tensor> run(const std::vector<Tensor>& inputs, const RunOptions& options = {}) const {
+    return run_by(treadle_run, get(), inputs, options);
+  }
+
+  /// For a model that has state, which cannot run without one.
+  State start() const;
+
+  /// For the C API.
+  const TreadleModel* get() const { return model_.get(); }
+
+ private:
+  friend class State;
+
+  template <class Run, class Handle>
+  std::vector<Tensor> run_by(Run run, Handle* handle, const std::vector<Tensor>& inputs, const RunOptions& options) const {
     std::vector<TreadleTensor> views;
-    for (const Tensor& input : inputs) {
-      views.push_back({const_cast<void*>(input.data_),
-                       {TREADLE_CPU, 0},
-                       static_cast<int32_t>(input.shape_.size()),
-                       input.dtype_,
-                       input.shape_.data(),
-                       nullptr,
-                       0});
-    }
+    for (const Tensor& input : inputs) views.push_back(to_c(input));
     const TreadleRunOptions plain{sizeof plain, options.timeout, nullptr, nullptr};
-    const std::shared_ptr<TreadleResults> owner(checked(treadle_run(get(), views.data(), views.size(), &plain)),
+    const std::shared_ptr<TreadleResults> owner(checked(run(handle, views.data(), views.size(), &plain)),
                                                 treadle_results_free);
     std::vector<Tensor> results;
     for (size_t i = 0; i < output_count(); ++i) {
@@ -148,15 +165,19 @@ class Model {
     return results;
   }
 
-  /// For the C API.
-  const TreadleModel* get() const { return model_.get(); }
+  static TreadleTensor to_c(const Tensor& tensor) {
+    return {const_cast<void*>(tensor.data_), {TREADLE_CPU, 0}, static_cast<int32_t>(tensor.shape_.size()), tensor.dtype_, tensor.shape_.data(), nullptr, 0};
+  }
 
- private:
+  static void check(bool has_succeeded) {
+    if (!has_succeeded) throw Error(treadle_last_error());
+  }
+
   explicit Model(TreadleModel* model) : model_(checked(model), treadle_model_free) {}
 
   template <class T>
   static T* checked(T* result) {
-    if (!result) throw Error(treadle_last_error());
+    check(result != nullptr);
     return result;
   }
 
@@ -167,6 +188,42 @@ class Model {
 
   std::shared_ptr<TreadleModel> model_;
 };
+
+/// What one series of calls keeps. It keeps its model alive. See `TreadleState`.
+class State {
+ public:
+  void set(const std::string& name, const Tensor& value) {
+    const TreadleTensor view = Model::to_c(value);
+    Model::check(treadle_state_set(get(), name.c_str(), &view) == 0);
+  }
+
+  std::vector<Tensor> run(const std::vector<Tensor>& inputs, const RunOptions& options = {}) {
+    return model_.run_by(treadle_state_run, get(), inputs, options);
+  }
+
+  int64_t length() const {
+    const int64_t rows = treadle_state_length(state_.get());
+    Model::check(rows >= 0);
+    return rows;
+  }
+
+  void truncate(int64_t length) { Model::check(treadle_state_truncate(get(), length) == 0); }
+  State fork() const { return {model_, treadle_state_fork(state_.get())}; }
+  void reset() { Model::check(treadle_state_reset(get()) == 0); }
+
+  /// For the C API.
+  TreadleState* get() { return state_.get(); }
+
+ private:
+  friend class Model;
+
+  State(Model model, TreadleState* state) : model_(std::move(model)), state_(Model::checked(state), treadle_state_free) {}
+
+  Model model_;
+  std::unique_ptr<TreadleState, void (*)(TreadleState*)> state_;
+};
+
+inline State Model::start() const { return {*this, treadle_start(get())}; }
 
 }  // namespace v1
 }  // namespace treadle

@@ -3,6 +3,7 @@
 #include "compiler.h"
 
 #include "cli/cli.h"
+#include "driver/cache.h"
 #include "driver/sources.h"
 #include "target/target.h"
 #include "tune/peaks.h"
@@ -77,6 +78,9 @@ NB_MODULE(_compiler, m) {
       .def("__init__", create_options, "target"_a, "schedule"_a.none(), "scheduled"_a, "passes"_a, "hooks"_a,
            "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>())
       .def_rw("padding", &CompileOptions::padding)
+      .def_rw("finds_state", &CompileOptions::finds_state)
+      .def("add_state", [](CompileOptions& self, const std::string& input, const std::string& output,
+                           const nb::bytes& initial) { self.state.push_back({input, output, as_string(initial)}); })
       .def("use_records", [](CompileOptions& self, const nb::bytes& path) { use_records(self, as_string(path)); });
 
   nb::class_<Graph>(m, "Graph")
@@ -89,7 +93,7 @@ NB_MODULE(_compiler, m) {
                        outputs.append(nb::make_tuple(to_python(output.name), Value(output.value)));
                      return outputs;
                    })
-      .def_ro("metadata", &Graph::metadata)
+      .def_rw("metadata", &Graph::metadata)
       .def("pin", pin)
       .def("compile", compile_graph)
       .def("show", [](const Graph& graph, const CompileOptions& options,
@@ -98,6 +102,13 @@ NB_MODULE(_compiler, m) {
 
   m.def(
       "sources_of", [](const OnnxSource& source) { return source.path ? sources_of(source, read(source)) : Sources(); },
+      Unlocked());
+  m.def("cache_key", [](const CompileOptions& options, const std::string& source) {
+    return Cache::from_environment().is_enabled() ? cache_key(options, source) : "";
+  });
+  m.def("find_in_cache", [](const std::string& key) { return Cache::from_environment().find(key); }, Unlocked());
+  m.def(
+      "store_in_cache", [](const std::string& key, const Image& image) { Cache::from_environment().store(key, image); },
       Unlocked());
   m.def("run_command", run_command);
   m.def("has_gpu", [](const std::string& target) { return find_target(target).has_gpu(); });

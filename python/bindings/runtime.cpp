@@ -10,6 +10,7 @@
 
 #include "dlpack.h"
 #include "runtime/model.h"
+#include "runtime/state.h"
 #include "shared.h"
 #include "support/error.h"
 #include "support/file.h"
@@ -38,6 +39,24 @@ nb::list to_list(const std::vector<std::string>& texts) {
   for (const std::string& text : texts) list.append(to_python(text));
   return list;
 }
+
+/// A model and one of its states. It is called as a model is.
+struct Started {
+  const Model& model;
+  State state;
+};
+
+struct Callable {
+  const Model& model;
+  State* state;
+};
+
+Callable callable(const Model& model) {
+  model.require_stateless("call what its start() returns");
+  return {model, nullptr};
+}
+
+Callable callable(Started& started) { return {started.model, &started.state}; }
 
 /// The arrays of one call, kept alive while it runs.
 class Arguments {
@@ -76,9 +95,12 @@ struct Cancellation {
   std::atomic<bool> is_set = false;
 };
 
-nb::list run(const Model& model, const nb::list& inputs, const nb::list& out, std::optional<double> timeout,
-             uintptr_t stream, const Cancellation* cancellation) {
+template <class Self>
+nb::list run(Self& self, const nb::list& inputs, const nb::list& out, std::optional<double> timeout, uintptr_t stream,
+             const Cancellation* cancellation) {
+  const auto [model, state] = callable(self);
   Arguments arguments(model.signature(), inputs, out);
+  arguments.options.state = state;
   arguments.options.timeout = timeout;
   arguments.options.stream = std::bit_cast<void*>(stream);
   if (cancellation) arguments.options.is_cancelled = &cancellation->is_set;
@@ -101,7 +123,9 @@ std::optional<DType> plain_dtype(const Py_buffer& buffer) {
 }
 
 /// The short way for the usual call: a contiguous NumPy array for each input. For anything else it returns None.
-nb::object call(const Model& model, const nb::tuple& arrays) {
+template <class Self>
+nb::object call(Self& self, const nb::tuple& arrays) {
+  const auto [model, state] = callable(self);
   static const nb::handle kArrayType = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
   if (arrays.size() != model.signature().inputs.size()) return nb::none();
   std::vector<TensorView> inputs;
@@ -120,7 +144,7 @@ nb::object call(const Model& model, const nb::tuple& arrays) {
   }
   const std::vector<Tensor> results = [&] {
     const nb::gil_scoped_release unlocked;
-    return model.run(inputs, {.poll = check_signals});
+    return model.run(inputs, {.poll = check_signals, .state = state});
   }();
   if (results.size() == 1) return to_python(results[0]);
   nb::list all;
@@ -128,8 +152,9 @@ nb::object call(const Model& model, const nb::tuple& arrays) {
   return nb::tuple(all);
 }
 
-nb::list profile(const Model& model, const nb::list& inputs) {
+nb::list profile(const Model& model, const nb::list& inputs, Started* started) {
   Arguments arguments(model.signature(), inputs, nb::list());
+  if (started) arguments.options.state = &started->state;
   std::vector<KernelProfile> entries;
   arguments.options.profile = &entries;
   arguments.run(model);
@@ -250,6 +275,13 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
       .def_prop_ro("target", [](const Image& image) { return target_of(image.signature); })
       .def_prop_ro("inputs", [](const Image& image) { return describe(image.signature.inputs); })
       .def_prop_ro("outputs", [](const Image& image) { return describe(image.signature.outputs); })
+      .def_prop_ro("state_dtypes",
+                   [](const Image& image) {
+                     nb::dict dtypes;
+                     for (const StateInfo& state : image.signature.states)
+                       dtypes[to_python(state.tensor.name)] = to_python(str(state.source_dtype()));
+                     return dtypes;
+                   })
       .def_prop_ro("defaulted_inputs", [](const Image& image) { return to_list(image.signature.defaulted_inputs); })
       .def_prop_ro("externals",
                    [](const Image& image) {
@@ -285,10 +317,34 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
 
   nb::class_<Model>(m, "Model")
       .def("__init__", create_model, "image"_a, "threads"_a.none(), "memory_limit"_a.none(), "functions"_a)
-      .def("run", run, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a, "cancellation"_a.none() = nb::none())
-      .def("call", call)
-      .def("profile", profile)
+      .def("run", run<const Model>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
+           "cancellation"_a.none() = nb::none())
+      .def("call", call<const Model>)
+      .def("profile", profile, "inputs"_a, "state"_a.none() = nb::none())
       .def_prop_ro("threads", &Model::threads);
+
+  nb::class_<Started>(m, "State")
+      .def(
+          "__init__", [](Started* self, const Model& model) { new (self) Started{model, State(model.signature())}; },
+          nb::keep_alive<1, 2>())
+      .def("run", run<Started>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
+           "cancellation"_a.none() = nb::none())
+      .def("call", call<Started>)
+      .def("set", [](Started& self, const std::string& name,
+                     nb::handle array) { self.state.set(name, borrow(array, false).view); })
+      .def_prop_ro("length", [](const Started& self) { return self.state.length(); })
+      .def("truncate", [](Started& self, int64_t length) { self.state.truncate(length); })
+      .def(
+          "select", [](Started& self, const std::vector<int64_t>& rows) { self.state.select(rows); }, Unlocked())
+      .def("reset", [](Started& self) { self.state.reset(); })
+      // The model is passed only so that the copy keeps it alive, and not the original.
+      .def(
+          "fork",
+          [](const Started& self, const Model&) {
+            const nb::gil_scoped_release unlocked;
+            return new Started(self);
+          },
+          nb::keep_alive<0, 2>());
 }
 
 }  // namespace treadle::python

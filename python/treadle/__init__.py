@@ -17,7 +17,7 @@ from treadle._kernels.compute import compute, loops, reduce_axis, reducer
 from treadle._kernels.intrinsic import Intrinsic
 from treadle._kernels.schedule import Loop, Schedule
 from treadle._kernels.trace import Trace
-from treadle._model import KernelProfile, Model, load
+from treadle._model import KernelProfile, Model, State, load
 from treadle._onnx.custom_ops import register_onnx_op
 from treadle._onnx.run_options import RunOptions
 from treadle._onnx.session import InferenceSession
@@ -119,6 +119,7 @@ __all__ = [
     "RunOptions",
     "Schedule",
     "SessionOptions",
+    "State",
     "Tensor",
     "TensorInfo",
     "Trace",

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from treadle._compiling.graphs import compile_graph
-from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, pins_of
+from treadle._compiling.graphs import compile_graph, options_for
+from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, StatePairs, pins_of
 from treadle._error import Error
 from treadle._graphs.graph import Graph
 from treadle._model import Model
@@ -83,6 +83,7 @@ def compile(
     precision: str = "float32",
     weights: str | None = None,
     padding: str | None = None,
+    state: StatePairs = None,
     threads: int | None = None,
     memory_limit: int | None = None,
     schedule: Schedules = None,
@@ -100,6 +101,7 @@ def compile(
         precision: "int16", "int8" or "bfloat16" lets matrix products and convolutions round their factors to that.
         weights: With "int8" or "int4", the constant weights of matrix products are stored in that many bits.
         padding: The input that is 0 at padded tokens. They are skipped, and outputs for each token are 0 there.
+        state: By an input's name, the output that is its value in the next call; or "auto". See `Model.start`.
         threads: How many threads a call uses. By default, one for each core that the process may use.
         memory_limit: The most bytes that one call may allocate. By default, all that the process may.
         schedule: A function of a `Schedule` for every kernel, or a dict of them by the name of a computed tensor.
@@ -108,7 +110,7 @@ def compile(
         tuning: A file of records that `tune` wrote.
     """
     options = Options(
-        target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding
+        target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding, state
     )
     if isinstance(imported := _as_graph(source), Graph):
         return compile_graph(imported, options)
@@ -131,6 +133,7 @@ def lower(
     precision: str = "float32",
     weights: str | None = None,
     padding: str | None = None,
+    state: StatePairs = None,
     threads: int | None = None,
     memory_limit: int | None = None,
     schedule: Schedules = None,
@@ -140,7 +143,7 @@ def lower(
 ) -> Lowered:
     """The loops that `compile` would turn into code, for printing. They are the same for any number of threads."""
     options = Options(
-        target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding
+        target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding, state
     )
-    for_compiler, _ = options.for_compiler()
-    return Lowered(graph_of(source, options.pins()).show(for_compiler, "loops"))
+    imported = _as_graph(source)
+    return Lowered(graph_of(imported, options.pins()).show(options_for(imported, options), "loops"))

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from treadle import _runtime
 from treadle._error import Error, as_integer, as_path, quoted
 from treadle._running import callbacks
-from treadle._running.arrays import EXTRA_DTYPES, from_output, to_destination, to_input
+from treadle._running.arrays import EXTRA_DTYPES, from_output, numpy_dtype, to_destination, to_input
 from treadle._running.containers import Container, find_containers
 from treadle._running.devices import is_torch, stream_for
 from treadle._running.sparse_inputs import SparseInput, describe, find_sparse
@@ -209,6 +209,19 @@ class Model:
             inputs.update(kwargs)
         return bare(self._run(inputs, None, None))
 
+    def start(self, initial: Mapping[str, Any] | None = None) -> State:
+        """A new state, through which a model that has one is called. Many may share the model, on any threads.
+
+        `initial` has the first values of some of its tensors, by their inputs' names. The others start as zeros, empty
+        if they grow, or as a PyTorch module's buffers were.
+        """
+        require_mapping({} if initial is None else initial, "initial")
+        native = _runtime.State(self._native)
+        for name, value in (initial or {}).items():
+            dtype = numpy_dtype(self._image.state_dtypes.get(name, "float32"))
+            native.set(str(name), to_input(value, dtype, f'state "{name}"'))
+        return State(self, native)
+
     def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> list[KernelProfile]:
         """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""
         if as_integer(runs, "runs") < 1:
@@ -334,6 +347,66 @@ class Model:
                 with contextlib.suppress(Error):
                     return model._run(own, out, timeout, stream)
         raise error
+
+
+class State:
+    """What a model keeps from call to call, such as a cache of keys. It serves one thread at a time.
+
+    A call that fails, or is cancelled, leaves it as it was.
+    """
+
+    __module__ = "treadle"
+
+    def __init__(self, model: Model, native: _runtime.State) -> None:
+        """Private."""
+        self._model, self._native = model, native
+        # It is called as its model is, but never by another variant.
+        self._caller = object.__new__(Model)
+        vars(self._caller).update(vars(model), _native=native, _variants=None)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> dict[str, Any]:
+        """As `Model.run`. The state is neither passed nor returned."""
+        return self._caller.run(inputs, out=out, timeout=timeout, stream=stream)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """As a call of a `Model`."""
+        return self._caller(*args, **kwargs)
+
+    @property
+    def length(self) -> int:
+        """How many rows it has grown to, such as tokens. It is 0 if nothing in it grows."""
+        return self._native.length
+
+    def truncate(self, length: int) -> None:
+        """Drops the rows from `length` on. It refuses if calls write over a part of the state, as an LSTM's do."""
+        self._native.truncate(as_integer(length, "length"))
+
+    def fork(self) -> State:
+        """A copy that goes on by itself."""
+        return State(self._model, self._native.fork(self._model._native))
+
+    def reset(self) -> None:
+        """Makes it as `Model.start()` gives it."""
+        self._native.reset()
+
+    def __copy__(self) -> State:
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> State:
+        return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a state cannot be pickled; pickle its model, and start a state where that is loaded")
+
+    def __repr__(self) -> str:
+        return f"<treadle.State of length {self.length}>"
 
 
 def _unpickle(data: bytes, threads: int | None, memory_limit: int | None) -> Model:

@@ -114,9 +114,12 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
   show.add_option("--stage", arguments.stage, "The stage")
       ->check(CLI::IsMember(std::vector<std::string>(std::begin(kStages), std::end(kStages))))
       ->capture_default_str();
-  for (CLI::App* command : {&compile, &run, &bench, &show})
+  for (CLI::App* command : {&compile, &run, &bench, &show}) {
+    add_repeated(*command, "--state", arguments.state, "INPUT=OUTPUT",
+                 "An input that keeps an output from call to call, or auto for the usual names");
     command->add_option("--tuning", arguments.tuning, "Compile with the records that `treadle tune` wrote")
         ->type_name("FILE");
+  }
   CLI::App& tuning =
       add_command(app, arguments, "tune", "Search for faster kernels; inputs that are not given are made up", false);
   add_inputs(tuning, arguments);

@@ -18,6 +18,7 @@ struct Arguments {
   std::string precision = "float32";
   std::string weights;
   std::optional<std::string> padding;
+  std::vector<std::string> state;
   std::vector<std::string> dims;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;

@@ -96,6 +96,16 @@ CompileOptions parse_options(const Arguments& arguments) {
   CompileOptions options{
       .target = arguments.target, .padding = arguments.padding, .cuda_homes = arguments.cuda_homes, .note = print_note};
   set_precision(options, arguments.precision, arguments.weights);
+  for (const std::string& flag : arguments.state) {
+    const size_t equals = flag.find('=');
+    if (equals != std::string::npos) {
+      options.state.push_back({flag.substr(0, equals), flag.substr(equals + 1)});
+    } else if (flag == "auto") {
+      options.finds_state = true;
+    } else {
+      fail("--state: expected auto or INPUT=OUTPUT, but got {}", quote(flag));
+    }
+  }
   if (!arguments.tuning.empty()) use_records(options, arguments.tuning);
   return options;
 }
@@ -113,6 +123,7 @@ Image open_model(const Arguments& arguments, bool makes_up_inputs) {
     if (arguments.precision != "float32" || !arguments.weights.empty())
       fail("{}: it is already compiled, so its precision cannot change", arguments.model);
     if (arguments.padding) fail("{}: it is already compiled, so its padding cannot change", arguments.model);
+    if (!arguments.state.empty()) fail("{}: it is already compiled, so its state cannot change", arguments.model);
     if (!arguments.tuning.empty()) fail("{}: it is already compiled, so it takes no tuning records", arguments.model);
     const Target wanted = find_target(arguments.target);
     const bool names_cpu = arguments.target.starts_with(wanted.name);

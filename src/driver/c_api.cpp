@@ -14,6 +14,11 @@ TreadleModel* treadle_compile(const char* path, const TreadleCompileOptions* opt
     CompileOptions compiling{chosen.target ? chosen.target : "native"};
     set_precision(compiling, chosen.precision ? chosen.precision : "float32", chosen.weights ? chosen.weights : "");
     if (chosen.tuning && *chosen.tuning) use_records(compiling, chosen.tuning);
+    if (chosen.padding && *chosen.padding) compiling.padding = chosen.padding;
+    compiling.finds_state = chosen.find_state != 0;
+    for (size_t i = 0; i < chosen.state_count; ++i)
+      compiling.state.push_back({given(given(chosen.state_inputs, "state_inputs")[i], "an input's name"),
+                                 given(given(chosen.state_outputs, "state_outputs")[i], "an output's name")});
     Pins pins;
     for (size_t i = 0; i < chosen.dim_count; ++i)
       pins.dims[given(given(chosen.dim_names, "dim_names")[i], "a dimension's name")] =

@@ -71,11 +71,8 @@ auto at_source(const OnnxSource& source, Work work) {
 
 /// Everything that the compiled model depends on.
 std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& import, const CompileOptions& options) {
-  const Target target = resolve_target(options);
-  std::string key = fmt::format("{} {} {} {}", compiler_identity(target), static_cast<int>(options.precision),
-                                options.weight_bits, digest(model.bytes.view()));
+  std::string key = digest(model.bytes.view());
   release_file_pages(model.bytes);
-  if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
   for (const auto& [location, bytes] : model.external_files) {
     key += fmt::format(" file {} {}", quote(location), digest(bytes.view()));
     release_file_pages(bytes);
@@ -85,13 +82,9 @@ std::string cache_key(const onnx::ModelProto& model, const onnx::ImportOptions& 
   for (const auto& [name, tensor] : import.values)
     key += fmt::format(" value {} {} {} {}", quote(name), str(tensor.dtype), str(tensor.shape),
                        digest(tensor.bytes.view()));
-  for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))
-    key += fmt::format(" tuned {} {}", kernel, record.code);
-  if (options.padding) key += " padding " + quote(*options.padding);
-  if (is_checking_mode()) key += " poison";
   if (import.allows_degenerate_sizes) key += " degenerate";
   if (import.ignores_names) key += " unnamed";
-  return digest(key + " fed " + join(import.fed_defaults, quote));
+  return cache_key(options, key + " fed " + join(import.fed_defaults, quote));
 }
 
 void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<const Tensor>>& copies) {
@@ -132,12 +125,28 @@ void set_precision(CompileOptions& options, std::string_view precision, std::str
   options.weight_bits = weights.empty() ? 0 : weights == "int8" ? 8 : 4;
 }
 
+std::string cache_key(const CompileOptions& options, std::string source) {
+  const Target target = resolve_target(options);
+  std::string key = std::move(source);
+  key += fmt::format(" {} {} {}", compiler_identity(target), static_cast<int>(options.precision), options.weight_bits);
+  if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
+  for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))
+    key += fmt::format(" tuned {} {}", kernel, record.code);
+  if (options.padding) key += " padding " + quote(*options.padding);
+  for (const StatePair& pair : options.state)
+    key += fmt::format(" state {} {} {}", quote(pair.input), quote(pair.output), digest(pair.initial));
+  if (options.finds_state) key += " state";
+  if (is_checking_mode()) key += " poison";
+  return digest(key);
+}
+
 Compiled compile(const Graph& source, const CompileOptions& options) {
   const Target target = resolve_target(options);
-  const Graph graph = with_hooks(source, options.hooks);
-  const Plan plan = complete(fused_plan(graph, options), target, options);
-  Module module = write_module(graph, plan, target, options.watcher);
-  Signature signature = signature_of(graph, target, module);
+  const Interface interface = interface_of(source, options);
+  const Plan plan = complete(fused_plan(interface, options), target, options);
+  Module module = write_module(interface.graph, plan, target, options.watcher);
+  Signature signature = signature_of(interface.graph, target, module);
+  describe_state(signature, interface, plan);
   signature.remarks = plan.remarks;
   add_gpu_code(signature, take_launches(module, target), target, options);
   const std::string code = build_library(module.kernels, target, options.progress);
@@ -175,18 +184,18 @@ Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import) {
 }
 
 std::vector<std::string> explain(const Graph& graph, const CompileOptions& options) {
-  return fused_plan(with_hooks(graph, options.hooks), options).remarks;
+  return fused_plan(interface_of(graph, options), options).remarks;
 }
 
 std::string show(const Graph& source, const CompileOptions& options, std::string_view stage) {
   if (std::ranges::count(kStages, stage) == 0) fail("unknown stage {}; the stages are {}", quote(stage), join(kStages));
   const Target target = find_target(options.target);
-  const Graph graph = with_hooks(source, options.hooks);
-  if (stage == "graph") return str(graph);
-  Plan plan = fused_plan(graph, options);
+  if (stage == "graph") return str(with_hooks(source, options.hooks));
+  const Interface interface = interface_of(source, options);
+  Plan plan = fused_plan(interface, options);
   if (stage == "fused") return str(plan.program);
   if (stage == "gpu" && !target.has_gpu()) fail("the stage gpu needs the target cuda or opencl");
-  Module module = write_module(graph, complete(std::move(plan), target, options), target, options.watcher);
+  Module module = write_module(interface.graph, complete(std::move(plan), target, options), target, options.watcher);
   const std::vector<Launch> launches = stage == "loops" ? std::vector<Launch>() : take_launches(module, target);
   if (stage == "gpu") return generate_source(launches, target.device);
   return join(

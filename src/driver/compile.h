@@ -15,6 +15,13 @@ using Progress = std::function<void(std::string_view phase, size_t done, size_t 
 
 using Callees = std::vector<std::shared_ptr<const Callee>>;
 
+/// An input whose value in each call is what an output was in the call before.
+struct StatePair {
+  std::string input;
+  std::string output;
+  std::string initial;  ///< The bytes of its first value. Empty stands for zeros.
+};
+
 struct CompileOptions {
   std::string target = "native";
   Progress progress;
@@ -26,7 +33,9 @@ struct CompileOptions {
   std::map<std::string, std::shared_ptr<const Callee>> hooks;
   Precision precision = Precision::Float32;
   int weight_bits = 0;  ///< If not 0, the constant matrix of each large product is quantized to that many.
-  std::optional<std::string> padding;   ///< The input that is 0 at padded tokens, where the outputs then are 0 too.
+  std::optional<std::string> padding;  ///< The input that is 0 at padded tokens, where the outputs then are 0 too.
+  std::vector<StatePair> state;
+  bool finds_state = false;             ///< Whether inputs and outputs with the usual names for state are paired too.
   std::vector<std::string> cuda_homes;  ///< Toolkits to try before the system's.
   std::optional<std::map<std::string, Record>> winners;  ///< See `find_winners`.
   /// Set by the tuner, whose winners are only candidates. After each kernel that has knobs, it gets the kernel's place
@@ -58,6 +67,9 @@ struct Compiled {
 };
 
 Compiled compile(const Graph& graph, const CompileOptions& options);
+
+/// The key in the disk cache for a model that `source` describes whole. `options` has no user's code.
+std::string cache_key(const CompileOptions& options, std::string source);
 
 /// Goes through the disk cache, so a second compile of the same file is a load. `options` has no user's code.
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options);

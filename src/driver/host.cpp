@@ -1,6 +1,7 @@
 #include "driver/host.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "codegen/llvm/codegen.h"
 #include "driver/library.h"
@@ -33,6 +34,11 @@ class HostWriter {
       places_[plan_.program.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
     if (target_.has_gpu())
       device_weights_ = b_.view("weights", DType::U8, {kMaxSize}, call(Service::kDeviceWeights, DType::Pointer, {}));
+    for (size_t i = 0; i < plan_.program.outputs.size(); ++i) {
+      if (!plan_.program.carries_in_place(i)) continue;
+      places_[plan_.program.outputs[i]] = places_.at(plan_.program.inputs[i]);
+      unwritten_states_.insert(plan_.program.outputs[i]);
+    }
     write(plan_.program, true, {});
     module_.on_gpu = kernels_.on_gpu();
     module_.kernels = kernels_.finish(pointers, dims, weights_, b_.finish());
@@ -295,7 +301,7 @@ class HostWriter {
   /// Gets the memory for a kernel's result, if that is not in the arena and this is its first write.
   void allocate_outside_arena(const Buffer& owner, const Program& program, bool is_main) {
     const auto output = std::ranges::find(program.outputs, owner);
-    if (is_main && output != program.outputs.end() && !places_.contains(owner))
+    if (is_main && output != program.outputs.end() && (!places_.contains(owner) || unwritten_states_.erase(owner) > 0))
       allocate_output(output - program.outputs.begin(), owner);
     if (const auto first_write = growing_.extract(owner)) {
       const auto& [number, input] = first_write.mapped();
@@ -333,6 +339,8 @@ class HostWriter {
   std::unordered_map<Buffer, Expr> places_;
   /// A loop's next values that are updated in place, until their first write: the segment and the carried value.
   std::unordered_map<Buffer, std::pair<int64_t, Buffer>> growing_;
+  /// The same for the model's state. The runtime makes such an output from its input, which may move.
+  std::unordered_set<Buffer> unwritten_states_;
   int64_t segments_ = 0;
   KernelSet kernels_;
   std::map<std::pair<Stmt, std::vector<Buffer>>, std::string> names_;

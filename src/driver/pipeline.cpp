@@ -2,6 +2,7 @@
 
 #include "driver/evaluator.h"
 #include "driver/tuned.h"
+#include "passes/carried.h"
 #include "passes/passes.h"
 #include "passes/skipping/skipping.h"
 #include "runtime/machine.h"
@@ -39,8 +40,8 @@ Plan with_schedules(Plan plan, const CompileOptions& options) {
 
 Graph optimize(Graph graph, const Target& target, const CompileOptions& options, Remarks& remarks) {
   const int64_t budget = folding_budget(graph);
-  if (options.padding) graph = zero_padding(std::move(graph), *options.padding);
   if (options.schedule) graph = keep_for_schedules(std::move(graph), options.scheduled_tensors);
+  if (!target.has_gpu()) graph = prepare_loops(std::move(graph));
   graph = pick_matrices(std::move(graph));
   graph = find_quantized_products(std::move(graph));
   graph = keep_weights_quantized(std::move(graph));
@@ -56,8 +57,11 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   const bool schedules_all = options.schedule && options.scheduled_tensors.empty();
   if (!target.has_gpu() && !schedules_all) graph = widen_convolutions(std::move(graph), target.lanes());
   graph = fold_constants(std::move(graph), budget, evaluate_jobs);
+  // A matrix that is rounded to a narrower precision no longer has the table's values.
+  if (!target.has_gpu() && (options.weight_bits != 0 || options.precision == Precision::Float32))
+    graph = tie_embeddings(std::move(graph));
   if (options.weight_bits != 0) {
-    graph = quantize_weights(std::move(graph), options.weight_bits);
+    graph = quantize_weights(std::move(graph), options.weight_bits, is_integer(options.precision));
     graph = find_quantized_products(std::move(graph));
     graph = keep_weights_quantized(std::move(graph));
     graph = fold_constants(std::move(graph), budget, evaluate_jobs);
@@ -79,22 +83,25 @@ void report(const CompileOptions& options, std::string_view phase) {
   if (options.progress) options.progress(phase, 0, 0);
 }
 
-Plan fused_plan(Graph graph, const CompileOptions& options) {
+Plan fused_plan(const Interface& interface, const CompileOptions& options) {
   const Target target = find_target(options.target);
   if (target.has_gpu() && options.precision != Precision::Float32)
     fail("a GPU has no kernels for any precision but float32");
 
   report(options, "folding constants");
   Remarks remarks;
-  graph = optimize(std::move(graph), target, options, remarks);
+  const Graph graph = optimize(interface.graph, target, options, remarks);
 
   report(options, "fusing");
   Plan plan = fuse(graph, static_cast<bool>(options.schedule));
   plan.remarks = std::move(remarks);
   if (options.schedule) plan = with_schedules(std::move(plan), options);
-  if (target.has_gpu()) return plan;
-  plan = update_in_place(std::move(plan));
-  return fuse_tiles(std::move(plan), target);
+  if (!target.has_gpu()) {
+    plan = update_in_place(std::move(plan), interface.carried);
+    plan = fuse_tiles(std::move(plan), target);
+  }
+  std::ranges::copy(remarks_on_state(interface, plan), std::back_inserter(plan.remarks));
+  return plan;
 }
 
 Plan complete(Plan plan, const Target& target, const CompileOptions& options) {
@@ -105,6 +112,7 @@ Plan complete(Plan plan, const Target& target, const CompileOptions& options) {
     for_each_in_parallel(count, threads, "generating kernels", options.progress, job);
   };
   plan = select_kernels(std::move(plan), selection);
+  if (!target.has_gpu()) plan = share_packed_weights(std::move(plan), target);
   plan = run_user_passes(std::move(plan), options.passes, target);
   plan = place_on_devices(std::move(plan), target);
   plan = plan_weights(std::move(plan));

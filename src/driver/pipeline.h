@@ -2,12 +2,12 @@
 
 // The passes from a graph to a complete plan, in their order.
 
-#include "driver/compile.h"
+#include "driver/interface.h"
 
 namespace treadle {
 
 /// Runs the graph passes, fuses the result, and applies the user's schedules.
-Plan fused_plan(Graph graph, const CompileOptions& options);
+Plan fused_plan(const Interface& interface, const CompileOptions& options);
 
 /// Selects the kernels of such a plan, and gives them their devices, weights and memory.
 Plan complete(Plan plan, const Target& target, const CompileOptions& options);

@@ -30,6 +30,7 @@ enum class Trait : uint8_t {
   Reshape,
   Padding,
   Scatter,        ///< Loops that copy one input, and then update some elements.
+  Append,         ///< Loops that copy one input to the start of a longer result, and then write its last rows.
   TrustsIndices,  ///< It indexes by a sparse tensor's indices and row pointers, without checking them.
   ChecksIndices,  ///< It is the check of such an array, which is its first input.
   UserDefined,    ///< A `td.compute`.

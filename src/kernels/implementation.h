@@ -23,6 +23,12 @@ struct Work {
   Expr bytes;
 };
 
+/// How to read a constant matrix from the result of a kernel's last preparation.
+struct Unpacking {
+  Expr read;   ///< Of the matrix, at two variables.
+  Expr value;  ///< The same element. If it has another dtype, it is the element converted to that.
+};
+
 /// The fast form of some fused stages. Beside their own buffers, its kernel may read the results of its preparations,
 /// and tables that the generator made.
 struct Implementation {
@@ -30,6 +36,7 @@ struct Implementation {
   std::vector<Preparation> preparations;
   std::vector<std::pair<Buffer, Tensor>> tables;
   Work work;  ///< A generator sets only what differs from the stages' own.
+  std::optional<Unpacking> unpacking;
 };
 
 /// A buffer's contents, or null if it is not a constant.

@@ -251,12 +251,11 @@ Results import_tensor_scatter(const Call& c) {
   c.g.require(count <= room, "{} steps do not fit a cache of {}", {count, room});
   if (c.optional(2)) require_shape(c.g, c[2], {cache.shape()[0]});
   const bool wraps = c.choice("mode", {"linear", "circular"}) == 1;
-  return c.g.compute("update_cache", cache.shape(), [&](Indices i) {
+  return overwrite_rows(c.g, cache, update, axis, [&](Indices i) {
     const Expr first = c.optional(2) ? cast(DType::I64, c[2]({i[0]})) : 0;
-    const Expr step = wraps ? (i[axis] - first % room) % room
-                            : i[axis] - c.g.checked((first >= 0) & (first <= room - count), first,
-                                                    "cannot write {} steps at {} of {}", {count, first, room});
-    return if_else((step >= 0) & (step < count), update(replaced(i, axis, step)), cache(i));
+    if (wraps) return (first % room + i[axis]) % room;
+    return i[axis] + c.g.checked((first >= 0) & (first <= room - count), first, "cannot write {} steps at {} of {}",
+                                 {count, first, room});
   });
 }
 

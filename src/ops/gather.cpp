@@ -177,6 +177,14 @@ Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Va
   return scatter(g, x, updates, reducer, loops, vars_of(loops), joined(to, vars_of(within)));
 }
 
+Value overwrite_rows(GraphBuilder& g, const Value& x, const Value& updates, int axis,
+                     const std::function<Expr(Indices)>& row) {
+  std::vector<Loop> loops = make_loops("i", updates.shape());
+  loops[axis].mark = LoopMark::Serial;
+  const Exprs i = vars_of(loops);
+  return scatter(g, x, updates, std::nullopt, loops, i, replaced(i, axis, row(i)));
+}
+
 std::optional<FoldingScatter> as_folding_scatter(const Node& node) {
   if (!node.has(Trait::Scatter)) return std::nullopt;
   const Stage& copy = node.as<Loops>()->stages.front();

@@ -26,6 +26,11 @@ Value scatter_elements(GraphBuilder& g, const Value& x, const Value& indices, co
 Value scatter_nd(GraphBuilder& g, const Value& x, const Value& indices, const Value& updates,
                  std::optional<Op> reducer);
 
+/// A copy of `x`, with each of `updates` at its own indices, but for `row` of those on one axis. That must be in range,
+/// and differ along the axis.
+Value overwrite_rows(GraphBuilder& g, const Value& x, const Value& updates, int axis,
+                     const std::function<Expr(Indices)>& row);
+
 /// A scatter with a reducer, taken apart.
 struct FoldingScatter {
   std::vector<Loop> axes;   ///< Of the result.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "graph/builder.h"
 #include "kernels/match/quantized.h"
@@ -19,6 +20,14 @@ Tensor packed_bits(const Tensor& codes) {
     bit += bits;
   }
   return packed;
+}
+
+/// Of float32 numbers that fit bfloat16.
+Tensor upper_halves(const Tensor& floats) {
+  Tensor halves = Tensor::allocate(DType::BF16, floats.shape);
+  for (int64_t i = 0, count = floats.count(); i < count; ++i)
+    std::memcpy(halves.bytes.data() + (2 * i), floats.bytes.data() + (4 * i) + 2, 2);
+  return halves;
 }
 
 /// The narrowest range of 4-bit or 2-bit codes that holds all these bytes.
@@ -50,6 +59,7 @@ class Narrower {
       if (!node.as<Compute>()) node.definition.rewrite_bodies([&](Graph inner) { return run(std::move(inner)); });
       if (!node.as<Compute>() || node.has(Trait::AsWritten)) continue;
       if (node.has(Trait::Elementwise)) pack_tables(node);
+      halve_table(node);
       if (!node.has(Trait::MatrixProduct) || !node.has(Trait::Contraction)) continue;
       bound_codes(node);
       halve_matrix(node);
@@ -90,6 +100,25 @@ class Narrower {
     if (!matrix || matrix.dtype() != DType::F32 || node.op.precision() != Precision::Float32 ||
         may_be_pruned(*matrix.constant))
       return;
+    pass_through_half(node, matrix);
+  }
+
+  /// Tied embeddings are read from their product's packed matrix, so they only pass through the same type.
+  void halve_table(Node& node) {
+    constexpr int64_t kLeastElements = 1 << 16;
+    const Value tied = gathered_matrix_of(node, 1);
+    const Value table = tied ? tied : gathered_matrix_of(node, 0);
+    if (!table || table.dtype() != DType::F32 || table.constant->count() < (tied ? 1 : kLeastElements)) return;
+    if (tied) {
+      if (!may_be_pruned(*tied.constant)) pass_through_half(node, tied);
+    } else if (exact_half_type(*table.constant) == DType::BF16) {
+      Value& half = narrowed_[table.buffer];
+      if (!half) half = GraphBuilder().constant(upper_halves(*table.constant), table.name());
+      replace_input(node, table, half, [&](const Exprs& at) { return cast(DType::F32, half(at)); });
+    }
+  }
+
+  static void pass_through_half(Node& node, const Value& matrix) {
     if (const auto half = exact_half_type(*matrix.constant))
       replace_input(node, matrix, matrix, [&](const Exprs& at) { return cast(DType::F32, cast(*half, matrix(at))); });
   }

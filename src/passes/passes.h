@@ -33,8 +33,12 @@ Graph refine_log_sums(Graph graph);
 /// read it. Folding then leaves the integers as they are.
 Graph keep_weights_quantized(Graph graph);
 
-/// Quantizes the constant matrix of each large matrix product, to 8 bits or to 4.
-Graph quantize_weights(Graph graph, int bits);
+/// Where a table that is gathered from is the transpose of a product's matrix, gathers from that matrix.
+Graph tie_embeddings(Graph graph);
+
+/// Quantizes the constant matrix of each large matrix product, to 8 bits or to 4. With `groups_bytes`, one of 8 bits
+/// has a scale for each group of a column, and not for the whole.
+Graph quantize_weights(Graph graph, int bits, bool groups_bytes);
 
 /// Stores constants in fewer bits where that loses nothing: matrices that fit 16-bit floats or 4-bit integers, and
 /// tables of 4-bit and 2-bit integers, which otherwise take a byte each.

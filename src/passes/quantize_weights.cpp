@@ -26,8 +26,26 @@ Value rounded_to_int8(GraphBuilder& g, const Value& matrix, int axis) {
   return ops::dequantize(g, ops::quantize(g, matrix, q, DType::I8), q);
 }
 
+/// The same with a bfloat16 scale for each group of a column, if some length of group suits it. Integer kernels sum in
+/// groups anyway. Measured on SmolLM2: this halves the divergence.
+Value rounded_to_int8_in_groups(GraphBuilder& g, const Value& matrix) {
+  const int64_t depth = matrix.constant->shape[0];
+  int64_t length = 160;
+  while (length >= 64 && depth % length != 0) length -= 16;
+  if (length < 64 || length == depth) return rounded_to_int8(g, matrix, 1);
+  const Value scale =
+      g.reduce("scale", {depth / length, matrix.shape()[1]}, Op::Max, {length}, [&](Indices i, Indices k) {
+        // It may round down by a 256th, which must not take a code past 127.
+        return cast(DType::BF16,
+                    max(apply(Op::Abs, {cast(DType::F32, matrix({i[0] * length + k[0], i[1]}))}) / 126.9, 0x1p-126));
+      });
+  const ops::Quantization q{.scale = ops::astype(g, scale, DType::F32), .axis = 0, .block = length};
+  return ops::dequantize(g, ops::quantize(g, matrix, q, DType::I8), q);
+}
+
 /// The matrix by way of int4, with a bfloat16 scale for each group of a column. The scale's sign puts the group's
-/// extreme on the negative side, which has one more code. Of several sizes, it has the one with the least error.
+/// extreme on the negative side, which has one more code. Of several sizes, it has the one with the least error, in
+/// which large weights count for more: clipping them harms a language model most.
 Value rounded_to_int4(GraphBuilder& g, const Value& matrix) {
   constexpr int kSizes = 8;
   const Exprs groups = {ceil_div(matrix.shape()[0], kGroup), matrix.shape()[1]};
@@ -41,13 +59,18 @@ Value rounded_to_int4(GraphBuilder& g, const Value& matrix) {
     const Expr scale = extreme / (cast(DType::F32, size) * -0.3 - 7.1);
     return cast(DType::F32, cast(DType::BF16, select(apply(Op::Abs, {scale}) < 0x1p-120, 0x1p-120, scale)));
   };
+  const Value spread = g.reduce("spread", groups, Op::Add, {kGroup}, [&](Indices group, Indices k) {
+    const Expr code = member(group, k) / candidate(0, group);
+    return code * code / static_cast<double>(kGroup);
+  });
   const Value errors = g.reduce("errors", ops::joined({kSizes}, groups), Op::Add, {kGroup}, [&](Indices i, Indices k) {
     const Exprs group = ops::part(i, 1);
     const Expr scale = candidate(i[0], group);
     const Expr code = member(group, k) / scale;
     // In units of the first candidate, so that the squares neither overflow nor underflow.
     const Expr error = (code - clamp(apply(Op::Round, {code}), -8.0, 7.0)) * (scale / candidate(0, group));
-    return error * error;
+    const Expr size = member(group, k) / candidate(0, group);
+    return error * error * (size * size + spread(group));
   });
   const Value least = ops::reduce(g, Op::Min, errors, {0}, false);
   const Value scale = ops::table(g, "scale", groups, [&](Indices group) {
@@ -75,18 +98,17 @@ bool is_vocabulary(const Tensor& matrix) {
   return matrix.shape.size() == 2 && matrix.shape[1] >= std::max<int64_t>(16 * matrix.shape[0], 8192);
 }
 
-/// The table that a node gathers rows from, if a product has the same vocabulary: a language model's embeddings.
-Value embeddings_of(const Node& node, const std::set<std::vector<int64_t>>& vocabularies) {
-  const Expr read = node.has(Trait::Elementwise) ? node.as<Compute>()->value : Expr();
-  if (!read || read->op != Op::Load || read->args.size() != 2 || !read[0]->has_load) return {};
-  const Value& table = *std::ranges::find(node.inputs, read->buffer, &Value::buffer);
-  return table.constant && vocabularies.contains({table.constant->shape[1], table.constant->shape[0]}) ? table
-                                                                                                       : Value();
+/// A language model's embeddings: a table that a node gathers from, if a product has the same vocabulary. Its words are
+/// along this axis.
+Value embeddings_of(const Node& node, const std::set<std::vector<int64_t>>& vocabularies, int axis) {
+  const Value table = gathered_matrix_of(node, axis);
+  return table && vocabularies.contains({table.constant->shape[1 - axis], table.constant->shape[axis]}) ? table
+                                                                                                        : Value();
 }
 
 }  // namespace
 
-Graph quantize_weights(Graph graph, int bits) {
+Graph quantize_weights(Graph graph, int bits, bool groups_bytes) {
   std::set<std::vector<int64_t>> vocabularies;
   for (const Node& node : graph.nodes) {
     const Value matrix = large_matrix_of(node);
@@ -95,8 +117,9 @@ Graph quantize_weights(Graph graph, int bits) {
   std::vector<Node> nodes;
   std::unordered_map<Buffer, Value> rounded;
   for (Node& node : graph.nodes) {
-    node.definition.rewrite_bodies([&](Graph inner) { return quantize_weights(std::move(inner), bits); });
-    const Value table = embeddings_of(node, vocabularies);
+    node.definition.rewrite_bodies([&](Graph inner) { return quantize_weights(std::move(inner), bits, groups_bytes); });
+    const Value tied = embeddings_of(node, vocabularies, 1);
+    const Value table = tied ? tied : embeddings_of(node, vocabularies, 0);
     const Value matrix = table ? table : large_matrix_of(node);
     if (matrix && accumulator_type(matrix.dtype()) == DType::F32 && is_finite(*matrix.constant)) {
       Value& weight = rounded[matrix.buffer];
@@ -106,9 +129,11 @@ Graph quantize_weights(Graph graph, int bits) {
         const Value own = g.remember(matrix);
         const bool takes_four =
             bits == 4 && !table && matrix.constant->shape[0] >= kGroup && !is_vocabulary(*matrix.constant);
-        weight = own.rank() == 3 ? rounded_stack(g, own, bits)
-                 : takes_four    ? rounded_to_int4(g, own)
-                                 : rounded_to_int8(g, own, table ? 0 : 1);
+        weight = own.rank() == 3  ? rounded_stack(g, own, bits)
+                 : takes_four     ? rounded_to_int4(g, own)
+                 : table && !tied ? rounded_to_int8(g, own, 0)
+                 : groups_bytes   ? rounded_to_int8_in_groups(g, own)
+                                  : rounded_to_int8(g, own, 1);
         std::ranges::move(g.finish_fragment().nodes, std::back_inserter(nodes));
       }
       // A product widens its factors anyway.

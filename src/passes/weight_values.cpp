@@ -41,6 +41,14 @@ Value large_matrix_of(const Node& node) {
   return is_large && (matrix.rank() == 2 || matrix.rank() == 3) ? matrix : Value();
 }
 
+Value gathered_matrix_of(const Node& node, int axis) {
+  const Expr read = node.has(Trait::Elementwise) && !node.has(Trait::AsWritten) ? node.as<Compute>()->value : Expr();
+  if (!read || read->op != Op::Load || read->args.size() != 2 || !read[axis]->has_load || read[1 - axis]->has_load)
+    return {};
+  const Value& table = *std::ranges::find(node.inputs, read->buffer, &Value::buffer);
+  return table.constant ? table : Value();
+}
+
 bool is_finite(const Tensor& tensor) {
   if (tensor.dtype == DType::F32)
     return holds_for_all<uint32_t>(tensor, [](uint32_t bits) { return (~bits & 0x7f800000) != 0; });

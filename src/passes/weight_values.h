@@ -9,6 +9,9 @@ namespace treadle {
 /// The constant matrix of a product, or its stack of them, if it is too large to stay in cache. Else null.
 Value large_matrix_of(const Node& node);
 
+/// The constant matrix that a node gathers from, along this axis. Else null.
+Value gathered_matrix_of(const Node& node, int axis);
+
 /// False if a tensor of float32 or of 16-bit floats has an infinity or a NaN.
 bool is_finite(const Tensor& tensor);
 

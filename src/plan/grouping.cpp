@@ -85,7 +85,7 @@ Compute reader_in(Routine routine, const Buffer& buffer) {
 }
 
 /// Whether it is a built-in op's own loops, into which views can be written.
-bool takes_views(const Node& node) { return routine_of(node) || node.has(Trait::Scatter); }
+bool takes_views(const Node& node) { return routine_of(node) || node.has(Trait::Scatter) || node.has(Trait::Append); }
 
 bool conflict(const Attributes& a, const Attributes& b) {
   return std::ranges::any_of(

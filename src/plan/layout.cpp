@@ -94,8 +94,11 @@ std::vector<int> loop_order(const Node& node, const Layouts& layouts, bool is_im
 }
 
 /// A scatter follows its operands, and attention computes row by row.
-std::vector<int> scatter_order(const Node& node, const Layouts& layouts) {
+std::vector<int> scatter_order(const Node& node, const Layouts& layouts, const Uses& uses) {
   const size_t rank = node.outputs[0].shape().size();
+  // From an input to an output, it may run in place.
+  if (node.has(Trait::Scatter) && uses.is_output(node.outputs[0]) && !uses.producer(node.inputs[0]))
+    return row_major(rank);
   for (const Value& input : node.has(Trait::Scatter) ? node.inputs : Values()) {
     const auto found = layouts.find(input.buffer);
     if (found != layouts.end() && found->second.loops.size() == rank && !std::ranges::is_sorted(found->second.loops))
@@ -148,7 +151,7 @@ Layouts choose_layouts(const Graph& graph) {
     const std::vector<int> loops = stays_row_major.contains(node.outputs[0].buffer) ? row_major(node.outputs[0].rank())
                                    : node.as<Compute>()
                                        ? loop_order(node, layouts, images.contains(node.outputs[0].buffer))
-                                       : scatter_order(node, layouts);
+                                       : scatter_order(node, layouts, uses);
     layouts[node.outputs[0].buffer] = {loops, choose_storage(node.outputs[0], loops, uses)};
   }
   return layouts;

@@ -18,8 +18,8 @@ Plan apply_schedules(Plan plan, const std::function<void(Schedule&)>& schedule);
 
 /// Drops the copy with which a scatter starts, if nothing reads the old value afterwards: the two then share memory. In
 /// a loop's body it also drops the copy of a carried value to the start of its next value. So an iteration that changes
-/// or appends a few elements costs only those.
-Plan update_in_place(Plan plan);
+/// or appends a few elements costs only those. The model's own first `carried` inputs and outputs are such pairs too.
+Plan update_in_place(Plan plan, size_t carried = 0);
 
 /// Joins the neighbouring kernels that gain by running as a chain, in bands of rows.
 Plan fuse_tiles(Plan plan, const Target& target);
@@ -42,6 +42,10 @@ struct Selection {
 
 /// Gives each kernel its implementation: a user's schedule, a generator's code or the default schedule.
 Plan select_kernels(Plan plan, const Selection& selection);
+
+/// Where a product packs a constant that another kernel reads too, makes that one read the packed form. So tied
+/// embeddings are stored once.
+Plan share_packed_weights(Plan plan, const Target& target);
 
 /// Runs on each kernel after it is scheduled, and before it is flattened.
 struct UserPass {

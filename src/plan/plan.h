@@ -107,7 +107,7 @@ struct Program {
   Region region_of(const Buffer& buffer) const {
     return aliases.contains(buffer) ? aliases.at(buffer).region : Region{buffer, 0};
   }
-  /// Of a loop's body: whether output `i` starts as input `i`, in the same memory, which outlives the iteration.
+  /// Of a loop's body, or a model with state: whether output `i` starts as input `i`, in the same memory.
   bool carries_in_place(size_t i) const { return i < inputs.size() && region_of(inputs[i]).owner == outputs[i]; }
 };
 

@@ -12,15 +12,14 @@ struct Copy {
   Buffer target;
 };
 
-/// What a stage copies, if it would change nothing were the two buffers at one address.
+/// What a stage copies, if it would change nothing were the two buffers at one address. The target may be longer.
 std::optional<Copy> match_copy(const Stage& stage, const Facts& facts) {
   if (stage.init || stage.routine || stage.body->kind != StmtKind::Store) return std::nullopt;
   const Expr& read = stage.body->args[0];
   if (read->op != Op::Load || !same(read->args, indices_of(stage.body))) return std::nullopt;
   Copy copy{read->buffer, stage.body->buffer};
-  if (!facts.proves_equal(copy.source->shape, copy.target->shape)) return std::nullopt;
   for (size_t axis = 0; axis < read->args.size(); ++axis) {
-    const Expr& size = copy.target->shape[axis];
+    const Expr& size = copy.source->shape[axis];
     const auto covers_axis = [&](const Loop& loop) {
       return loop.var.is(read[axis]) && std::ranges::count(read->args, loop.var.get(), &Expr::get) == 1 &&
              facts.proves_equal(loop.extent, size);
@@ -34,7 +33,7 @@ std::optional<Copy> match_copy(const Stage& stage, const Facts& facts) {
 
 class Updater {
  public:
-  Updater(Program& program, bool is_loop_body) : program_(program), carried_(is_loop_body ? program.inputs.size() : 0) {
+  Updater(Program& program, size_t carried) : program_(program), carried_(carried) {
     for (size_t i = 0; i < program.steps.size(); ++i) {
       const Step& step = program.steps[i];
       for (const Buffer& buffer : buffers_used(step)) last_use_[buffer] = i;
@@ -89,25 +88,25 @@ class Updater {
   }
 
   Program& program_;
-  size_t carried_;  ///< How many of the inputs are carried by a loop.
+  size_t carried_;  ///< How many of the inputs are carried by a loop, or are state.
   std::unordered_map<Buffer, size_t> last_use_;
   std::unordered_set<Buffer> unshared_;  ///< Results of kernels that are no output, and share memory with nothing.
   std::unordered_set<Buffer> overwritten_;
 };
 
-Program with_updates_in_place(Program program, bool is_loop_body) {
+Program with_updates_in_place(Program program, size_t carried) {
   for (Step& step : program.steps) {
-    const bool is_loop = step.as<RepeatOf<Program>>() != nullptr;
-    step.definition.rewrite_bodies([&](const Program& body) { return with_updates_in_place(body, is_loop); });
+    // The arms of a branch have no inputs.
+    step.definition.rewrite_bodies([](const Program& body) { return with_updates_in_place(body, body.inputs.size()); });
   }
-  Updater(program, is_loop_body).run();
+  Updater(program, carried).run();
   return program;
 }
 
 }  // namespace
 
-Plan update_in_place(Plan plan) {
-  plan.program = with_updates_in_place(std::move(plan.program), false);
+Plan update_in_place(Plan plan, size_t carried) {
+  plan.program = with_updates_in_place(std::move(plan.program), carried);
   return plan;
 }
 

@@ -7,7 +7,7 @@
 
 namespace treadle::abi {
 
-constexpr uint32_t kAbiVersion = 3;
+constexpr uint32_t kAbiVersion = 4;
 constexpr const char* kEntryName = "treadle_main";
 /// Of a launch: CUDA's limit on the first axis of a grid, which is the only one used.
 constexpr int64_t kMostBlocks = INT32_MAX;
@@ -20,7 +20,8 @@ using Status = int32_t;
 /// Runs iterations [begin, end) of a parallel loop.
 using Task = Status (*)(Context* context, const void* closure, int64_t begin, int64_t end);
 
-/// `dims` holds the dimensions of all inputs, one input after another.
+/// `dims` holds the dimensions of all inputs, one input after another. Since version 4, the tensors of a state come
+/// before the other inputs and outputs.
 using Entry = Status (*)(Context* context, const void* const* inputs, const int64_t* dims, const void* weights);
 
 enum ArgumentKind : uint8_t { kScalar, kView, kWritableView };

@@ -4,6 +4,7 @@
 
 #include "runtime/arguments.h"
 #include "runtime/model.h"
+#include "runtime/state.h"
 #include "support/dlpack.h"
 #include "support/text.h"
 
@@ -59,6 +60,15 @@ const auto& item_at(const Items& items, size_t index, const char* role) {
   return items[index];
 }
 
+template <class Work>
+int status_of(Work work) {
+  const bool is_done = guarded([&] {
+    work();
+    return true;
+  });
+  return is_done ? 0 : -1;
+}
+
 Checks checks_of(const TreadleLoadOptions& options) {
   return options.skip_weight_check ? Checks::AllButWeights : Checks::All;
 }
@@ -78,6 +88,11 @@ struct TreadleModel {
 struct TreadleResults {
   std::vector<Tensor> tensors;
   std::vector<TreadleTensor> views;
+};
+
+struct TreadleState {
+  const Model& model;
+  State state;
 };
 
 TensorView c_api::view_of(const TreadleTensor& tensor) {
@@ -142,11 +157,7 @@ TreadleModel* treadle_load_bytes(const void* bytes, size_t size, const TreadleLo
 }
 
 int treadle_save(const TreadleModel* model, const char* path) {
-  const bool is_saved = guarded([&] {
-    save_image(given(model, "model")->model.image(), given(path, "path"));
-    return true;
-  });
-  return is_saved ? 0 : -1;
+  return status_of([&] { save_image(given(model, "model")->model.image(), given(path, "path")); });
 }
 
 void treadle_model_free(TreadleModel* model) { delete model; }
@@ -176,30 +187,40 @@ const char* treadle_metadata(const TreadleModel* model, const char* key) {
   });
 }
 
+namespace {
+
+TreadleResults* run_model(const Model& model, State* state, const TreadleTensor* inputs, size_t input_count,
+                          const TreadleRunOptions* options) {
+  const Signature& signature = model.signature();
+  const TreadleRunOptions chosen = read_options(options);
+  if (!(chosen.timeout >= 0)) fail("timeout must be a number of seconds, not {}", chosen.timeout);
+  check_input_count(signature, input_count);
+  std::vector<TensorView> views;
+  for (size_t i = 0; i < input_count; ++i)
+    views.push_back(view_of(given(inputs, "inputs")[i], "input", signature.inputs[i].name));
+  RunOptions run{.stream = chosen.stream, .state = state};
+  if (chosen.timeout > 0) run.timeout = chosen.timeout;
+  for (size_t i = 0; chosen.out && i < signature.outputs.size(); ++i) {
+    run.out.push_back(chosen.out[i] ? std::optional(view_of(*chosen.out[i], "output", signature.outputs[i].name))
+                                    : std::nullopt);
+  }
+
+  auto results = std::make_unique<TreadleResults>();
+  results->tensors = model.run(views, run);
+  for (const Tensor& tensor : results->tensors) {
+    const TreadleTensor* own = chosen.out ? chosen.out[results->views.size()] : nullptr;
+    results->views.push_back(own ? *own : to_c(tensor));
+  }
+  return results.release();
+}
+
+}  // namespace
+
 TreadleResults* treadle_run(const TreadleModel* model, const TreadleTensor* inputs, size_t input_count,
                             const TreadleRunOptions* options) {
   return guarded([&] {
-    const Signature& signature = given(model, "model")->model.signature();
-    const TreadleRunOptions chosen = read_options(options);
-    if (!(chosen.timeout >= 0)) fail("timeout must be a number of seconds, not {}", chosen.timeout);
-    check_input_count(signature, input_count);
-    std::vector<TensorView> views;
-    for (size_t i = 0; i < input_count; ++i)
-      views.push_back(view_of(given(inputs, "inputs")[i], "input", signature.inputs[i].name));
-    RunOptions run{.stream = chosen.stream};
-    if (chosen.timeout > 0) run.timeout = chosen.timeout;
-    for (size_t i = 0; chosen.out && i < signature.outputs.size(); ++i) {
-      run.out.push_back(chosen.out[i] ? std::optional(view_of(*chosen.out[i], "output", signature.outputs[i].name))
-                                      : std::nullopt);
-    }
-
-    auto results = std::make_unique<TreadleResults>();
-    results->tensors = model->model.run(views, run);
-    for (const Tensor& tensor : results->tensors) {
-      const TreadleTensor* own = chosen.out ? chosen.out[results->views.size()] : nullptr;
-      results->views.push_back(own ? *own : to_c(tensor));
-    }
-    return results.release();
+    given(model, "model")->model.require_stateless("run it with treadle_start and treadle_state_run");
+    return run_model(model->model, nullptr, inputs, input_count, options);
   });
 }
 
@@ -208,3 +229,40 @@ const TreadleTensor* treadle_result(const TreadleResults* results, size_t index)
 }
 
 void treadle_results_free(TreadleResults* results) { delete results; }
+
+TreadleState* treadle_start(const TreadleModel* model) {
+  return guarded([&] { return new TreadleState{given(model, "model")->model, State(model->model.signature())}; });
+}
+
+int treadle_state_set(TreadleState* state, const char* name, const TreadleTensor* value) {
+  return status_of([&] {
+    const std::string own = given(name, "name");
+    given(state, "state")->state.set(own, view_of(*given(value, "value"), "state", own));
+  });
+}
+
+TreadleResults* treadle_state_run(TreadleState* state, const TreadleTensor* inputs, size_t input_count,
+                                  const TreadleRunOptions* options) {
+  return guarded([&] {
+    const Model& model = given(state, "state")->model;
+    return run_model(model, &state->state, inputs, input_count, options);
+  });
+}
+
+int64_t treadle_state_length(const TreadleState* state) {
+  return guarded([&] { return given(state, "state")->state.length() + 1; }) - 1;
+}
+
+int treadle_state_truncate(TreadleState* state, int64_t length) {
+  return status_of([&] { given(state, "state")->state.truncate(length); });
+}
+
+TreadleState* treadle_state_fork(const TreadleState* state) {
+  return guarded([&] { return new TreadleState(*given(state, "state")); });
+}
+
+int treadle_state_reset(TreadleState* state) {
+  return status_of([&] { given(state, "state")->state.reset(); });
+}
+
+void treadle_state_free(TreadleState* state) { delete state; }

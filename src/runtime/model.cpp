@@ -1,10 +1,12 @@
 #include "runtime/model.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/arguments.h"
 #include "runtime/gpu/transfers.h"
 #include "runtime/machine.h"
+#include "runtime/state.h"
 #include "runtime/threads/forks.h"
 #include "support/error.h"
 #include "support/file.h"
@@ -29,10 +31,11 @@ int64_t checked_memory_limit(std::optional<int64_t> limit, DeviceKind device) {
 
 Model::Model(Image image, const Resources& resources, std::vector<Callback> callbacks)
     : image_(std::move(image)),
+      with_state_(with_state_arrays(signature())),
       threads_(checked_threads(resources.threads)),
       memory_limit_(checked_memory_limit(resources.memory_limit, signature().device)),
       poisons_(is_checking_mode()),
-      recycler_(std::make_shared<Recycler>(2 * signature().outputs.size())),
+      recycler_(std::make_shared<Recycler>(2 * with_state_.outputs.size())),
       pool_(ThreadPool::shared(threads_)) {
   if (!missing_from_cpu(signature()).empty()) return;
   externals_ = std::make_unique<Externals>(signature().externals, std::move(callbacks));
@@ -42,6 +45,11 @@ Model::Model(Image image, const Resources& resources, std::vector<Callback> call
 
 void Model::require_runnable() const {
   if (!library_) treadle::require_runnable(signature());
+}
+
+void Model::require_stateless(std::string_view way) const {
+  if (signature().states.empty()) return;
+  fail("the model keeps {} from call to call, so {}", quote(signature().states[0].tensor.name), way);
 }
 
 std::unique_ptr<Context> Model::borrow_context(const Site& site) const {
@@ -61,7 +69,7 @@ std::unique_ptr<Context> Model::borrow_context(const Site& site) const {
   }
   std::shared_ptr<ThreadPool> pool = pool_;
   lock.unlock();
-  const size_t arrays = signature().inputs.size() + signature().outputs.size();
+  const size_t arrays = with_state_.inputs.size() + with_state_.outputs.size();
   return std::make_unique<Context>(std::move(pool),
                                    gpu_ ? std::make_unique<GpuContext>(site, gpu_->program_at(site), arrays) : nullptr);
 }
@@ -86,20 +94,40 @@ std::vector<Tensor> Model::run(std::span<const TensorView> inputs, const RunOpti
   require_runnable();
   check_inputs(signature(), inputs);
   check_outputs(signature(), options.out);
-  const TensorView* on_gpu = check_devices(signature(), inputs, options.out);
+  if (signature().states.empty()) return run_code(signature(), inputs, options, nullptr);
+
+  std::optional<State> fresh;
+  StateCall call(options.state ? *options.state : fresh.emplace(signature()), inputs);
+  check_inputs(with_state_, call.inputs());
+  RunOptions shifted = options;
+  if (!options.out.empty()) shifted.out.insert(shifted.out.begin(), call.outputs(), std::nullopt);
+  std::vector<Tensor> results = run_code(with_state_, call.inputs(), shifted, &call);
+  call.commit(results);
+  return results;
+}
+
+std::vector<Tensor> Model::run_code(const Signature& arrays, std::span<const TensorView> inputs,
+                                    const RunOptions& options, StateCall* state) const {
+  const TensorView* on_gpu = check_devices(arrays, inputs, options.out);
   if (options.stream && !gpu_) fail("the model was compiled for a CPU, so it takes no stream");
 
   std::vector<int64_t> dims;
   for (const TensorView& input : inputs) dims.insert(dims.end(), input.shape.begin(), input.shape.end());
   // A context that fails is dropped, and with it an arena that bad input may have blown up.
   std::unique_ptr<Context> context = borrow_context(gpu_ ? gpu_->locate(on_gpu, options.stream) : Site());
-  Transfers arrays(signature(), *context, *recycler_, inputs, options.out, options.stream != nullptr, memory_limit_);
+  Transfers transfers(arrays, *context, *recycler_, inputs, options.out, options.stream != nullptr, memory_limit_);
+  const auto output = [&](int64_t number, const int64_t* shape) {
+    const auto allocate = [&] { return transfers.output(number, shape); };
+    return state && std::cmp_less(number, state->outputs())
+               ? state->output(number, shape, *context, std::cref(allocate))
+               : allocate();
+  };
   if (options.profile) options.profile->resize(signature().kernels.size());
-  context->run(library_->entry(), arrays.inputs(), dims.data(), image_.weights.data(),
-               {[&arrays](int64_t number, const int64_t* shape) { return arrays.output(number, shape); },
-                options.profile, options.timeout, externals_.get(), memory_limit_, arrays.copied_bytes(), options.poll,
-                options.is_cancelled, &draws_, poisons_});
-  std::vector<Tensor> results = arrays.finish();
+  context->run(
+      library_->entry(), transfers.inputs(), dims.data(), image_.weights.data(),
+      {std::cref(output), options.profile, options.timeout, externals_.get(), memory_limit_,
+       transfers.copied_bytes() + (state ? state->bytes() : 0), options.poll, options.is_cancelled, &draws_, poisons_});
+  std::vector<Tensor> results = transfers.finish();
   return_context(std::move(context));
   return results;
 }

@@ -10,6 +10,9 @@
 
 namespace treadle {
 
+class State;
+class StateCall;
+
 struct RunOptions {
   /// Empty, or an entry per output: the caller's own array, where there is one.
   std::vector<std::optional<TensorView>> out;
@@ -19,6 +22,7 @@ struct RunOptions {
   /// A CUDA stream or an OpenCL queue. With one, results on the GPU may not be finished when the call returns.
   void* stream = nullptr;
   const std::atomic<bool>* is_cancelled = nullptr;  ///< See `Call::is_cancelled`.
+  State* state = nullptr;  ///< Of this model. Without one, a model that has state starts afresh.
 };
 
 /// What each call of a model may use. The defaults are all that the process may.
@@ -44,14 +48,21 @@ class Model {
   /// Raises an `Error` if this machine cannot run the model.
   void require_runnable() const;
 
+  /// For the calls of users, who would not expect a state to be dropped after each. `way` says how to start one.
+  void require_stateless(std::string_view way) const;
+
   /// Takes the inputs in the signature's order. A result that went into `options.out` comes back with no elements.
   std::vector<Tensor> run(std::span<const TensorView> inputs, const RunOptions& options = {}) const;
 
  private:
+  /// `arrays` describes the inputs and outputs of the code.
+  std::vector<Tensor> run_code(const Signature& arrays, std::span<const TensorView> inputs, const RunOptions& options,
+                               StateCall* state) const;
   std::unique_ptr<Context> borrow_context(const Site& site) const;
   void return_context(std::unique_ptr<Context> context) const;
 
   Image image_;
+  Signature with_state_;  ///< See `with_state_arrays`.
   int threads_;
   int64_t memory_limit_;
   bool poisons_;

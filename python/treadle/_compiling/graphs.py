@@ -8,9 +8,17 @@ from treadle._model import Model
 from treadle._native import native
 
 
+def options_for(source: object, options: Options) -> native.Options:
+    """With the state that a PyTorch module's graph brings."""
+    for_compiler, _ = options.for_compiler()
+    for pair in source._state if isinstance(source, Graph) else ():
+        for_compiler.add_state(*pair)
+    return for_compiler
+
+
 def compile_graph(graph: Graph, options: Options) -> Model:
     pins, resources = native.Pins(*options.pins()), options.resources()
-    image, functions = graph._graph.pin(pins).compile(options.for_compiler()[0])
+    image, functions = graph._graph.pin(pins).compile(options_for(graph, options))
     if graph._sources:
         image.add_sources(graph._sources)
     model = Model(image, functions, resources)

@@ -23,6 +23,7 @@ Path: TypeAlias = str | os.PathLike[str]
 ScheduleFunction: TypeAlias = Callable[[Schedule], object]
 Schedules: TypeAlias = ScheduleFunction | Mapping[Any, ScheduleFunction] | None
 Passes: TypeAlias = Iterable[Callable[[Kernel], Kernel]]
+StatePairs: TypeAlias = Mapping[str, str] | str | None
 Hooks: TypeAlias = Mapping[Any, Callable[[NDArray[Any]], object] | str] | None
 
 
@@ -104,6 +105,7 @@ class Options:
     hooks: Hooks = None
     tuning: Path | None = None
     padding: str | None = None
+    state: StatePairs = None
 
     def pins(self) -> Pins:
         return pins_of(self.dims, self.shapes)
@@ -130,6 +132,12 @@ class Options:
         if self.padding is not None and not isinstance(self.padding, str):
             raise Error(f'padding must be the name of an input, such as "attention_mask", not {self.padding!r}')
         options.padding = self.padding
+        options.finds_state = isinstance(self.state, str) and self.state == "auto"
+        pairs = {} if self.state is None or options.finds_state else self.state
+        if not isinstance(pairs, Mapping) or not all(isinstance(name, str) for pair in pairs.items() for name in pair):
+            raise Error(f'state must be "auto", or a dict from the names of inputs to those of outputs, not {pairs!r}')
+        for past, present in pairs.items():
+            options.add_state(past, present, b"")
         if self.tuning is not None:
             options.use_records(as_path(self.tuning))
         return options, bool(scheduler or passes or callees)

@@ -90,6 +90,8 @@ class Graph:
     __module__ = "treadle"
     _structure: CallStructure | None = None  # Of the arguments and results of a PyTorch module.
     _sources: _runtime.Sources | None = None  # The files that it was imported from.
+    # For each buffer that a PyTorch module writes: its input, its output, and the bytes that it starts with.
+    _state: tuple[tuple[str, str, bytes], ...] = ()
 
     def __init__(
         self, inputs: Sequence[Tensor | sparse.Tensor], outputs: Sequence[Tensor] | Mapping[str, Tensor] | Tensor
@@ -186,7 +188,7 @@ class Graph:
             finals = {output: replay.value(value) for output, value in self._graph.outputs}
         results = {output: Tensor(value, step, value.buffer.name) for output, value in finals.items()}
         graph = self._wrap(self._assemble(list(self.inputs), results, [previous], self._graph.metadata))
-        graph._structure, graph._sources = self._structure, self._sources
+        graph._structure, graph._sources, graph._state = self._structure, self._sources, self._state
         return graph
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,7 @@ class Variants:
         """`initializers` replace those of the model."""
         self._pins, self._resources = options.pins(), options.resources()
         self._options, has_user_code = options.for_compiler()
+        self._has_state = bool(options.state)
         self._initializers = dict(initializers or {})
         self._source, self._stamp = onnx_source(model), _stamp(model)
         self._path = os.path.join(os.getcwdb(), as_path(cast(str, model))) if self._stamp else None
@@ -57,7 +58,7 @@ class Variants:
             return Model(*self._compile(self._import()), self._resources, self)
         except Error:
             values, shapes = self.needs()
-            if not values and not shapes:
+            if (not values and not shapes) or self._has_state:
                 raise
         finally:
             # The first compile's errors have the path as it was given. By the next, the process may be elsewhere.
@@ -161,6 +162,9 @@ class Deferred(Model):
 
     def __repr__(self) -> str:
         return f"<treadle.Model ({', '.join(self._names)}), compiled for each {self._reason()}>"
+
+    def start(self, initial: Mapping[str, Any] | None = None) -> NoReturn:
+        raise Error(f"the model is compiled for each {self._reason()}, so it has no state")
 
     def _reason(self) -> str:
         return f"value of {quoted(self._values)}" if self._values else f"shape of {quoted(self._shapes)}"

@@ -8,8 +8,9 @@ from torch.utils import _pytree as pytree
 
 from treadle._compiling.graphs import compile_graph
 from treadle._compiling.options import Options
+from treadle._error import Error, quoted
 from treadle._graphs.tensor import Tensor
-from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of
+from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of, written_buffers
 
 
 def as_tensors(arguments: Any) -> Any:
@@ -24,6 +25,8 @@ def beside_pytorch(
     args, kwargs = as_tensors((args, kwargs))
     trace = export(source, args, kwargs, None)
     program = trace.program
+    if written := written_buffers(program):
+        raise Error(f"the module writes {quoted(written)}, which is state, so no one call can be compared")
     conversion, leaves, results = convert(trace, {})
     graph = graph_of(trace, conversion, leaves, results)
     assert graph._structure

@@ -150,8 +150,8 @@ class Conversion:
         self._labels: dict[str, str] = {}  # What a user calls each symbol.
         self._checks: list[Step] = []  # They count, though no result needs them.
 
-    def add_input(self, node: Node, symbol_names: dict[str, str]) -> Any:
-        name, example = node.name, node.meta["val"]
+    def add_input(self, node: Node, symbol_names: dict[str, str], name: str | None = None) -> Any:
+        name, example = name or node.name, node.meta["val"]
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             dtype = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}[type(example)]
             self.inputs.append(input(name, (), dtype))

@@ -19,6 +19,7 @@ from treadle._error import Error, quoted
 from treadle._graphs.graph import Graph
 from treadle._running.arrays import stored_bytes
 from treadle._torch import sizes, small_sizes
+from treadle._torch.by_node import decompose_by_node
 from treadle._torch.convert import Conversion, decompositions, require_supported, to_constant
 from treadle._torch.memory import addresses_storage, axis_order, example_of, is_dense
 from treadle._torch.structure import Leaf, Structure
@@ -61,7 +62,7 @@ def _separate(example: torch.Tensor) -> torch.Tensor:
 
 
 def _trace_module(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object, by_node: bool
 ) -> tuple[ExportedProgram, ExportedProgram, list[sympy.Basic], int]:
     """The program before and after its decomposition, the conditions on sizes that it relies on, and the least size."""
     examples = [("an example", x) for x in pytree.tree_leaves((args, kwargs))]
@@ -79,6 +80,8 @@ def _trace_module(
             lambda: torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False), least
         )
         with small_sizes.sizes_from(least):
+            if by_node and decompose_by_node(whole.graph_module):
+                return whole, whole, conditions, least
             return whole, whole.run_decompositions(dict(decompositions())), conditions, least
 
     for least in (0, 1) if dynamic_shapes else ():
@@ -111,7 +114,10 @@ def _guards(program: ExportedProgram, conditions: list[sympy.Basic], is_from_two
     ]
 
 
-def export(source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object) -> Trace:
+def export(
+    source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object, by_node: bool = False
+) -> Trace:
+    """`by_node` saves time for a large module, but its nodes lose their names."""
     is_exported = isinstance(source, ExportedProgram)
     conditions: list[sympy.Basic] = []
     positional: tuple[str, ...] = ()
@@ -124,17 +130,18 @@ def export(source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynami
                 program = whole.run_decompositions(dict(decompositions()))
             else:
                 module = _as_module(source)
-                whole, program, conditions, least = _trace_module(module, args, kwargs, dynamic_shapes)
+                whole, program, conditions, least = _trace_module(module, args, kwargs, dynamic_shapes, by_node)
                 positional = _keywords_by_position(module, len(args))
     except Error:
         raise
     except Exception as error:
         raise Error(f"torch.export cannot trace the module: {type(error).__name__}: {error}") from error
     require_supported(program.graph_module)
-    if changed := [spec.target for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]:
-        raise Error(
-            f"the module changes {quoted(changed)} in place, which a compiled model cannot; call eval() on it, or clone"
-        )
+    allowed = (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION)
+    if changed := [spec.target for spec in program.graph_signature.output_specs if spec.kind not in allowed]:
+        raise Error(f"the module changes {quoted(changed)} in place, which a compiled model can only do to a buffer")
+    if statistics := [name for name in written_buffers(program) if name.endswith("running_mean")]:
+        raise Error(f"the module changes {quoted(statistics)}, as it does in training; call eval() on it")
     guards = _guards(program, conditions, is_exported)
     return Trace(program, guards, least, positional, _twins(whole), addresses_storage(whole.graph_module))
 
@@ -150,7 +157,12 @@ def weight_of(program: ExportedProgram, spec: torch.export.graph_signature.Input
     return weight
 
 
-def _symbol_names(program: ExportedProgram, dynamic_shapes: object) -> dict[str, str]:
+def written_buffers(program: ExportedProgram) -> list[str]:
+    """In the order of their next values, which are the program's first results."""
+    return [spec.target for spec in program.graph_signature.output_specs if spec.kind == OutputKind.BUFFER_MUTATION]
+
+
+def names_of_symbols(program: ExportedProgram, dynamic_shapes: object) -> dict[str, str]:
     """The names of the `Dim`s, by those of their symbols."""
     if not isinstance(dynamic_shapes, dict | tuple | list) or not program.example_inputs:
         return {}
@@ -197,8 +209,11 @@ def _output_leaf(name: str, argument: object, node: Node) -> Leaf:
 def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:
     program, conversion, leaves = trace.program, Conversion(), []
     arguments: list[Any] = []
+    written = written_buffers(program)
     for spec, node in placeholders(program):
-        if spec.kind != InputKind.USER_INPUT:
+        if spec.kind == InputKind.BUFFER and spec.target in written:
+            arguments.append(conversion.add_input(node, {}, spec.target))
+        elif spec.kind != InputKind.USER_INPUT:
             arguments.append(to_constant(weight_of(program, spec), spec.target) if node.users else None)
         elif isinstance(spec.arg, ConstantArgument):
             leaves.append(Leaf(None, spec.arg.value))
@@ -215,17 +230,29 @@ def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, lis
 
 def import_module(source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object) -> Graph:
     trace = export(source, args, kwargs, dynamic_shapes)
-    return graph_of(trace, *convert(trace, _symbol_names(trace.program, dynamic_shapes)))
+    return graph_of(trace, *convert(trace, names_of_symbols(trace.program, dynamic_shapes)))
+
+
+def graph_with_state(trace: Trace, conversion: Conversion, names: list[str | None], results: list[Any]) -> Graph:
+    """`names` has one for each of the module's own results, or None to leave that out."""
+    written = written_buffers(trace.program)
+    outputs = zip([*(f"{name}.next" for name in written), *names], results, strict=True)
+    graph = conversion.graph({name: result for name, result in outputs if name})
+    for spec, _ in placeholders(trace.program):
+        if spec.kind == InputKind.BUFFER and spec.target in written:
+            first = weight_of(trace.program, spec).detach().contiguous().flatten().view(torch.uint8)
+            graph._state += ((spec.target, f"{spec.target}.next", first.numpy().tobytes() if first.any() else b""),)
+    return graph
 
 
 def graph_of(trace: Trace, conversion: Conversion, leaves: list[Leaf], results: list[Any]) -> Graph:
-    program = trace.program
-    specs, nodes = program.graph_signature.output_specs, program.graph.output_node().args[0]
+    program, first = trace.program, len(written_buffers(trace.program))
+    specs, nodes = program.graph_signature.output_specs[first:], program.graph.output_node().args[0][first:]
     outputs = [
         _output_leaf("output" if len(specs) == 1 else f"output_{i}", spec.arg, node)
         for i, (spec, node) in enumerate(zip(specs, nodes, strict=True))
     ]
-    graph = conversion.graph({leaf.name: result for leaf, result in zip(outputs, results, strict=True) if leaf.name})
+    graph = graph_with_state(trace, conversion, [leaf.name for leaf in outputs], results)
     by_position, by_name = program.call_spec.in_spec.children()
     parameters = tuple(_parameters(program))
     graph._structure = Structure(

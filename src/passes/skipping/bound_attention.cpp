@@ -63,8 +63,12 @@ class Bounder {
 
   /// No tensor of queries by keys is stored for a mask that is made from positions and from flags for tokens.
   Expr with_masks_inlined(const StandardAttention& a) {
+    // Only one row of such a mask may be read.
+    const auto has_one_query = [&](const Expr& read) {
+      return is_int(a.query.extent, 1) && read->args.size() > 2 && !is_int(read->buffer->shape.end()[-2], 1);
+    };
     const Expr logit = editor_.expand(a.logit, [&](const Expr& read, const Expr& definition) {
-      const bool is_for_pairs = uses(read, a.query.var) && uses(read, a.key.var);
+      const bool is_for_pairs = (uses(read, a.query.var) || has_one_query(read)) && uses(read, a.key.var);
       if (!is_for_pairs || !editor_.is_early(read) || !is_cheap_step(definition)) return false;
       inlined_.insert(read->buffer);
       return true;

@@ -93,7 +93,9 @@ class Narrower {
     }
     // Indices from data may repeat, so there may be more of them than rows.
     const bool is_bounded = !is_checked || as_int(loop->extent) || facts.proves(loop->extent <= size);
-    if (!is_bounded || estimate(loop->extent) * 4 > estimate(size) * 3) return {};
+    // A list of positions that has a length of its own is most often short.
+    const bool is_list = is_checked && !as_int(loop->extent) && !same(loop->extent, size);
+    if (!is_bounded || (!is_list && estimate(loop->extent) * 4 > estimate(size) * 3)) return {};
     return {{loop->extent, Substitution(loop->var, position(axis))(index)}, loop->var};
   }
 

@@ -45,13 +45,14 @@ Graph zero_padding(Graph graph, const std::string& name) {
   if (found == graph.inputs.end())
     fail("padding: the model has no input {}; its inputs are {}", quote(name),
          join(graph.inputs, [](const Value& input) { return quote(input.name()); }));
-  const Value mask = *found;
+  const Value& mask = *found;
   if (mask.rank() != 2) fail("padding: {} must have the shape (batch, tokens), not {}", quote(name), str(mask.shape()));
 
   const Editor editor(graph);
   for (auto& [output, value] : graph.outputs) {
     if (value.rank() < 2 || !graph.facts.proves_equal({value.shape()[0], value.shape()[1]}, mask.shape()) ||
-        (as_int(graph.facts.simplify(mask.shape()[1])) && !runs_along_tokens(editor, value.buffer, 1, mask.shape())))
+        (as_int(graph.facts.simplify(mask.shape()[1])).value_or(1) != 1 &&
+         !runs_along_tokens(editor, value.buffer, 1, mask.shape())))
       continue;
     const std::vector<Loop> axes = make_loops("i", value.shape());
     const Expr is_token = ne(mask({axes[0].var, axes[1].var}), number(mask.dtype(), 0));

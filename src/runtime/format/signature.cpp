@@ -1,6 +1,7 @@
 #include "runtime/format/signature.h"
 
 #include <algorithm>
+#include <array>
 #include <protozero/pbf_reader.hpp>
 #include <protozero/pbf_writer.hpp>
 
@@ -28,7 +29,8 @@ enum SignatureField : uint8_t {
   kDevice,
   kGpuKernel,
   kGpuCode,
-  kRemark
+  kRemark,
+  kState
 };
 enum EntryField : uint8_t { kName = 1, kNumber, kItem, kOtherItem };
 
@@ -48,6 +50,25 @@ void write_list(pbf_writer out, const std::string& name, const std::vector<std::
   out.add_string(kName, name);
   if (number != 0) out.add_sint64(kNumber, number);
   for (const std::string& item : items) out.add_string(kItem, item);
+}
+
+/// In the order of `StateUpdate::Kind`.
+constexpr std::string_view kUpdates[] = {"appended", "overwritten", "replaced", "kept"};
+
+template <class Info>
+auto flags_of(Info& state) {
+  return std::array{std::pair("grows", &state.update.grows), std::pair("float16", &state.update.is_halved),
+                    std::pair("in place", &state.is_in_place), std::pair("length", &state.has_length)};
+}
+
+void write_state(pbf_writer out, const StateInfo& state) {
+  out.add_string(kName, std::string(kUpdates[static_cast<int>(state.update.kind)]));
+  out.add_sint64(kNumber, state.update.axis);
+  for (const auto& [word, is_set] : flags_of(state)) {
+    if (*is_set) out.add_string(kItem, word);
+  }
+  write_tensor({out, kOtherItem}, state.tensor);
+  out.add_string(kOtherItem, state.initial);
 }
 
 /// Every nested message of the signature has this shape.
@@ -92,6 +113,20 @@ TensorInfo read_tensor(std::string_view bytes) {
   return {entry.name, static_cast<DType>(entry.number), read_shape(entry.items), read_shape(entry.other_items)};
 }
 
+StateInfo read_state(std::string_view bytes) {
+  const Entry entry = read_entry(bytes);
+  const auto* kind = std::ranges::find(kUpdates, entry.name);
+  if (kind == std::end(kUpdates) || entry.other_items.size() != 2) fail("a tensor of its state is of an unknown kind");
+  StateInfo state{read_tensor(entry.other_items[0]), {static_cast<StateUpdate::Kind>(kind - kUpdates)}};
+  for (const auto& [word, is_set] : flags_of(state)) *is_set = std::ranges::count(entry.items, word) > 0;
+  const bool needs_axis = state.update.kind < StateUpdate::Kind::Replaced || state.update.grows || state.has_length;
+  if (entry.number < (needs_axis ? 0 : -1) || entry.number >= std::ssize(state.tensor.shape))
+    fail("{} has no axis {}", quote(state.tensor.name), entry.number);
+  state.update.axis = static_cast<int>(entry.number);
+  state.initial = entry.other_items[1];
+  return state;
+}
+
 DeviceKind read_device(const std::string& name) {
   for (const DeviceKind kind : {DeviceKind::Cuda, DeviceKind::OpenCl}) {
     if (name == str(kind)) return kind;
@@ -106,6 +141,7 @@ void read_field(uint32_t field, const std::string& bytes, Signature& signature) 
   if (field == kCpuFeature) signature.cpu_features.push_back(bytes);
   if (field == kDefaultedInput) signature.defaulted_inputs.push_back(bytes);
   if (field == kRemark) signature.remarks.push_back(bytes);
+  if (field == kState) signature.states.push_back(read_state(bytes));
   if (field == kDevice) signature.device = read_device(bytes);
   if (field != kKernel && field != kMetadata && field != kExternal && field != kGpuKernel && field != kGpuCode) return;
   const Entry entry = read_entry(bytes);
@@ -165,6 +201,7 @@ std::string encode_signature(const Signature& signature) {
   for (const GpuCode& code : signature.gpu_code)
     write_list({out, kGpuCode}, code.form, code.modules, code.architecture);
   for (const std::string& remark : signature.remarks) out.add_string(kRemark, remark);
+  for (const StateInfo& state : signature.states) write_state({out, kState}, state);
   return bytes;
 }
 

@@ -8,6 +8,7 @@
 
 #include "support/device.h"
 #include "support/dtype.h"
+#include "support/state_update.h"
 
 namespace treadle {
 
@@ -22,6 +23,17 @@ struct TensorInfo {
   std::vector<Dimension> shape;
   /// If not empty, this input and the next two are the data, indices and row pointers of a sparse tensor of this shape.
   std::vector<Dimension> sparse_shape;
+};
+
+/// A tensor that outlives a call. docs/format.md says how the code takes and gives it.
+struct StateInfo {
+  TensorInfo tensor;  ///< As it is stored.
+  StateUpdate update;
+  bool is_in_place = false;  ///< Whether the code writes the next value into the memory of this one.
+  bool has_length = false;   ///< Whether the size of the update's axis is the length of the state.
+  std::string initial;       ///< Its first elements, as the source model has them. Empty stands for zeros.
+
+  DType source_dtype() const { return update.is_halved ? DType::F32 : tensor.dtype; }
 };
 
 struct KernelInfo {
@@ -70,6 +82,7 @@ struct Signature {
   std::vector<GpuKernel> gpu_kernels;
   std::vector<GpuCode> gpu_code;
   std::vector<std::string> remarks;  ///< What work the compiler skipped, or why it could not.
+  std::vector<StateInfo> states;
 };
 
 /// The CPU and any GPU, as users name a target.

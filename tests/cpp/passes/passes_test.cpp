@@ -103,7 +103,7 @@ TEST(QuantizeWeights, OnlyALargeMatrixIsRounded) {
   for (const int64_t size : {16, 128}) {
     TestGraph g;
     const Graph before = g.returning(g.times_weights(g.floats("x", {1, size}), size));
-    const Graph after = quantize_weights(before, 8);
+    const Graph after = quantize_weights(before, 8, false);
     EXPECT_EQ(count_nodes(after, Trait::Dequantize), size == 128);
     expect_same_results(before, after, 1e-2);
   }

@@ -487,6 +487,9 @@ def quantized_where(d):
 @cases_of("MoE", "QMoE")
 def mixture_of_experts(d):
     experts, width, inner, tokens = d.int(2, 5), d.pick(64, 128), d.pick(64, 128), d.shape(1, 2)
+    # ONNX Runtime rounds the activations for blocks of 8 bits, and for those of 2 if a width is a multiple of 128.
+    bits, block = d.pick((4, None), (4, 16), (4, 32), (8, None), (2, 32))
+    width, inner = (64, 96) if bits == 2 else (width, inner)
     activation = d.pick("swiglu", "swiglu", "swiglu", None, "gelu", "silu", "identity")
     shapes = [(inner * (2 if activation == "swiglu" else 1), width), (width, inner)]
     options = {
@@ -502,8 +505,6 @@ def mixture_of_experts(d):
     if "QMoE" not in d.op:
         inputs += [x for n, k in shapes for x in (d.floats(experts, n, k) / 6, d.maybe(d.floats(experts, n)))]
         return Case(inputs, options, fixed=d.pick((), range(2, 6)))
-    # ONNX Runtime rounds the activations for blocks of 8 bits, and for constants of 2.
-    bits, block = d.pick((4, None), (4, 16), (4, 32), (8, None), (2, 32))
     groups = [(experts, n, k // block) if block else (experts, n) for n, k in shapes]
     for (n, k), own in zip(shapes, groups, strict=True):
         inputs += [
@@ -517,5 +518,5 @@ def mixture_of_experts(d):
     return Case(
         inputs,
         options | {"expert_weight_bits": bits, "block_size": block},
-        fixed=() if bits == 2 else d.pick((), range(2, 14)),
+        fixed=d.pick((), range(2, 14)),
     )

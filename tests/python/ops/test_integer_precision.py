@@ -138,7 +138,7 @@ def attention(target, precision="int16", width=64, **attributes):
 @pytest.mark.sample(0.5)
 def test_attention(width, any_cpu):
     model, plain = attention(any_cpu, width=width), attention("native", "float32", width)
-    for queries, keys in [(3, 1), (70, 33), (9, 600)]:
+    for queries, keys in [(3, 1), (70, 33), (9, 600), (13, 600)]:
         q, k, v = normal(2, 3, queries, 64) * 2, normal(2, 3, keys, 64), normal(2, 3, keys, width) + 1
         v[:, :, ::2] *= 50
         result = model(q, k, v)

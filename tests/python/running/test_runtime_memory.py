@@ -1,5 +1,6 @@
 """What the runtime keeps between calls."""
 
+import gc
 import resource
 import threading
 
@@ -73,6 +74,7 @@ def test_a_steady_stream_of_calls_takes_no_new_pages(place):
     model, x = td.compile(td.Graph([X], [PLACES[place]()]), threads=1), np.ones(600_000, "f4")
 
     def serve():
+        gc.disable()  # It would write to the pages that the child shares with its parent.
         for _ in range(250):
             model(x)
         # The heap of a forked child takes a few dozen faults by itself.

@@ -10,16 +10,16 @@
 
 #include <algorithm>
 #include <limits>
-#include <numbers>
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
 #include "ir/visit.h"
+#include "kernels/cpu/attention/few_queries.h"
 #include "kernels/cpu/attention/integer_products.h"
+#include "kernels/cpu/attention/softmax_weight.h"
 #include "kernels/cpu/gemm/tile.h"
 #include "kernels/cpu/generators.h"
 #include "kernels/cpu/vectors.h"
-#include "kernels/match/strides.h"
 #include "support/bytes.h"
 
 namespace treadle {
@@ -28,19 +28,6 @@ namespace {
 constexpr int64_t kMostRows = 56;  ///< Of a block of queries, and of what a last tile reaches past it.
 /// The scores of a block then fit in L2. Measured on a Zen 3: chunks half as long are up to 4% slower.
 constexpr int64_t kLongestChunk = 2048;
-
-/// exp(x) for x <= 0, within 2e-7 of the largest weight, which is 1. What cannot matter beside that is 0.
-Expr softmax_weight(const Expr& x) {
-  constexpr double kRounder = 0x1.8p23 + 127;  // Adding it leaves a biased exponent in the low bits.
-  // A minimax fit of (2^r - 1) / r from -1/2 to 1/2.
-  constexpr double kCoefficients[] = {0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352};
-  const Expr shifted = fma(x, std::numbers::log2e, kRounder);
-  const Expr r = fma(x, std::numbers::log2e, kRounder - shifted);
-  Expr power = fma(r, kCoefficients[4], kCoefficients[3]);
-  for (double coefficient : {kCoefficients[2], kCoefficients[1], kCoefficients[0], 1.0})
-    power = fma(power, r, coefficient);
-  return select(x < -64.0, 0.0, power * bitcast(DType::F32, bitcast(DType::I32, shifted) << 23));
-}
 
 class AttentionWriter {
  public:
@@ -174,11 +161,7 @@ class AttentionWriter {
     const auto key = [&](const Expr& j) {
       return Substitution(a_.key.var, b_.let("key", min(first + j, a_.key.extent - 1)))(a_.k);
     };
-    const Loop loops[] = {a_.key, a_.head_dim};
-    const Exprs offsets = offsets_in(a_.k, loops);
-    const auto along_k = std::ranges::find_if(offsets, [&](const Expr& o) { return uses(o, a_.head_dim.var); });
-    const bool lies_along_k = along_k != offsets.end() && estimate_stride(*along_k, a_.head_dim) == 1;
-    b_.when((a_.head_dim.extent >= lanes_) & lies_along_k,
+    b_.when((a_.head_dim.extent >= lanes_) & lies_along(a_.k, a_.key, a_.head_dim),
             [&] {
               b_.loop("vector", qk_tile_.vectors, LoopMark::Serial, [&](const Expr& vector) {
                 Exprs rows;
@@ -379,9 +362,12 @@ class AttentionWriter {
 void generate_attention(Builder& b, const routines::Attention& routine, const Stmt& query_by_query, Precision precision,
                         const Target& target, Choices& choices) {
   const MatrixInstruction* int16 = IntegerProducts::instruction_for(routine, precision, target);
-  b.when(
-      routine.query.extent <= 2, [&] { b.add(query_by_query); },
-      [&] { AttentionWriter(b, routine, int16 ? *int16 : kFma, target, choices).run(); });
+  const Expr& queries = routine.query.extent;
+  const auto by_tiles = [&] { AttentionWriter(b, routine, int16 ? *int16 : kFma, target, choices).run(); };
+  if (!suits_few_queries(routine, target)) return b.when(queries <= 2, [&] { b.add(query_by_query); }, by_tiles);
+  // Packing a key costs as much as 4 queries do, and a tile has at least 8 rows.
+  b.when((queries <= 2) | ((queries <= 12) & (routine.key.extent >= queries * 8)),
+         [&] { generate_few_queries(b, routine, query_by_query, target); }, by_tiles);
 }
 
 }  // namespace treadle

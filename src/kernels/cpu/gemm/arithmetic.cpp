@@ -23,6 +23,7 @@ Expr padded_bytes(const Contraction& c, DType dtype) {
 Arithmetic fma_arithmetic(const Contraction& c, const Expr& factor) {
   Arithmetic m{
       .steps = c.reduced, .a = c.a, .b = c.b_is_constant ? narrow_source(factor) : factor, .epilogue = c.epilogue};
+  m.recovery = {m.b, linearize(vars_of(c.reduced), extents_of(c.reduced))};
   if (m.b.is(factor)) return m;
   m.stored = variable_for("stored", m.b);
   m.operand = rewrite(factor, [&](const Expr& e) { return e.is(m.b) ? m.stored : e; });
@@ -37,6 +38,7 @@ Arithmetic with_packed_rows(const Arithmetic& plain, const Contraction& c, const
   m.b = at_position(c.reduced, m.steps[0].var)(plain.b);
   m.stored = plain.stored;
   m.operand = plain.operand;
+  m.recovery = plain.recovery;
   Builder b;
   pack_row(b, m, c, c.a, lanes);
   m.pack_row = b.finish();

@@ -24,6 +24,13 @@ struct Scaling {
   bool is_sign_only = false;  ///< Then `weight` is good only for a row that is not finite.
 };
 
+/// What can be had again, exactly, from the panels of a constant `b`.
+struct Recovery {
+  Expr original;  ///< A part of `b`.
+  Expr step;      ///< Whose stored element holds it.
+  Expr value;     ///< In terms of `stored`, if that is not null. Else it is the stored element.
+};
+
 struct Arithmetic {
   std::string name;  ///< Goes before the kernel's.
   /// Each iteration reads one stored element of each column. With groups along K, there are two loops.
@@ -40,6 +47,7 @@ struct Arithmetic {
   Stmt open_group;
   Expr first_column = variable("first_column");
   std::optional<Scaling> scaling;
+  std::optional<Recovery> recovery;
   Stmt epilogue;
 
   /// Tables with something of each column, and the code that fills each.

@@ -52,6 +52,7 @@ class Generator {
       }
     }
     if (c_.b_is_constant) prepare(p_.panels.packed(), p_.panels.pack_all());
+    if (c_.b_is_constant) result.unpacking = unpacking();
     const Expr tiles = picked ? Expr() : b_.let("tiles", ceil_div(row_.extent, t_.tile.rows));
     if (picked) {
       multiply_picked(*picked);
@@ -66,6 +67,17 @@ class Generator {
   }
 
  private:
+  std::optional<Unpacking> unpacking() const {
+    if (!m_.recovery || !c_.batch.empty() || c_.reduced.size() != 1) return std::nullopt;
+    const auto& [original, step, value] = *m_.recovery;
+    const Expr read = original->op == Op::Cast ? original[0] : original;
+    const Expr& column = c_.column.var;
+    if (read->op != Op::Load || !same(read->args, {c_.reduced[0].var, column})) return std::nullopt;
+    const Expr stored = load(p_.panels.packed(), {0, column / width_, step / blocks_.steps(),
+                                                  step % blocks_.steps() * width_ + column % width_});
+    return Unpacking{read, value ? Substitution(m_.stored, stored)(value) : stored};
+  }
+
   /// A span gives each thread a block of rows, or as many more as stay in its cache once they are packed.
   void multiply_by_spans(const Expr& tiles) {
     const Expr tile_bytes = max(batches_, 1) * m_.of_rows[0]->shape[1] * (4 * t_.tile.rows);

@@ -38,6 +38,7 @@ class Writer {
     m_.has_groups = true;
     m_.epilogue = c_.epilogue;
     store_in_words(codes);
+    if (method_.quantized) offer_codes(*method_.quantized, codes);
     if (instruction_.is_dot()) {
       multiply_integers(codes);
     } else {
@@ -167,13 +168,28 @@ class Writer {
     return [row](const Expr& group, const Expr& k) { return load(row, {group, k}); };
   }
 
-  void decode(const ColumnCodes& codes, Scaling& scaling) const {
-    const Expr position = linearize(vars_of(c_.reduced), extents_of(c_.reduced));
+  Expr position_along_k() const { return linearize(vars_of(c_.reduced), extents_of(c_.reduced)); }
+
+  /// The code at that position, from the word that holds it.
+  Expr stored_code(const ColumnCodes& codes) const {
+    const Expr position = position_along_k();
     const Expr shift = shift_of(position / instruction_.k % m_.uses, position % instruction_.k, codes.bits);
     const int above = 32 - codes.bits;
-    const Expr code =
-        codes.is_signed ? (m_.stored << (above - shift)) >> above : (m_.stored >> shift) & ((1 << codes.bits) - 1);
-    scaling.weight = Substitution({codes.code, group_}, {code, position / length_})(codes.weight);
+    return codes.is_signed ? (m_.stored << (above - shift)) >> above : (m_.stored >> shift) & ((1 << codes.bits) - 1);
+  }
+
+  void offer_codes(const QuantizedOperand& q, const ColumnCodes& codes) {
+    if (q.source->op != Op::Load) return;
+    const int64_t lowest = range_of_bits(q.source).low + (codes.is_signed ? 128 : 0);
+    for (const Expr& read : loads_in(c_.b)) {
+      if (read->buffer == q.source->buffer)
+        m_.recovery = {read, position_along_k() / (32 / codes.bits), cast(read->dtype, stored_code(codes) + lowest)};
+    }
+  }
+
+  void decode(const ColumnCodes& codes, Scaling& scaling) const {
+    const Expr position = position_along_k();
+    scaling.weight = Substitution({codes.code, group_}, {stored_code(codes), position / length_})(codes.weight);
     scaling.step_of_weight = position / (32 / codes.bits);
     scaling.is_sign_only = !!codes.sign;
     if (codes.sign) scaling.weight = codes.sign;
