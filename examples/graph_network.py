@@ -1,4 +1,4 @@
-"""Message passing as PyTorch spells it: a gather, a function on edges and a scatter, which Treadle runs as one kernel."""
+"""Message passing in PyTorch: a gather, a function on edges and a scatter, which Treadle runs as one kernel."""
 
 import time
 
@@ -6,7 +6,7 @@ import torch
 import treadle as td
 
 
-class GraphAttention(torch.nn.Module):
+class GraphAttention(torch.nn.Module):  # type: ignore[misc]
     """Each node takes a mean of its neighbours, weighted by a softmax over the edges that lead to it."""
 
     def __init__(self, width: int) -> None:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import treadle
+import treadle.transformers
 from treadle import onnx_backend
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
@@ -58,7 +59,7 @@ def section(module: ModuleType) -> Iterator[str]:
 
 
 def page() -> str:
-    modules = [treadle, treadle.nn, treadle.vision, treadle.sparse, treadle.ir, onnx_backend]
+    modules = [treadle, treadle.nn, treadle.vision, treadle.sparse, treadle.ir, treadle.transformers, onnx_backend]
     return OPENING + "".join(f"{line}\n" for module in modules for line in section(module))
 
 

@@ -5,8 +5,10 @@ if(NOT TARGET treadle::runtime)
   find_package(treadle REQUIRED)
 endif()
 
-add_executable(run_model run_model.c)
-target_link_libraries(run_model PRIVATE treadle::runtime_static)
+foreach(name run_model generate)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE treadle::runtime_static)
+endforeach()
 
 if(TARGET treadle::compiler)
   add_executable(compile_model compile_model.cpp)

@@ -7,17 +7,23 @@ from pathlib import Path
 
 import attributes
 import call_python
+import chat
+import embeddings
 import fast_matmul
 import fault_injection
+import graph_network
 import masked_select
 import models
 import numpy as np
 import pytest
+import real_inputs
 import scans
+import scipy.io.wavfile
 import sparse_weights
 import tensorize_roi_pool
 import torch
 import torchvision
+import transcribe
 import treadle as td
 
 from support import assert_close, assert_equal, normal
@@ -98,6 +104,27 @@ def test_scans(capsys):
         "Decayed sums: [8.0, 12.0, 14.0, 15.0]",
         "States: [0.762, 0.234, 0.645]",
     ]
+
+
+@pytest.mark.parametrize(("example", "remark"), [(embeddings, "hides are skipped"), (graph_network, "Segments: ")])
+def test_the_examples_of_skipped_work(example, remark, capsys):
+    example.main()
+    output = capsys.readouterr().out
+    assert remark in output
+    assert float(re.search(r"difference: (\S+)", output)[1]) < 1e-5
+
+
+@pytest.mark.slow
+def test_chat(capsys):
+    chat.main(["What is the capital of France?", "And of Italy?"])
+    assert re.search("Paris.*Rome", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_transcription(capsys, tmp_path):
+    scipy.io.wavfile.write(tmp_path / "loom.wav", 16000, np.int16(real_inputs.sound() * 20000))
+    transcribe.main([str(tmp_path / "loom.wav")], "openai/whisper-tiny")
+    assert "threads under tension" in capsys.readouterr().out
 
 
 def test_fault_injection(capsys):

@@ -7,7 +7,7 @@ import re
 from deployed import ROOT
 
 PACKAGE = ROOT / "python" / "treadle"
-OPTIONAL = {"onnx", "onnxruntime", "ray", "scipy", "torch"}
+OPTIONAL = {"onnx", "onnxruntime", "ray", "scipy", "torch", "transformers"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()

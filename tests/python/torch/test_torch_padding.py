@@ -235,4 +235,6 @@ def test_only_the_last_logits_of_a_prompt_are_computed():
 def test_the_command(encoder):
     command = [sys.executable, "-m", "treadle", "show", encoder, "--padding", "attention_mask"]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert shown.endswith('# Padding: the tokens that "attention_mask" hides are skipped in 8 products and 2 attentions.\n')
+    assert shown.endswith(
+        '# Padding: the tokens that "attention_mask" hides are skipped in 8 products and 2 attentions.\n'
+    )

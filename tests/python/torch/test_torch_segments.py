@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+import skipping_models
 import torch
 import transformers
 import treadle as td
@@ -26,12 +27,10 @@ def _seeded_inference(monkeypatch):
 
 
 @pytest.fixture
-def geometric(monkeypatch):
-    """PyTorch Geometric scripts two classes when it is imported, which PyTorch no longer does."""
-    monkeypatch.setattr(torch.jit, "script", lambda scripted: scripted, raising=False)
+def geometric():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return importlib.import_module("torch_geometric.nn")
+        return skipping_models.geometric()
 
 
 def graph(nodes, edges, width=24):
@@ -52,7 +51,7 @@ def test_a_graph_network(kind, options, geometric):
     for arguments in [(x, edges), (x, edges[:, edges[1].argsort()]), graph(40, 7), graph(2, 500)]:
         assert norm_error(model(*arguments), module(*arguments)) < 1e-5
         assert torch.equal(model(*arguments), alone(*arguments))
-    with pytest.raises(td.Error, match="index 3000 in .* is out of range"):
+    with pytest.raises(td.Error, match=r"index 3000 in .* is out of range"):
         model(x, edges + 1)
 
 

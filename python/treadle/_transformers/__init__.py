@@ -1,0 +1,1 @@
+"""The front end for models of Hugging Face's transformers."""
