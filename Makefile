@@ -121,6 +121,7 @@ bench: build .venv/test.done .venv/bench.done
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group nncf
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group generation --no-binary llama-cpp-python
 	$(BIN)/python bench/run.py
 
 bench-wide: build .venv/test.done

@@ -14,6 +14,11 @@ TEXT = (
 )
 # The start of that text.
 PHONEMES = "ɐ lˈuːm hˈoʊldz ðə wˈɔːɹp θɹˈɛdz ˌʌndɚ tˈɛnʃən wˌaɪl ðə wˈiːvɚ pˈæsᵻz ðə wˈɛft bᵻtwˈiːn ðˌɛm."  # noqa: RUF001
+# The rest of it.
+MORE_PHONEMES = (
+    "pɹˈɛsɪŋ ɐ tɹˈɛdəl lˈɪfts sˌʌm ʌvðə θɹˈɛdz, ænd ðɪ ˈɔːɹdɚɹ ɪnwˌɪtʃ ðə tɹˈɛdəlz ɑːɹ pɹˈɛst "  # noqa: RUF001
+    "dᵻsˈaɪdz ðə pˈæɾɚn ʌvðə klˈɔθ."  # noqa: RUF001
+)
 
 
 def images(size: tuple[int, int] = (224, 224)) -> Any:
@@ -37,16 +42,21 @@ def passages(count: int) -> Any:
     return np.array([[first, *words[100 * i :][:126], last] for i in range(count)])
 
 
-def speech() -> Any:
-    """Whisper's features of a sentence that Piper speaks five times."""
+def sound(phonemes: str = PHONEMES) -> Any:
+    """As Piper speaks them, at 16 kHz."""
     import scipy.signal
-    from transformers import WhisperFeatureExtractor
 
     numbers = json.loads(models.piper().with_suffix(".onnx.json").read_text(encoding="utf-8"))["phoneme_id_map"]
-    ids = np.array([[n for sound in f"^{PHONEMES}$" for n in (*numbers[sound], 0)]])
+    ids = np.array([[n for sound in f"^{phonemes}$" for n in (*numbers[sound], 0)]])
     feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0, 1, 0], "f4")}
-    sound = scipy.signal.resample_poly(ort_session(models.piper(), 2, {}).run(None, feeds)[0].ravel(), 320, 441)
-    return WhisperFeatureExtractor()(np.tile(sound, 5), sampling_rate=16000, return_tensors="np")["input_features"]
+    return scipy.signal.resample_poly(ort_session(models.piper(), 2, {}).run(None, feeds)[0].ravel(), 320, 441)
+
+
+def speech() -> Any:
+    """Whisper's features of that, five times over."""
+    from transformers import WhisperFeatureExtractor
+
+    return WhisperFeatureExtractor()(np.tile(sound(), 5), sampling_rate=16000, return_tensors="np")["input_features"]
 
 
 def real_feeds(name: str, batch: int = 1) -> Feeds:

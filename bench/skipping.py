@@ -89,7 +89,7 @@ def masks() -> None:
         attend = attention_with(window)
         model = td.compile(td.from_torch(attend, heads), threads=THREADS)
         relative_error(model(*heads), attend(*heads), 1e-5)
-        calls = {"Treadle": model, "plain": plain, "PyTorch": attend}
+        calls: dict[str, Callable[..., Any]] = {"Treadle": model, "plain": plain, "PyTorch": attend}
         times = time_side_by_side({name: partial(call, *heads) for name, call in calls.items()}, 7)
         rows.append([title, times["Treadle"], speed_up(times, ["plain"]), speed_up(times, ["PyTorch"])])
     print_table("masks", ["Mask", "Treadle, ms", "Over our attention with none", "Over PyTorch"], rows)

@@ -1,6 +1,7 @@
 """Models with work to skip: text encoders on real paragraphs, graph networks, a DLRM and mixtures of experts."""
 
 import importlib
+import itertools
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -35,7 +36,7 @@ def tokenized(title: str, texts: list[str]) -> Feeds:
     return {name: np.asarray(array, "i8") for name, array in batch.items()}
 
 
-class MeanPooled(torch.nn.Module):
+class MeanPooled(torch.nn.Module):  # type: ignore[misc]
     """As sentence-transformers pools."""
 
     def __init__(self, encoder: Any) -> None:
@@ -64,7 +65,7 @@ def encoder(title: str) -> Path:
 def geometric() -> Any:
     """PyTorch Geometric's layers. It scripts two classes when it is imported, which PyTorch no longer does."""
     if not hasattr(torch.jit, "script"):
-        torch.jit.script = lambda scripted: scripted  # type: ignore[attr-defined]
+        torch.jit.script = lambda scripted: scripted
     return importlib.import_module("torch_geometric.nn")
 
 
@@ -81,11 +82,11 @@ def random_graph(nodes: int, edges: int, width: int = 128) -> tuple[torch.Tensor
 
 
 def perceptron(*widths: int) -> torch.nn.Sequential:
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return torch.nn.Sequential(*(layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())))
 
 
-class Dlrm(torch.nn.Module):
+class Dlrm(torch.nn.Module):  # type: ignore[misc]
     """A recommender with 13 numbers and 26 bags of categories for each sample, as for Criteo's data."""
 
     def __init__(self, rows: int = 100_000, width: int = 64, tables: int = 26) -> None:
