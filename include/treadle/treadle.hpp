@@ -115,15 +115,14 @@ class Model {
       outputs.push_back(output.c_str());
     }
     const TreadleCompileOptions plain{
-        sizeof plain, options.target.c_str(), options.precision.c_str(), options.weights.c_str(), names.size(),
-        names.data(), sizes.data(),           options.tuning.c_str(), options.padding.c_str(), inputs.size(), inputs.data(), outputs.data(), options.find_state ? 1 : 0};
+        sizeof plain,  options.target.c_str(), options.precision.c_str(), options.weights.c_str(), names.size(),
+        names.data(),  sizes.data(),           options.tuning.c_str(),    options.padding.c_str(), inputs.size(),
+        inputs.data(), outputs.data(),         options.find_state ? 1 : 0};
     const TreadleLoadOptions plain_load = to_c(load);
     return Model(treadle_compile(path.c_str(), &plain, &plain_load));
   }
 
-  void save(const std::string& path) const {
-    check(treadle_save(get(), path.c_str()) == 0);
-  }
+  void save(const std::string& path) const { check(treadle_save(get(), path.c_str()) == 0); }
 
   size_t input_count() const { return treadle_input_count(get()); }
   size_t output_count() const { return treadle_output_count(get()); }
@@ -150,7 +149,8 @@ class Model {
   friend class State;
 
   template <class Run, class Handle>
-  std::vector<Tensor> run_by(Run run, Handle* handle, const std::vector<Tensor>& inputs, const RunOptions& options) const {
+  std::vector<Tensor> run_by(Run run, Handle* handle, const std::vector<Tensor>& inputs,
+                             const RunOptions& options) const {
     std::vector<TreadleTensor> views;
     for (const Tensor& input : inputs) views.push_back(to_c(input));
     const TreadleRunOptions plain{sizeof plain, options.timeout, nullptr, nullptr};
@@ -166,7 +166,13 @@ class Model {
   }
 
   static TreadleTensor to_c(const Tensor& tensor) {
-    return {const_cast<void*>(tensor.data_), {TREADLE_CPU, 0}, static_cast<int32_t>(tensor.shape_.size()), tensor.dtype_, tensor.shape_.data(), nullptr, 0};
+    return {const_cast<void*>(tensor.data_),
+            {TREADLE_CPU, 0},
+            static_cast<int32_t>(tensor.shape_.size()),
+            tensor.dtype_,
+            tensor.shape_.data(),
+            nullptr,
+            0};
   }
 
   static void check(bool has_succeeded) {
@@ -217,7 +223,8 @@ class State {
  private:
   friend class Model;
 
-  State(Model model, TreadleState* state) : model_(std::move(model)), state_(Model::checked(state), treadle_state_free) {}
+  State(Model model, TreadleState* state)
+      : model_(std::move(model)), state_(Model::checked(state), treadle_state_free) {}
 
   Model model_;
   std::unique_ptr<TreadleState, void (*)(TreadleState*)> state_;
