@@ -152,9 +152,8 @@ nb::object call(Self& self, const nb::tuple& arrays) {
   return nb::tuple(all);
 }
 
-nb::list profile(const Model& model, const nb::list& inputs, Started* started) {
+nb::list profile(const Model& model, const nb::list& inputs) {
   Arguments arguments(model.signature(), inputs, nb::list());
-  if (started) arguments.options.state = &started->state;
   std::vector<KernelProfile> entries;
   arguments.options.profile = &entries;
   arguments.run(model);
@@ -291,12 +290,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
                                                        to_python(external.library)));
                      return externals;
                    })
-      .def_prop_ro("remarks",
-                   [](const Image& image) {
-                     nb::list remarks;
-                     for (const std::string& remark : image.signature.remarks) remarks.append(to_python(remark));
-                     return remarks;
-                   })
+      .def_prop_ro("remarks", [](const Image& image) { return to_list(image.signature.remarks); })
       .def_prop_ro("metadata", [](const Image& image) {
         nb::dict metadata;
         for (const auto& [key, value] : image.signature.metadata) metadata[to_python(key)] = to_python(value);
@@ -320,7 +314,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
       .def("run", run<const Model>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
            "cancellation"_a.none() = nb::none())
       .def("call", call<const Model>)
-      .def("profile", profile, "inputs"_a, "state"_a.none() = nb::none())
+      .def("profile", profile)
       .def_prop_ro("threads", &Model::threads);
 
   nb::class_<Started>(m, "State")

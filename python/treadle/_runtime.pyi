@@ -1,4 +1,4 @@
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, final, type_check_only
 
 _Shape: TypeAlias = tuple[int | str, ...]
 
@@ -45,9 +45,8 @@ class DeviceTensor:
 class Cancellation:
     is_set: bool
 
-@final
-class Model:
-    def __init__(self, image: Image, threads: int | None, memory_limit: int | None, functions: list[Any]) -> None: ...
+@type_check_only
+class _Callable:
     def run(
         self,
         inputs: list[Any],
@@ -57,24 +56,17 @@ class Model:
         cancellation: Cancellation | None = None,
     ) -> list[Any]: ...
     def call(self, arrays: tuple[Any, ...], /) -> Any: ...
-    def profile(
-        self, inputs: list[Any], state: State | None = None
-    ) -> list[tuple[str, tuple[str, ...], float, int, int, str]]: ...
+
+@final
+class Model(_Callable):
+    def __init__(self, image: Image, threads: int | None, memory_limit: int | None, functions: list[Any]) -> None: ...
+    def profile(self, inputs: list[Any], /) -> list[tuple[str, tuple[str, ...], float, int, int, str]]: ...
     @property
     def threads(self) -> int: ...
 
 @final
-class State:
+class State(_Callable):
     def __init__(self, model: Model, /) -> None: ...
-    def run(
-        self,
-        inputs: list[Any],
-        out: list[Any],
-        timeout: float | None,
-        stream: int,
-        cancellation: Cancellation | None = None,
-    ) -> list[Any]: ...
-    def call(self, arrays: tuple[Any, ...], /) -> Any: ...
     def set(self, name: str, array: object, /) -> None: ...
     @property
     def length(self) -> int: ...

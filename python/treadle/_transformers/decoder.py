@@ -107,9 +107,10 @@ class Decoder:
         keeps_cache, wants_tuple = given.pop("use_cache", True), not given.pop("return_dict", True)
         source_mask = given.get("attention_mask")
         source = self._encode(owner, given) if self._has_encoder else None
-        if unknown := [name for name, x in given.items() if x is not False] + ["labels"] * (
-            labels is not None and self._has_encoder
-        ):
+        unknown = [name for name, x in given.items() if x is not False]
+        if labels is not None and self._has_encoder:
+            unknown.append("labels")
+        if unknown:
             raise Error(f"{self._name}: a compiled model that generates does not take {quoted(unknown)}")
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point() or ids.numel() == 0:
             raise Error(f'{self._name}: "{prefix}input_ids" must be a tensor of integers, with a row for each text')

@@ -207,7 +207,6 @@ def step_of(model: Any, source_width: int | None) -> Function:
     dynamic["logits_to_keep"] = {} if step.is_recurrent else {0: Dim.AUTO}
     for name, x in state.items():
         length = cross if name.startswith("cross") else past
-        # A window's cache may hold fewer tokens than there have been.
         rows = _SOURCE if name.startswith("cross") else _PAST
         examples[name] = x.new_zeros(*x.shape[:2], rows, x.shape[3]) if _grows(name) else torch.zeros_like(x)
         dynamic[name] = {0: batch, 2: length} if _grows(name) else {0: batch} if x.ndim else {}
