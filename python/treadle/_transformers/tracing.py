@@ -5,18 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
-import transformers
 from torch.fx.experimental import proxy_tensor
 
 from treadle._compiling.graphs import compile_graph
@@ -25,8 +21,8 @@ from treadle._error import Error
 from treadle._model import Model
 from treadle._native import native
 from treadle._torch import exported
-from treadle._torch.weights import fingerprint
 from treadle._transformers.attention import plain_attention
+from treadle._transformers.identity import identity_of
 
 Tensors = dict[str, torch.Tensor]
 _TRACING = threading.Lock()  # A trace changes settings of the whole process.
@@ -81,46 +77,6 @@ def _without_annotations() -> Iterator[None]:
         yield
 
 
-def _places_of_code(owner: object) -> list[object]:
-    """Where each function of a class or a Python module was defined. A patch or an edit changes that."""
-    codes = [getattr(value, "__code__", None) for value in vars(owner).values() if inspect.isfunction(value)]
-    return [
-        (code.co_filename, code.co_firstlineno, os.stat(code.co_filename).st_mtime_ns)
-        for code in codes
-        if code and not code.co_filename.startswith("<frozen")
-    ]
-
-
-def _describe(model: Any, threads: int) -> str | None:
-    """All that a trace depends on, or None if that cannot be told, as for a model with hooks."""
-    parts: list[object] = [torch.__version__, transformers.__version__]
-    parts += [path.stat().st_mtime_ns for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    weights = [*model.named_parameters(), *model.named_buffers()]
-    for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            return None
-        parts += [name, type(module).__qualname__]
-        for key, value in vars(module).items():
-            if isinstance(value, torch.Tensor):
-                weights.append((f"{name}.{key}", value))
-            elif isinstance(value, transformers.PreTrainedConfig):
-                parts.append(value if "config_class" in dir(module) else None)
-                parts += [value._attn_implementation, getattr(value, "_experts_implementation", None)]
-            elif inspect.isfunction(value):
-                parts.append((value.__module__, value.__qualname__, value.__code__.co_code, value.__defaults__))
-            elif isinstance(value, bool | int | float | str | tuple | list):
-                parts.append((key, value))
-    try:
-        classes = dict.fromkeys(base for module in model.modules() for base in type(module).__mro__)
-        own = [base for base in classes if base is not object and not base.__module__.startswith("torch.")]
-        modules = dict.fromkeys(sys.modules[base.__module__] for base in own)
-        parts += [_places_of_code(owner) for owner in (*own, *modules)]
-    except (OSError, KeyError):
-        return None
-    parts += [(name, x.dtype, x.shape, x.stride()) for name, x in weights]
-    return repr([*parts, fingerprint(weights, threads)])
-
-
 def _for_any_length(trace: exported.Trace, name: str) -> exported.Trace:
     """A reshape with a size of -1 assumes that its tensor is not empty, though Treadle's needs no such thing."""
     example = next(node.meta["val"] for _, node in exported.placeholders(trace.program) if node.name == name)
@@ -135,7 +91,7 @@ def _for_any_length(trace: exported.Trace, name: str) -> exported.Trace:
 def compile_function(model: Any, options: Options, form: object, make: Callable[[Any], Function]) -> Model:
     """`make` gets a copy of the model in float32. `form` tells its function from the others of the same model."""
     for_compiler, has_user_code = options.for_compiler()
-    source = None if has_user_code else _describe(model, options.threads or torch.get_num_threads())
+    source = None if has_user_code else identity_of(model, options.threads or torch.get_num_threads())
     key = native.cache_key(for_compiler, repr((source, form, options.pins()))) if source else ""
     if key and (image := native.find_in_cache(key)):
         return Model(image, [], options.resources())

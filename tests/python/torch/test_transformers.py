@@ -231,12 +231,25 @@ def test_a_second_start_comes_from_the_cache(monkeypatch, tmp_path):
     for change in [
         lambda other: other.transformer.ln_f.bias.add_(1),
         lambda other: setattr(other.transformer.ln_f, "eps", 0.1),
+        lambda other: setattr(other.transformer.ln_f, "settings", {"scale": 2}),
+        lambda other: setattr(other.transformer.ln_f, "helper", object()),
         lambda other: other.lm_head.register_forward_hook(lambda *_: None),
         lambda other: monkeypatch.setattr(type(other.transformer.h[0].mlp), "forward", lambda _, x: x),
     ]:
         change(other := decoder("gpt2", n_layer=1))
         with pytest.raises(td.Error, match="traced again"):
             treadle.transformers.compile(other)
+
+
+def test_the_cache_tells_apart_models_that_differ_in_a_function(monkeypatch, tmp_path):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TREADLE_CACHE_MB", "100")
+    ids = prompts(5)["input_ids"]
+    for scale in (2, 30):
+        model = decoder("gpt2", n_layer=1)
+        del model.transformer.h[0].mlp.act
+        model.transformer.h[0].mlp.act = (lambda factor: lambda x: x * factor)(scale)
+        assert norm_error(treadle.transformers.compile(model)(ids).logits, model(ids).logits) < 1e-5
 
 
 @pytest.mark.parametrize(
