@@ -121,7 +121,7 @@ def explain(model: Model) -> str:
     """Says what work a compiled model skips, such as padding, or names the node that prevents it."""
     if not isinstance(model, Model):
         raise Error(f"explain takes what td.compile or td.load returns, not {type(model).__name__}")
-    return "\n".join(model._image.remarks) or "The compiler found no work to skip."
+    return "\n".join(model._remarks()) or "The compiler found no work to skip."
 
 
 def lower(

@@ -153,6 +153,9 @@ class Model:
         """The source model's own metadata."""
         return self._image.metadata
 
+    def _remarks(self) -> list[str]:
+        return self._image.remarks
+
     def run(
         self,
         inputs: Mapping[str, Any],

@@ -166,6 +166,9 @@ class Deferred(Model):
     def start(self, initial: Mapping[str, Any] | None = None) -> NoReturn:
         raise Error(f"the model is compiled for each {self._reason()}, so it has no state")
 
+    def _remarks(self) -> list[str]:
+        return [f"The model is compiled for each {self._reason()}, so the work that it skips depends on the call."]
+
     def _reason(self) -> str:
         return f"value of {quoted(self._values)}" if self._values else f"shape of {quoted(self._shapes)}"
 

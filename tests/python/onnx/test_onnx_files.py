@@ -52,6 +52,7 @@ def test_axes_that_come_from_an_input(tmp_path):
         assert_close(model(x, i64(axes)), x.sum(tuple(-axis for axis in axes)))
     with pytest.raises(td.Error, match="axis -7 is out of range"):
         model(x, i64([7]))
+    assert 'compiled for each value of "given"' in td.explain(model)
     with pytest.raises(td.Error, match='compiled for each value of "given", so it cannot be saved'):
         model.save(tmp_path / "model.tdl")
 
