@@ -47,6 +47,7 @@ wheel: .venv/wheel.done
 
 # `make test` leaves out the slow tests, and takes a fixed sample of each long suite.
 test: PYTEST_OPTIONS := --quick
+test-all: build/programs/done
 test test-all: build .venv/test.done
 	tools/install-packages.sh test
 	cmake build
@@ -117,7 +118,7 @@ format: build/build.ninja .venv/lint.done
 	@$(LLVM_BIN)/clang-format -i $(CXX_SOURCES)
 
 # A peer that does not install shows as such in the tables.
-bench: build .venv/test.done .venv/bench.done
+bench: build .venv/test.done .venv/bench.done build/programs/done
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group nncf
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
@@ -147,6 +148,13 @@ clean:
 # One of pyproject.toml's dependency groups. uv keeps its downloads, so another clone does not repeat them.
 .venv/%.done: pyproject.toml .venv/system.done
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group $*
+	@touch $@
+
+# The environment of the libraries that are tested with Treadle in place of ONNX Runtime.
+build/programs/done: pyproject.toml .venv/system.done
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/programs
+	$(BIN)/uv pip install --quiet --python build/programs --group programs
+	build/programs/bin/python tools/link_package.py
 	@touch $@
 
 build/build.ninja: .venv/build.done
