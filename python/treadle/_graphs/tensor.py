@@ -168,7 +168,7 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None, *, name: str = "c
                 if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
                 else array.dtype
             )
-            array = array.astype(numpy_dtype(_dtypes.dtype_name(default if dtype is None else dtype)))
+            array = array.astype(numpy_dtype(_dtypes.dtype_name(default if dtype is None else dtype)), copy=False)
         except (TypeError, ValueError) as error:
             raise Error(str(error)) from None
         return Tensor(step.builder.constant(to_input(array, array.dtype, name), name), step)

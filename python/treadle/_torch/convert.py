@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from treadle._graphs.graph import Graph
 from treadle._graphs.step import Step, needed_steps, open_step
 from treadle._graphs.tensor import Tensor, constant, input, use_exprs
 from treadle._ops import creation, elementwise, reduction
-from treadle._running.arrays import stored_bytes
+from treadle._running.arrays import require_storage
 from treadle._torch import (  # noqa: F401
     integers,
     interpolate,
@@ -104,15 +103,16 @@ def _settled(result: Any, example: Any) -> Any:
 
 
 def to_constant(tensor: torch.Tensor, name: str) -> Tensor:
-    """The kernels find a sparse tensor's zeros again. A clone keeps NumPy from getting hold of the tensor's memory."""
+    """The kernels find a sparse tensor's zeros again."""
     if tensor.is_meta:
         raise Error(f'"{name}" is on the meta device, so it has no values; load the weights first')
     if tensor.layout != torch.strided:
         return constant(tensor.detach().to_dense(), name=name)
-    stored_bytes(tensor, f'"{name}"')
+    require_storage(tensor, f'"{name}"')
     if _is_float8(tensor):
         return constant(tensor.detach().bfloat16(), name=name)
-    return constant(tensor.detach().clone(), name=name)
+    # A storage that NumPy has seen can never be resized again, so it gets another over the same memory.
+    return constant(torch.from_dlpack(tensor.detach().resolve_conj().resolve_neg()), name=name)
 
 
 def _require_data(node: Node) -> None:
@@ -128,12 +128,17 @@ def _require_dense(results: Iterable[Node]) -> None:
             raise Error(f'node "{node.name}": a {layout} result is not supported; return its to_dense()')
 
 
+def is_supported(node: Node) -> bool:
+    """Whether its op has a converter, which may still refuse these arguments."""
+    is_built_in = node.target in (operator.getitem, torch.ops.higher_order.cond)
+    return not node.op.startswith("call") or is_built_in or converter_for(node.target) is not None
+
+
 def require_supported(module: torch.fx.GraphModule) -> None:
     missing: dict[str, str] = {}
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
-            is_known = node.target in (operator.getitem, torch.ops.higher_order.cond) or converter_for(node.target)
-            if node.op.startswith("call") and not is_known:
+            if not is_supported(node):
                 missing.setdefault(str(node.target), node.name)
     if missing:
         ops = ", ".join(f'{op} (node "{name}")' for op, name in sorted(missing.items()))
@@ -170,6 +175,7 @@ class Conversion:
         dims = [int(size) if isinstance(size, int) or size.is_number else size for size in dims]
         names = [size if isinstance(size, int) else symbol_names.get(str(size), str(size)) for size in dims]
         self.inputs.append(input(name, names, example.dtype))
+        self._labels |= symbol_names
         for axis, (size, own) in enumerate(zip(dims, self.inputs[-1].shape, strict=True)):
             if not isinstance(size, int):
                 self._symbols.setdefault(size, own)
@@ -184,6 +190,10 @@ class Conversion:
         """A size, stride or offset of one of the trace's tensors."""
         return size if isinstance(size, int) else integers.narrowed(sizes.from_sympy(size.node.expr, self._symbols))
 
+    def describe(self, expression: sympy.Basic) -> str:
+        """As Python source, with the names that the user knows its symbols by."""
+        return sizes.describe(expression, self._labels)
+
     def assume(self, ranges: dict[sympy.Expr, Any], guards: Iterable[sympy.Basic], least: int) -> None:
         """Checks what the trace took for granted. PyTorch's default range, from 2, stands for one from `least`."""
         for size, value in list(self._symbols.items()):
@@ -195,7 +205,7 @@ class Conversion:
             for size, value in self._symbols.items():
                 if not size.is_Symbol and size.free_symbols <= plain.keys():
                     holds = sizes.FUNCTIONS[operator.eq](value, sizes.from_sympy(size, plain))
-                    require(holds, f'dimension "{value}" is not {size}')
+                    require(holds, f'dimension "{value}" is not {self.describe(size)} for any integer')
                 if least and size in ranges:
                     message = f'dimension "{value}" must be at least {least}; for less, trace an example of that size'
                     require(value >= least, message)
@@ -209,7 +219,7 @@ class Conversion:
                     )
             # Any other symbol is a stride or an offset.
             for guard in (guard for guard in dict.fromkeys(guards) if guard.free_symbols <= plain.keys()):
-                named = re.sub(r"\w+", lambda word: self._labels.get(word[0], word[0]), str(guard))
+                named = self.describe(guard)
                 message = f"the model was traced for sizes with {named}; trace it again with an example of these sizes"
                 require(sizes.from_sympy(guard, plain), message)
         self._checks.append(step)
@@ -280,6 +290,8 @@ class Conversion:
         if result is None:
             self._checks.append(step)
         self._bind_new_sizes(node.meta.get("val"), result)
+        for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
+            self._labels.setdefault(str(symbol), node.name + "".join(map(str, path)))
         return result
 
     def _bind_new_sizes(self, example: Any, result: Any) -> None:

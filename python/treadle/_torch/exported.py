@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.source import ConstantSource
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.fx import Node
@@ -97,12 +98,17 @@ def _twins(program: ExportedProgram) -> list[tuple[int, int]]:
     return [(a, b) for a, b in pairs if a != b]
 
 
+def _shape_environment(program: ExportedProgram) -> Any:
+    """What the trace knows about its symbols, if it has any."""
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for _, node in placeholders(program)])
+    return mode and mode.shape_env
+
+
 def _guards(program: ExportedProgram, conditions: list[sympy.Basic], is_from_two: bool) -> list[sympy.Basic]:
     """`is_from_two` says that the trace may have taken each size for 2 or more."""
-    mode = torch._guards.detect_fake_mode([node.meta.get("val") for _, node in placeholders(program)])
-    if not mode or not mode.shape_env:
+    if not (shapes := _shape_environment(program)):
         return []
-    guards = [mode.shape_env.replace(test) for test in [*conditions, *(guard.expr for guard in mode.shape_env.guards)]]
+    guards = [shapes.replace(test) for test in [*conditions, *(guard.expr for guard in shapes.guards)]]
     return [
         sympy.Or(guard, *(symbol <= 1 for symbol in guard.free_symbols))
         if is_from_two
@@ -162,23 +168,16 @@ def written_buffers(program: ExportedProgram) -> list[str]:
     return [spec.target for spec in program.graph_signature.output_specs if spec.kind == OutputKind.BUFFER_MUTATION]
 
 
-def names_of_symbols(program: ExportedProgram, dynamic_shapes: object) -> dict[str, str]:
-    """The names of the `Dim`s, by those of their symbols."""
-    if not isinstance(dynamic_shapes, dict | tuple | list) or not program.example_inputs:
-        return {}
-    args, kwargs = program.example_inputs
-    arguments = dict(zip(_parameters(program), [*args, *kwargs.values()], strict=True))
-    given = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(arguments, dynamic_shapes, strict=False))
-    examples = iter(node.meta["val"] for spec, node in placeholders(program) if spec.kind == InputKind.USER_INPUT)
+def names_of_symbols(program: ExportedProgram) -> dict[str, str]:
+    """The names of the `Dim`s, by the sizes that stand for them in the trace."""
+    shapes = _shape_environment(program)
     names: dict[str, str] = {}
-    for name, argument in arguments.items():
-        own = [next(examples) for _ in pytree.tree_leaves(argument)]
-        dims = given.get(name) or {}
-        for axis, dim in (
-            (dims.items() if isinstance(dims, dict) else enumerate(dims)) if isinstance(argument, torch.Tensor) else ()
-        ):
-            if hasattr(dim, "__name__"):
-                names[str(own[0].shape[axis])] = dim.__name__
+    for symbol, sources in shapes.var_to_sources.items() if shapes else ():
+        for source in sources:
+            # In a dimension such as 2 * n, the symbol for n has its name as a source.
+            name = source.name if isinstance(source, ConstantSource) else None
+            if name := shapes.source_name_to_debug_name.get(source.name, name):
+                names.setdefault(str(shapes.replace(symbol)), name)
     return names
 
 
@@ -230,7 +229,7 @@ def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, lis
 
 def import_module(source: object, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: object) -> Graph:
     trace = export(source, args, kwargs, dynamic_shapes)
-    return graph_of(trace, *convert(trace, names_of_symbols(trace.program, dynamic_shapes)))
+    return graph_of(trace, *convert(trace, names_of_symbols(trace.program)))
 
 
 def graph_with_state(trace: Trace, conversion: Conversion, names: list[str | None], results: list[Any]) -> Graph:

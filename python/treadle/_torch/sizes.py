@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch.fx import Node
+from torch.utils._sympy.printers import PythonPrinter
 
 from treadle._error import Error
 from treadle._graphs.expr import Expr, apply, to_expr
@@ -190,6 +191,14 @@ def only_excludes_0_or_1(guard: sympy.Basic) -> bool:
         )
     except ZeroDivisionError:
         return False
+
+
+def describe(expression: sympy.Basic, names: dict[str, str]) -> str:
+    """As Python source. `names` has those of some of its symbols."""
+    renamed = expression.xreplace(
+        {s: sympy.Symbol(names[s.name], **s.assumptions0) for s in expression.free_symbols if s.name in names}
+    )
+    return str(PythonPrinter().doprint(renamed))
 
 
 def from_sympy(expression: sympy.Basic, symbols: dict[sympy.Basic, Any]) -> Any:

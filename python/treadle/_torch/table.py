@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -28,6 +29,8 @@ class Conversion(Protocol):
     values: dict[Node, Any]
 
     def size(self, size: int | torch.SymInt) -> Any: ...
+
+    def describe(self, expression: sympy.Basic) -> str: ...
 
 
 Converter = Callable[..., Any]

@@ -21,6 +21,7 @@ from treadle._torch.table import (
     at_least_1d,
     axis_of,
     converts,
+    current_conversion,
     current_node,
     element_of,
     require,
@@ -41,6 +42,10 @@ def _nothing(*_: object) -> None:
 
 @converts("_assert_scalar")
 def _assert(condition: bool | Expr, message: str) -> None:
+    """PyTorch's message has the trace's own names for the sizes."""
+    example = getattr(current_node.get().args[0], "meta", {}).get("val")
+    if isinstance(example, torch.SymBool) and example.node._expr.free_symbols:
+        message = f"the model was traced for sizes with {current_conversion.get().describe(example.node._expr)}"
     require(condition, message)
 
 

@@ -105,7 +105,7 @@ def compile_function(model: Any, options: Options, form: object, make: Callable[
         raise Error(f"{type(model).__name__}: {error}") from error
     if function.rows:
         trace = _for_any_length(trace, function.rows)
-    conversion, _, results = exported.convert(trace, exported.names_of_symbols(trace.program, function.dynamic))
+    conversion, _, results = exported.convert(trace, exported.names_of_symbols(trace.program))
     graph = exported.graph_with_state(trace, conversion, list(trace.program.call_spec.out_spec.context), results)
     graph._graph.metadata = function.metadata
     del own, trace, conversion, results
