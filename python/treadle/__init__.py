@@ -5,7 +5,7 @@
 >>> logits = model(image)
 """
 
-from treadle import ir, nn, sparse, vision
+from treadle import capi, ir, nn, sparse, vision
 from treadle._compare import Comparison, compare
 from treadle._compile import compile, explain, from_onnx, from_torch, lower
 from treadle._compiling.jit import jit
@@ -19,9 +19,6 @@ from treadle._kernels.schedule import Loop, Schedule
 from treadle._kernels.trace import Trace
 from treadle._model import KernelProfile, Model, State, load
 from treadle._onnx.custom_ops import register_onnx_op
-from treadle._onnx.run_options import RunOptions
-from treadle._onnx.session import InferenceSession
-from treadle._onnx.session_options import SessionOptions
 from treadle._ops.creation import arange, full, ones, ones_like, zeros, zeros_like
 from treadle._ops.elementwise import (
     abs,
@@ -99,6 +96,40 @@ from treadle._ops.products import matmul
 from treadle._ops.reduction import all, any, argmax, argmin, max, mean, min, prod, sum
 from treadle._ops.scans import associative_scan, cumprod, cumsum, scan
 from treadle._ops.sorting import argsort, median, sort, topk, unique
+from treadle._ort.interface import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    InferenceSession,
+    IOBinding,
+    ModelMetadata,
+    NodeArg,
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDevice,
+    OrtExecutionProviderDevicePolicy,
+    OrtMemoryInfo,
+    OrtMemType,
+    OrtValue,
+    RunOptions,
+    SessionOptions,
+    SparseTensor,
+    copy_tensors,
+    create_and_register_allocator,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
+    get_available_providers,
+    get_build_info,
+    get_device,
+    get_version_string,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
+)
+from treadle._ort.replacement import replace_onnxruntime
 from treadle._running.callbacks import register
 from treadle._signature import TensorInfo
 from treadle._tuning.tune import tune
@@ -108,17 +139,31 @@ __all__ = [
     "CFunction",
     "Comparison",
     "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
     "Graph",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "Intrinsic",
     "KernelProfile",
     "LLVMIntrinsic",
     "Loop",
     "Model",
+    "ModelMetadata",
     "Node",
+    "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtExecutionProviderDevicePolicy",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtValue",
     "RunOptions",
     "Schedule",
     "SessionOptions",
+    "SparseTensor",
     "State",
     "Tensor",
     "TensorInfo",
@@ -138,6 +183,7 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "call",
+    "capi",
     "ceil",
     "clip",
     "compare",
@@ -146,10 +192,14 @@ __all__ = [
     "compute",
     "concatenate",
     "constant",
+    "copy_tensors",
     "cos",
+    "create_and_register_allocator",
     "cumprod",
     "cumsum",
+    "disable_telemetry_events",
     "divide",
+    "enable_telemetry_events",
     "equal",
     "erf",
     "exp",
@@ -163,6 +213,11 @@ __all__ = [
     "full",
     "gather_elements",
     "gather_nd",
+    "get_all_providers",
+    "get_available_providers",
+    "get_build_info",
+    "get_device",
+    "get_version_string",
     "greater",
     "greater_equal",
     "input",
@@ -199,6 +254,7 @@ __all__ = [
     "ones_like",
     "pad",
     "power",
+    "preload_dlls",
     "prod",
     "reciprocal",
     "reduce_axis",
@@ -207,12 +263,17 @@ __all__ = [
     "register_onnx_op",
     "remainder",
     "repeat",
+    "replace_onnxruntime",
     "reshape",
     "right_shift",
     "round",
     "scan",
     "scatter_elements",
     "scatter_nd",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
     "sigmoid",
     "sign",
     "sin",

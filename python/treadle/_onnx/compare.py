@@ -10,6 +10,7 @@ from treadle._compiling.options import Options
 from treadle._error import Error
 from treadle._onnx.source import OnnxModel
 from treadle._onnx.variants import Variants
+from treadle._ort.replacement import real_onnxruntime
 from treadle._running.arrays import torch_to_numpy
 from treadle._running.devices import is_torch
 
@@ -22,9 +23,9 @@ def beside_onnx_runtime(
 ) -> list[tuple[str, str, str, object, object]]:
     """For each tensor that a node makes: the node's name and op, the tensor's name, and both results."""
     try:
-        import onnxruntime
-
         import onnx
+
+        onnxruntime = real_onnxruntime()
     except ImportError as error:
         raise Error(f"comparing an ONNX model needs the packages onnx and onnxruntime: {error}") from None
     plain = Variants(source, options).first()

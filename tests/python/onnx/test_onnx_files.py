@@ -198,8 +198,6 @@ def test_the_session_answers_as_onnx_runtimes_does():
             assert_equal(actual, expected)
     with pytest.raises(td.Error, match='no output "z"'):
         ours.run(["z"], feeds)
-    with pytest.raises(td.Error, match="the only provider"):
-        td.InferenceSession(source, providers=["CUDAExecutionProvider"])
 
 
 def test_the_backend_runs_one_node():

@@ -49,7 +49,7 @@ def test_a_function_imports_only_what_needs_an_optional_package():
         if isinstance(function, ast.FunctionDef)
         for name in imports_in(function)
     }
-    assert ("treadle._onnx.compare", "onnxruntime") in late
+    assert ("treadle._onnx.compare", "onnx") in late
     assert [each for each in late if not needs_optional(each[1])] == []
     assert not needs_optional("treadle")
 

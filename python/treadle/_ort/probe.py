@@ -1,6 +1,7 @@
 """Reading ONNX Runtime's own option objects, which have no getters for most of what they are given.
 
-ONNX Runtime applies them to a model with no nodes, whose inputs and outputs then show the settings.
+ONNX Runtime applies them to a model with no nodes, whose inputs and outputs then show the settings. The numbers of
+its fields are those of onnx.proto.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle._error import Error
+from treadle._ort.protobuf import field
+from treadle._ort.replacement import real_onnxruntime
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -26,40 +29,27 @@ _options_lock = threading.Lock()
 
 
 def is_onnx_runtimes(options: object) -> bool:
-    return any(kind.__module__.startswith("onnxruntime") for kind in type(options).__mro__)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _field(number: int, value: int | str | bytes) -> bytes:
-    """Of a protocol buffer. The numbers are those of onnx.proto."""
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    data = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
+    return any(kind.__module__.startswith("onnxruntime.capi.") for kind in type(options).__mro__)
 
 
 def _value_info(name: str, element_type: int, *dimensions: bytes) -> bytes:
-    shape = _field(2, b"".join(_field(1, dimension) for dimension in dimensions)) if dimensions else b""
-    return _field(1, name) + _field(2, _field(1, _field(1, element_type) + shape))
+    shape = field(2, b"".join(field(1, dimension) for dimension in dimensions)) if dimensions else b""
+    return field(1, name) + field(2, field(1, field(1, element_type) + shape))
 
 
 def _empty_output(name: str) -> bytes:
     """The fields of a graph for an initializer with no elements, which is also an output."""
-    return _field(5, _field(1, 0) + _field(2, _FLOAT) + _field(8, name)) + _field(12, _value_info(name, _FLOAT))
+    return field(5, field(1, 0) + field(2, _FLOAT) + field(8, name)) + field(12, _value_info(name, _FLOAT))
 
 
 def _model(graph: bytes) -> bytes:
-    return _field(1, 8) + _field(7, _field(2, _OWN) + graph) + _field(8, _field(2, 13))
+    return field(1, 8) + field(7, field(2, _OWN) + graph) + field(8, field(2, 13))
 
 
 def _open(source: str | bytes, options: onnxruntime.SessionOptions | None) -> onnxruntime.InferenceSession:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    real = real_onnxruntime()
+    real.disable_telemetry_events()
+    return real.InferenceSession(source, options, providers=["CPUExecutionProvider"], enable_fallback=0)
 
 
 def _open_quietly(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
@@ -79,10 +69,10 @@ def read_overrides(
     """The values that `options` has for these initializers, and its sizes for these names and denotations."""
     graph = b"".join(map(_empty_output, initializers))
     for i, (name, denotation) in enumerate(dimensions):
-        graph += _field(11, _value_info(f"{_OWN}.{i}", _FLOAT, _field(2, name) + _field(3, denotation), _field(1, 0)))
+        graph += field(11, _value_info(f"{_OWN}.{i}", _FLOAT, field(2, name) + field(3, denotation), field(1, 0)))
     # If the options hold external files, ONNX Runtime looks for this tensor's among them, and fails.
-    external = _field(13, _field(1, "location") + _field(2, _OWN)) + _field(14, 1)
-    graph += _field(5, _field(2, _UINT8) + _field(8, _OWN) + external) + _field(12, _value_info(_OWN, _UINT8))
+    external = field(13, field(1, "location") + field(2, _OWN)) + field(14, 1)
+    graph += field(5, field(2, _UINT8) + field(8, _OWN) + external) + field(12, _value_info(_OWN, _UINT8))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _OWN).write_bytes(b"\0")
         Path(folder, "probe.onnx").write_bytes(_model(graph))
