@@ -1,5 +1,7 @@
 """Small ONNX models, and the oracles to hold them to."""
 
+import resource
+
 import numpy as np
 import onnxruntime
 import treadle as td
@@ -148,3 +150,8 @@ def tokens(batch, length, vocabulary=30522):
     mask = (np.arange(length) < np.r_[length, rng.integers(1, length + 1, batch - 1)][:, None]).astype("i8")
     ids = rng.integers(2, vocabulary, (batch, length)) * mask
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": rng.integers(0, 2, (batch, length))}
+
+
+def resident_megabytes():
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[1]) * resource.getpagesize() / 1e6

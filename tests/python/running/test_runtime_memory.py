@@ -1,7 +1,7 @@
 """What the runtime keeps between calls."""
 
-import gc
-import resource
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -9,12 +9,9 @@ import pytest
 import treadle as td
 from forked import in_child
 
+from support import resident_megabytes
+
 X = td.input("x", ("n",))
-
-
-def resident_megabytes():
-    with open("/proc/self/statm") as sizes:
-        return int(sizes.read().split()[1]) * resource.getpagesize() / 1e6
 
 
 def in_scratch():
@@ -70,17 +67,16 @@ def test_the_arenas_of_a_burst_of_calls_go_too():
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_steady_stream_of_calls_takes_no_new_pages(place):
-    model, x = td.compile(td.Graph([X], [PLACES[place]()]), threads=1), np.ones(600_000, "f4")
-
-    def serve():
-        gc.disable()  # It would write to the pages that the child shares with its parent.
-        for _ in range(250):
-            model(x)
-        # The heap of a forked child takes a few dozen faults by itself.
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for _ in range(250):
-            model(x)
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt < before + 150
-
-    in_child(serve)
+def test_a_steady_stream_of_calls_takes_no_new_pages(place, tmp_path):
+    """In a new process: a forked one takes a fault for each page of its parent's heap that it comes to use."""
+    td.compile(td.Graph([X], [PLACES[place]()])).save(tmp_path / "model.tdl")
+    program = """
+import numpy, resource, treadle
+model, x = treadle.load("model.tdl", threads=1), numpy.ones(600_000, "f4")
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(250):
+        model(x)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)) < 50
