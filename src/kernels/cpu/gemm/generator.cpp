@@ -6,7 +6,12 @@
 //       if it is stored narrow, and there are many rows, widen it
 //       for each tile of rows:
 //         sums in registers += a column of `a` times a row of the panel, for each step of the block
+//         add those to the sums of the blocks before
 //         after the last block, the epilogue, while the tile is still in L1
+//
+// If that gives too few tasks for the threads, the sum is split: first each block of K is a task of its own, which
+// leaves its sums in memory, and then the usual tasks only add those up. The additions are the same, and so is the
+// result.
 //
 // A long sum of floats goes in runs, as arith/long_sums.h describes, and so does the sum of its blocks.
 
@@ -116,7 +121,7 @@ class Generator {
     const Expr& panels = p_.panels.count();
     b_.parallel("task", blocks * panels, grain_for(work_of_task(picked.total / max(blocks, 1))), [&](const Expr& task) {
       const PickedRows::Block block = picked.open_block(b_, task / panels);
-      run_task(block.matrix, b_.let("panel_index", task % panels), block.first_tile, block.tiles);
+      run_task(block.matrix, b_.let("panel_index", task % panels), block.first_tile, block.tiles, whole_sum());
     });
   }
 
@@ -138,7 +143,8 @@ class Generator {
     const Expr& panels = p_.panels.count();
     const Expr row_blocks = b_.let("row_blocks", count_blocks(split, tiles, t_.block_tiles, batches_ * panels));
     const Expr work = work_of_task(min(row_.extent, tiles * t_.tile.rows) / max(row_blocks, 1));
-    b_.parallel("task", batches_ * row_blocks * panels, grain_for(work), [&](const Expr& task) {
+    const Expr tasks = b_.let("tasks", batches_ * row_blocks * panels);
+    const auto run_numbered = [&](const Expr& task, const Share& share) {
       Exprs extents = {batches_, row_blocks, panels};
       if (t_.interleaves_batches) std::swap(extents[0], extents[1]);
       Exprs at = delinearize(task, extents);
@@ -147,35 +153,100 @@ class Generator {
       const Expr row_block = b_.let("row_block", at[1]);
       const Expr panel = b_.let("panel_index", at[2]);
       const Expr first_tile = b_.let("first_tile", row_block * tiles / row_blocks);
-      run_task(batch, panel, first + first_tile,
-               b_.let("own_tiles", (row_block + 1) * tiles / row_blocks - first_tile));
+      run_task(batch, panel, first + first_tile, b_.let("own_tiles", (row_block + 1) * tiles / row_blocks - first_tile),
+               share);
+    };
+    if (has_one_block()) {
+      b_.parallel("task", tasks, grain_for(work), [&](const Expr& task) { run_numbered(task, whole_sum()); });
+      return;
+    }
+
+    const Expr& blocks = blocks_.count();
+    const Expr most_tiles = b_.let("most_tiles", ceil_div(tiles, max(row_blocks, 1)));
+    const Expr splits = b_.let("splits", splits_sum(tasks, most_tiles, work));
+    const Buffer parts = b_.alloc(
+        "parts", dtype_, {b_.let("split_tasks", select(splits, tasks, 0)), blocks, most_tiles, t_.tile.rows * width_});
+    b_.loop("round", select(splits, 2, 1), LoopMark::Serial, [&](const Expr& round) {
+      const Expr multiplies = b_.let("multiplies", eq(round, 0));
+      const Expr adds = b_.let("adds", ~(splits & multiplies));
+      const Expr ways = b_.let("ways", select(adds, 1, blocks));
+      const Expr own_work = select(multiplies, work / ways, blocks * most_tiles * t_.tile.rows * width_);
+      b_.parallel("task", tasks * ways, grain_for(own_work), [&](const Expr& index) {
+        const Expr task = b_.let("whole_task", index / ways);
+        const Expr first_block = b_.let("first_block", index % ways);
+        run_numbered(task, {first_block, select(adds, blocks, first_block + 1), multiplies, adds, parts, task});
+      });
     });
   }
 
-  void run_task(const Expr& batch, const Expr& panel, const Expr& first_tile, const Expr& tiles) {
+  bool has_one_block() const { return is_int(blocks_.count(), 1); }
+
+  /// Whether a task for each block of K would end sooner, by enough to pay for the second round.
+  Expr splits_sum(const Expr& tasks, const Expr& most_tiles, const Expr& work) {
+    // The threads meet once more, which takes about as long as this many operations.
+    constexpr int64_t kRoundCost = 20'000;
+    constexpr int64_t kMostPartBytes = 16 << 20;
+    const Expr threads = b_.let("threads", thread_count(b_));
+    const Expr& blocks = blocks_.count();
+    const Expr whole = ceil_div(tasks, threads) * work;
+    const Expr split = ceil_div(tasks * blocks, threads) * (work / blocks) + kRoundCost;
+    return (split < whole - whole / 8) &
+           (tasks * blocks * most_tiles * (t_.tile.rows * width_ * size_of(dtype_)) <= kMostPartBytes);
+  }
+
+  /// What a task does of its sum.
+  struct Share {
+    Expr first_block;
+    Expr end_block;
+    Expr multiplies;
+    Expr adds;
+    /// Between the rounds of a split sum, each block's sums wait here, by the task, the block and the tile.
+    Buffer parts;
+    Expr task;
+  };
+
+  Share whole_sum() const { return {0, blocks_.count(), true, true}; }
+
+  void run_task(const Expr& batch, const Expr& panel, const Expr& first_tile, const Expr& tiles, const Share& share) {
     // Between blocks of K, the sums of all the task's tiles wait in memory.
-    const bool has_one_block = is_int(blocks_.count(), 1);
-    const Buffer sums = b_.alloc("sums", dtype_, {has_one_block ? 1 : t_.block_tiles, t_.tile.rows, width_});
-    const Buffer rests = p_.is_long() && !has_one_block ? b_.alloc("rests", dtype_, sums->shape) : nullptr;
+    const Exprs tile_shape = {t_.tile.rows, width_};
+    const Buffer sums = b_.alloc("sums", dtype_, {has_one_block() ? 1 : t_.block_tiles, t_.tile.rows, width_});
+    const Buffer rests = p_.is_long() && !has_one_block() ? b_.alloc("rests", dtype_, sums->shape) : nullptr;
+    const Buffer own_part = has_one_block() ? nullptr : b_.alloc("part", dtype_, {t_.tile.rows * width_});
     const Buffer own_panel = c_.b_is_constant ? nullptr : b_.alloc("panel", m_.b->dtype, {blocks_.steps(), width_});
     const Buffer widened =
         is_int(p_.widens(), 0) ? nullptr : b_.alloc("widened", m_.operand->dtype, {blocks_.steps() * m_.uses, width_});
     enter(b_, c_.batch, batch);
     p_.offsets.open(b_, first_tile * t_.tile.rows, tiles * t_.tile.rows);
-    b_.loop("block", blocks_.count(), LoopMark::Serial, [&](const Expr& index) {
+    b_.loop("block", share.end_block - share.first_block, LoopMark::Serial, [&](const Expr& number) {
+      const Expr index = share.parts ? b_.let("block_index", share.first_block + number) : number;
       const Buffer stored = own_panel ? own_panel : p_.panels.packed_block(b_, batch, panel, index);
-      const PanelPass pass{index, blocks_.block(index), batch, panel, stored, widened, tiles};
-      if (own_panel) p_.panels.pack(b_, own_panel, panel, pass.block);
-      if (widened) b_.when(p_.widens(), [&] { p_.panels.widen(b_, widened, stored, panel, pass.block); });
+      const PanelPass pass{index, blocks_.block(index), batch,     panel, stored, widened,
+                           tiles, share.multiplies,     share.adds};
+      b_.when(share.multiplies, [&] {
+        if (own_panel) p_.panels.pack(b_, own_panel, panel, pass.block);
+        if (widened) b_.when(p_.widens(), [&] { p_.panels.widen(b_, widened, stored, panel, pass.block); });
+      });
       b_.loop("tile", tiles, LoopKind::Plain, [&](const Expr& tile) {
         const Expr first_row = b_.let("first_row", (first_tile + tile) * t_.tile.rows);
         const Expr height = b_.let("height", piece_of(row_.extent, first_row, t_.tile.rows));
         const auto part_of = [&](const char* name, const Buffer& all) {
-          return b_.view(name, dtype_, {t_.tile.rows, width_}, address(all, {has_one_block ? 0 : tile, 0, 0}));
+          return b_.view(name, dtype_, tile_shape, address(all, {has_one_block() ? 0 : tile, 0, 0}));
         };
-        write_tile(
-            b_, p_, pass,
-            {tile, first_row, height, part_of("tile_sums", sums), rests ? part_of("tile_rests", rests) : nullptr});
+        const Buffer tile_sums = part_of("tile_sums", sums);
+        const auto copy_part = [&](bool is_out) {
+          b_.loop("j", height * width_, LoopKind::Vectorized, [&](const Expr& j) {
+            const Expr shared = load(share.parts, {share.task, index, tile, j});
+            const Expr own = load(own_part, {j});
+            b_.set(is_out ? shared : own, is_out ? own : shared);
+          });
+        };
+        if (share.parts) b_.when(~share.multiplies, [&] { copy_part(false); });
+        write_tile(b_, p_, pass,
+                   {tile, first_row, height,
+                    own_part ? b_.view("block_sums", dtype_, tile_shape, address(own_part, {0})) : tile_sums, tile_sums,
+                    rests ? part_of("tile_rests", rests) : nullptr});
+        if (share.parts) b_.when(~share.adds, [&] { copy_part(true); });
       });
     });
   }

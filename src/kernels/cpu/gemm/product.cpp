@@ -25,18 +25,11 @@ class TileWriter {
         width_(t_.tile.columns()) {}
 
   void run(const PanelPass& pass, const RowTile& tile) {
-    const Expr is_last = eq(pass.block_index, p_.panels.blocks().count() - 1);
+    const Expr is_last = pass.adds & eq(pass.block_index, p_.panels.blocks().count() - 1);
     b_.when(is_last, [&] { prefetch_for_epilogue(tile, pass.panel); });
     const auto through_memory = [&] {
-      if (pass.widened && !is_int(p_.widens(), 1)) {
-        PanelPass direct = pass;
-        direct.widened = nullptr;
-        b_.when(
-            p_.widens(), [&] { multiply_by_height(pass, tile, tile_heights()); },
-            [&] { multiply_by_height(direct, tile, few_rows_heights()); });
-      } else {
-        multiply_by_height(pass, tile, tile_heights());
-      }
+      b_.when(pass.multiplies, [&] { multiply(pass, tile); });
+      if (tile.block_sums != tile.sums) b_.when(pass.adds, [&] { add_block(pass, tile); });
       b_.when(is_last, [&] { finish(pass, tile); });
     };
     if (!is_int(p_.panels.blocks().count(), 1) || !t_.finishes_in_registers || m_.scaling) return through_memory();
@@ -66,11 +59,34 @@ class TileWriter {
     return heights;
   }
 
-  /// Adds what a block ends with to a long sum.
-  void keep(const PanelPass& pass, const RowTile& tile, const Exprs& at, const Expr& sum) {
-    const Carried next = carry(b_, if_else(eq(pass.block_index, 0), number(dtype_, 0), load(tile.sums, at)), sum);
-    b_.store(tile.sums, at, next.total);
-    b_.store(tile.rests, at, next.rest);
+  void multiply(const PanelPass& pass, const RowTile& tile) {
+    if (!pass.widened || is_int(p_.widens(), 1)) return multiply_by_height(pass, tile, tile_heights());
+    PanelPass direct = pass;
+    direct.widened = nullptr;
+    b_.when(
+        p_.widens(), [&] { multiply_by_height(pass, tile, tile_heights()); },
+        [&] { multiply_by_height(direct, tile, few_rows_heights()); });
+  }
+
+  /// Adds the sums of a block to those of the blocks before it.
+  void add_block(const PanelPass& pass, const RowTile& tile) {
+    const auto for_each_sum = [&](const std::function<void(const Exprs&)>& body) {
+      b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
+        b_.loop("j", width_, LoopKind::Vectorized, [&](const Expr& j) { body({i, j}); });
+      });
+    };
+    const auto start = [&](const Exprs& at) {
+      b_.store(tile.sums, at, load(tile.block_sums, at));
+      if (tile.rests) b_.store(tile.rests, at, number(dtype_, 0));
+    };
+    const auto add = [&](const Exprs& at) {
+      if (!tile.rests) return b_.store(tile.sums, at, load(tile.sums, at) + load(tile.block_sums, at));
+      const Carried next = carry(b_, load(tile.sums, at), load(tile.rests, at) + load(tile.block_sums, at));
+      b_.store(tile.sums, at, next.total);
+      b_.store(tile.rests, at, next.rest);
+    };
+    b_.when(
+        eq(pass.block_index, 0), [&] { for_each_sum(start); }, [&] { for_each_sum(add); });
   }
 
   void multiply_by_height(const PanelPass& pass, const RowTile& tile, std::span<const int64_t> heights) {
@@ -78,9 +94,9 @@ class TileWriter {
     const int64_t sure_rows = as_int(row_.extent) ? heights[0] : next + 1;
     const auto multiply_and_keep = [&] {
       if (m_.scaling) return multiply_groups(pass, tile, heights[0], sure_rows);
-      const RegisterTile sums = multiply_tile(pass, tile, heights[0], sure_rows);
-      if (!tile.rests) return sums.store([&](int i, int j) { return run_at(tile.sums, {i, j}, t_.tile.lanes); });
-      sums.for_each_sum([&](int i, const Expr& j, const Expr& sum) { keep(pass, tile, {i, j}, sum); });
+      multiply_tile(pass, tile, heights[0], sure_rows).store([&](int i, int j) {
+        return run_at(tile.block_sums, {i, j}, t_.tile.lanes);
+      });
     };
     if (next == 0) {
       multiply_and_keep();
@@ -166,13 +182,7 @@ class TileWriter {
     const Exprs rows = rows_of(tile, height, sure_rows);
     const auto step = open_steps(pass, tile, rows);
     RegisterTile sums(b_, p_.instruction, {static_cast<int>(height), t_.tile.vectors, t_.tile.lanes});
-    const Buffer& start = tile.rests ? tile.rests : tile.sums;
-    b_.when(
-        eq(pass.block_index, 0),
-        [&] {
-          if (!m_.extra_steps.empty()) take_extra_steps(pass, sums, rows);
-        },
-        [&] { sums.set([&](int i, int j) { return run_at(start, {i, j}, t_.tile.lanes); }); });
+    if (!m_.extra_steps.empty()) b_.when(eq(pass.block_index, 0), [&] { take_extra_steps(pass, sums, rows); });
     const Stmt steps = repeated(pass.block.loops, height, step(sums));
     b_.add(p_.is_long() ? cut_long_sums(steps, kRunsInBlock) : steps);
     return sums;
@@ -191,9 +201,8 @@ class TileWriter {
       return lanes_of(b_, shape.lanes, pass.block.at(e), c_.column.var, pass.panel * width_ + j);
     };
     const bool has_one_group = is_int(m_.steps[0].extent, 1);
-    b_.when(eq(pass.block_index, 0) & !has_one_group, [&] {
-      for (int i = 0; i < height; ++i) b_.set(run_at(tile.sums, {i, 0}, width_), broadcast(number(dtype_, 0), width_));
-    });
+    for (int i = 0; !has_one_group && i < height; ++i)
+      b_.set(run_at(tile.block_sums, {i, 0}, width_), broadcast(number(dtype_, 0), width_));
     b_.loop({pass.block.loops[0].var, pass.block.loops[0].extent, LoopMark::Serial}, [&] {
       const RegisterTile sums(b_, p_.instruction, shape,
                               [&](int i, int) { return broadcast(of_row(scaling.start, i), shape.lanes); });
@@ -204,7 +213,7 @@ class TileWriter {
         for (int i = 0; i < height; ++i) {
           Expr share = sums.as_floats(i, j) * scale;
           if (offset) share = fma(of_row(scaling.row_sum, i), offset, share);
-          const Expr total = run_at(tile.sums, {i, j}, shape.lanes);
+          const Expr total = run_at(tile.block_sums, {i, j}, shape.lanes);
           const Expr row_scale = of_row(scaling.row_scale, i);
           b_.set(total, has_one_group ? share * row_scale : fma(share, row_scale, total));
         }
@@ -275,8 +284,9 @@ class TileWriter {
       const Expr row = b_.let("row", tile.first_row + i);
       if (m_.scaling) redo_non_finite(pass, tile.sums, i, row, width);
       const Stmt epilogue = for_row(p_.epilogue, row);
-      b_.loop("j", width, LoopKind::Vectorized,
-              [&](const Expr& j) { b_.add(at_column(epilogue, load(tile.sums, {i, j}), panel * width_ + j)); });
+      b_.loop("j", width, LoopKind::Vectorized, [&](const Expr& j) {
+        b_.add(at_column(epilogue, load(tile.sums, {i, j}), panel * width_ + j));
+      });
     });
   }
 

@@ -16,7 +16,7 @@ struct Product {
   Panels panels{c, arithmetic, tiling};
   Loop row{variable("row"), Facts().simplify(count_of(c.rows))};  ///< All the row loops as one.
   Substitution row_axes = at_position(c.rows, row.var);
-  RowOffsets offsets{c, row, tiling.block_tiles * tiling.tile.rows};
+  RowOffsets offsets{c, row, tiling.block_tiles* tiling.tile.rows};
   // In terms of `row`, inside a task.
   Expr a;
   Stmt epilogue;
@@ -36,14 +36,19 @@ struct PanelPass {
   Buffer stored;
   Buffer widened;  ///< If not null, tiles read this.
   Expr tiles;
+  /// Where the sum is split among threads, a pass does only one of these: it takes the sums of its block, or it adds
+  /// them to those of the blocks before.
+  Expr multiplies;
+  Expr adds;
 };
 
 struct RowTile {
   Expr index;
   Expr first_row;
   Expr height;
+  Buffer block_sums;  ///< The same as `sums`, if there is only one block.
   Buffer sums;
-  Buffer rests;  ///< Of a long sum: what `sums` has no digits for. The next block starts from it.
+  Buffer rests;  ///< Of a long sum: what `sums` has no digits for. It is added with the next block.
 };
 
 /// Adds the pass's block to the tile's sums, and after the last block, runs the epilogue.
