@@ -2,10 +2,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-# Two modules, so that a program which only loads and runs models never loads LLVM.
+# Two modules, so that a program which only loads and runs models never loads LLVM. In a wheel for Python 3.12 or
+# later they use the stable ABI, so that it serves all of those.
 function(treadle_module name layer)
   list(TRANSFORM ARGN PREPEND bindings/)
-  nanobind_add_module(_${name} NB_DOMAIN treadle NB_SUPPRESS_WARNINGS bindings/shared.cpp ${ARGN})
+  nanobind_add_module(_${name} STABLE_ABI NB_DOMAIN treadle NB_SUPPRESS_WARNINGS bindings/shared.cpp ${ARGN})
   target_link_libraries(_${name} PRIVATE layer_${layer})
   target_link_options(_${name} PRIVATE LINKER:--exclude-libs,ALL)
   if(SKBUILD)

@@ -18,8 +18,8 @@ UV = Path(sys.prefix) / "bin" / "uv"
 FEEDS = {"input_ids": [[101, 7592, 2088, 102]], "attention_mask": [[1] * 4], "token_type_ids": [[0] * 4]}
 
 
-def environment_with(folder, *packages):
-    subprocess.run([UV, "venv", "--quiet", "--seed", "--python", sys.executable, folder], check=True)
+def environment_with(folder, *packages, python=sys.executable):
+    subprocess.run([UV, "venv", "--quiet", "--seed", "--python", python, folder], check=True)
     subprocess.run([UV, "pip", "install", "--quiet", "--python", folder / "bin" / "python", *packages], check=True)
     return folder
 
