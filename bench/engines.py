@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 from cases import Feeds, ort_session
-from timing import sample
+from timing import sample_clients
 
 Call = Callable[[], Any]
 
@@ -75,8 +76,14 @@ def openvino(job: Job) -> Callable[[], Call]:
             "INFERENCE_PRECISION_HINT": "f32",
             "PERFORMANCE_HINT": "LATENCY",
         }
-        request = core.compile_model(model, "CPU", options | job.options).create_infer_request()
-        return lambda: list(request.infer(job.feeds, share_inputs=True, share_outputs=True).values())
+        compiled, own = core.compile_model(model, "CPU", options | job.options), threading.local()
+
+        def call() -> Any:
+            if not hasattr(own, "request"):
+                own.request = compiled.create_infer_request()
+            return list(own.request.infer(job.feeds, share_inputs=True, share_outputs=True).values())
+
+        return call
 
     return prepare
 
@@ -145,8 +152,8 @@ def _serve(engine: Callable[[Job], Callable[[], Call]], job: Job, environment: d
         pipe.send(
             (ready - start, time.perf_counter() - ready, np.array(first.numpy() if hasattr(first, "numpy") else first))
         )
-        while seconds := pipe.recv():
-            samples = sample(call, seconds)
+        while order := pipe.recv():
+            samples = sample_clients(call, *order)
             pipe.send((samples, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024))
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}".splitlines()[0][:80])
@@ -174,8 +181,8 @@ class Worker:
         self.compile_seconds, self.first_seconds, self.result = measured
         self.peak_bytes = 0
 
-    def sample(self, seconds: float) -> list[float]:
-        self._pipe.send(seconds)
+    def sample(self, seconds: float, clients: int = 1) -> list[float]:
+        self._pipe.send((seconds, clients))
         samples, self.peak_bytes = self._pipe.recv()
         return list(samples)
 

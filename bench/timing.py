@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,14 @@ def sample(call: Callable[[], Any], seconds: float) -> list[float]:
         call()
         samples.append(time.perf_counter() - start)
     return samples
+
+
+def sample_clients(call: Callable[[], Any], seconds: float, clients: int) -> list[float]:
+    """The same from so many threads, each of which calls again as soon as it has its answer."""
+    if clients == 1:
+        return sample(call, seconds)
+    with ThreadPoolExecutor(clients) as pool:
+        return [each for samples in pool.map(sample, [call] * clients, [seconds] * clients) for each in samples]
 
 
 def time_side_by_side(

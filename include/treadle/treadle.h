@@ -82,7 +82,7 @@ typedef struct TreadleRunOptions {
 
 typedef struct TreadleCompileOptions {
   size_t size;
-  const char* target;     ///< NULL is "native".
+  const char* target;     ///< NULL is "native". Commas divide several.
   const char* precision;  ///< NULL is "float32".
   const char* weights;    ///< NULL, "int8" or "int4".
   size_t dim_count;       ///< Pins so many symbolic dimensions, by name.

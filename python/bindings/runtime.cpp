@@ -5,12 +5,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include "dlpack.h"
 #include "runtime/model.h"
 #include "runtime/state.h"
+#include "runtime/threads/simulation.h"
 #include "shared.h"
 #include "support/error.h"
 #include "support/file.h"
@@ -38,6 +40,14 @@ nb::list to_list(const std::vector<std::string>& texts) {
   nb::list list;
   for (const std::string& text : texts) list.append(to_python(text));
   return list;
+}
+
+nb::bytes to_bytes(const Image& image) {
+  const ImageBytes bytes(image);
+  nb::bytes all(nullptr, bytes.size());
+  char* end = PyBytes_AsString(all.ptr());
+  for (const std::string_view part : bytes.parts()) end = std::ranges::copy(part, end).out;
+  return all;
 }
 
 /// A model and one of its states. It is called as a model is.
@@ -168,6 +178,19 @@ nb::list profile(const Model& model, const nb::list& inputs) {
   return rows;
 }
 
+/// Runs `calls`, which calls only this model. Gives each kernel's name, its seconds on one thread and on the simulated
+/// ones, and the count of its parallel loops.
+nb::list simulate(const Model& model, int threads, const nb::callable& calls) {
+  Simulation simulation(std::clamp(threads, 1, kMostThreads));
+  calls();
+  nb::list rows;
+  for (const auto& [number, kernel] : simulation.kernels()) {
+    rows.append(nb::make_tuple(model.signature().kernels.at(number).name, kernel.seconds, kernel.seconds - kernel.saved,
+                               kernel.loops));
+  }
+  return rows;
+}
+
 /// Whether a function's `result`, which was read as `scalar`, keeps its value in this dtype, but for rounding.
 bool fits(nb::handle result, Scalar scalar, DType dtype) {
   uint64_t bits = 0;
@@ -262,8 +285,10 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
                                       maps ? Pages::Mapped : Pages::Copied);
                   })
       .def_static("from_bytes",
-                  [](const nb::bytes& data) { return open_image(Bytes::copy({data.c_str(), data.size()})); })
-      .def("to_bytes", [](const Image& image) { return nb::bytes(image.bytes.data(), image.bytes.size()); })
+                  [](const nb::bytes& data) {
+                    return open_image(Bytes::copy({data.c_str(), data.size()}));
+                  })
+      .def("to_bytes", to_bytes)
       .def("save",
            [](const Image& image, const nb::bytes& path) {
              const std::string file = as_string(path);
@@ -315,11 +340,15 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
            "cancellation"_a.none() = nb::none())
       .def("call", call<const Model>)
       .def("profile", profile)
+      .def("simulate", simulate)
       .def_prop_ro("threads", &Model::threads);
 
   nb::class_<Started>(m, "State")
       .def(
-          "__init__", [](Started* self, const Model& model) { new (self) Started{model, State(model.signature())}; },
+          "__init__",
+          [](Started* self, const Model& model) {
+            new (self) Started{model, State(model.signature())};
+          },
           nb::keep_alive<1, 2>())
       .def("run", run<Started>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
            "cancellation"_a.none() = nb::none())

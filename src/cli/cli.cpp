@@ -8,6 +8,7 @@
 #include "cli/loading.h"
 #include "driver/compile.h"
 #include "support/error.h"
+#include "target/fleet.h"
 #include "tune/search.h"
 
 namespace treadle::cli {
@@ -55,8 +56,9 @@ void add_inputs(CLI::App& command, Arguments& arguments) {
 void add_code_options(CLI::App& command, Arguments& arguments) {
   command
       .add_option("--target", arguments.target,
-                  "What to generate code for: native, x86-64-v3, x86-64-v4, aarch64-linux, cuda or opencl")
-      ->check(parsed_by(find_target))
+                  "What to generate code for: native, x86-64-v3, x86-64-v4, aarch64-linux, cuda or opencl; or several, "
+                  "with commas between them")
+      ->check(parsed_by(fleet_of))
       ->capture_default_str();
   command.add_option("--precision", arguments.precision, "What products may round their factors to")
       ->check(CLI::IsMember({"float32", "bfloat16", "int16", "int8"}))

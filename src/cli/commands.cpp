@@ -63,9 +63,9 @@ void compile_command(const Arguments& arguments) {
   const std::string path = output_path(arguments, ".tdl");
   const Image image = compile_model(arguments);
   sources_of(arguments, image.sources).require_different_from(path);
-  save_image(image, path);
-  fmt::print(stderr, "wrote {} ({:.1f} MB, for {})\n", path, static_cast<double>(image.bytes.size()) / 1e6,
-             target_of(image.signature));
+  const int64_t size = save_image(image, path);
+  fmt::print(stderr, "wrote {} ({:.1f} MB, for {})\n", path, static_cast<double>(size) / 1e6,
+             image.builds.size() > 1 ? join(targets_of(image)) : target_of(image.signature));
 }
 
 void run_command(const Arguments& arguments) {

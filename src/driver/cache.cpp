@@ -35,7 +35,7 @@ bool is_draft(const fs::path& path) { return path.native().ends_with(kDraftSuffi
 
 /// An entry holds native code, so it counts only if no one else can have written it.
 bool is_trusted(int descriptor) {
-  struct stat status{};
+  struct stat status {};
   return fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) &&
          (status.st_uid == geteuid() || status.st_uid == 0) && !(status.st_mode & (S_IWGRP | S_IWOTH));
 }
@@ -66,7 +66,7 @@ Cache Cache::from_environment() {
 std::optional<Image> Cache::find(const std::string& key) const {
   if (!is_enabled()) return std::nullopt;
   try {
-    return open_image(read(key + ".tdl"));
+    return open_image(open_entry(key + ".tdl"));
   } catch (const std::runtime_error&) {
     return std::nullopt;
   }
@@ -74,9 +74,11 @@ std::optional<Image> Cache::find(const std::string& key) const {
 
 void Cache::store(const std::string& key, const Image& image) const {
   const int64_t room = capacity_ - objects().capacity_;
-  if (!is_enabled() || image.bytes.size() > room) return;
+  if (!is_enabled()) return;
   try {
-    write(key + ".tdl", {image.bytes.view()});
+    const ImageBytes bytes(image);
+    if (bytes.size() > room) return;
+    write(key + ".tdl", bytes.parts());
     trim(room);
   } catch (const std::runtime_error&) {
     return;
@@ -88,7 +90,7 @@ Cache Cache::objects() const { return {folder_ / "treadle-objects", capacity_ / 
 std::optional<std::string> Cache::find_object(const std::string& key) const {
   if (!is_enabled()) return std::nullopt;
   try {
-    const Bytes entry = objects().read(key + ".o");
+    const Bytes entry = objects().open_entry(key + ".o")->read_all();
     const std::string_view object = entry.view().substr(std::min<size_t>(key.size(), entry.size()));
     if (!entry.view().starts_with(digest(key + std::string(object)))) return std::nullopt;
     return std::string(object);
@@ -110,17 +112,17 @@ void Cache::store_object(const std::string& key, std::string_view object) const 
   }
 }
 
-Bytes Cache::read(const fs::path& entry) const {
+std::shared_ptr<const FileReader> Cache::open_entry(const fs::path& entry) const {
   const fs::path path = folder_ / entry;
   make_private();
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
-  if (!is_trusted(file.get())) fail("no entry");
+  auto file = std::make_shared<const FileReader>(path, O_NOFOLLOW | O_NONBLOCK);
+  if (!is_trusted(file->descriptor())) fail("no entry");
   std::error_code ignored;
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
-  return read_file(path, file.get());
+  return file;
 }
 
-void Cache::write(const fs::path& entry, std::initializer_list<std::string_view> parts) const {
+void Cache::write(const fs::path& entry, const std::vector<std::string_view>& parts) const {
   create_private_folder(folder_);
   // What is there is damaged or not trusted. A write would keep its permissions, or follow it if it is a link.
   fs::remove(folder_ / entry);
@@ -135,7 +137,7 @@ void Cache::make_private() const {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_, error)) {
     if (!is_entry(entry.path()) && !is_draft(entry.path())) continue;
     const Descriptor file(open(entry.path().c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
-    struct stat status{};
+    struct stat status {};
     if (fstat(file.get(), &status) != 0 || status.st_uid != geteuid() || !(status.st_mode & (S_IRWXG | S_IRWXO)))
       continue;
     // One that others could write may hold anything by now.

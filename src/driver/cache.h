@@ -33,8 +33,8 @@ class Cache {
  private:
   Cache objects() const;
   /// These throw if there is no entry that can be trusted, and if none can be written.
-  Bytes read(const std::filesystem::path& entry) const;
-  void write(const std::filesystem::path& entry, std::initializer_list<std::string_view> parts) const;
+  std::shared_ptr<const FileReader> open_entry(const std::filesystem::path& entry) const;
+  void write(const std::filesystem::path& entry, const std::vector<std::string_view>& parts) const;
   /// Takes this user's entries away from everyone else. The folder itself may have other uses, so it stays as it is.
   void make_private() const;
   void trim(int64_t room) const;

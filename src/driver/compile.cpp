@@ -18,6 +18,7 @@
 #include "support/file.h"
 #include "support/hash.h"
 #include "support/text.h"
+#include "target/fleet.h"
 
 namespace treadle {
 
@@ -62,6 +63,22 @@ Signature signature_of(const Graph& graph, const Target& target, const Module& m
     signature.outputs.push_back({name, value.dtype(), dimensions_of(graph.facts.simplify(value.shape()), printer)});
   }
   return signature;
+}
+
+/// `options` has one target.
+Build build_for(const Interface& interface, const CompileOptions& options, Module& module) {
+  const Target target = resolve_target(options.target);
+  const Plan plan = complete(fused_plan(interface, options), target, options);
+  module = write_module(interface.graph, plan, target, options.watcher);
+  Signature signature = signature_of(interface.graph, target, module);
+  describe_state(signature, interface, plan);
+  signature.remarks = plan.remarks;
+  add_gpu_code(signature, take_launches(module, target), target, options);
+  const std::string code = build_library(module.kernels, target, options.progress);
+  report(options, "packing weights");
+  const Bytes weights = Bytes::zeros(plan.weights.size());
+  plan.weights.fill(weights.data(), evaluate_jobs);
+  return create_build(signature, code, weights, plan.weights.piece_starts());
 }
 
 template <class Work>
@@ -126,10 +143,13 @@ void set_precision(CompileOptions& options, std::string_view precision, std::str
 }
 
 std::string cache_key(const CompileOptions& options, std::string source) {
-  const Target target = resolve_target(options);
   std::string key = std::move(source);
-  key += fmt::format(" {} {} {}", compiler_identity(target), static_cast<int>(options.precision), options.weight_bits);
-  if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
+  for (const std::string& name : fleet_of(options.target)) {
+    const Target target = resolve_target(name);
+    key += " " + compiler_identity(target);
+    if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
+  }
+  key += fmt::format(" {} {}", static_cast<int>(options.precision), options.weight_bits);
   for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))
     key += fmt::format(" tuned {} {}", kernel, record.code);
   if (options.padding) key += " padding " + quote(*options.padding);
@@ -141,24 +161,22 @@ std::string cache_key(const CompileOptions& options, std::string source) {
 }
 
 Compiled compile(const Graph& source, const CompileOptions& options) {
-  const Target target = resolve_target(options);
+  const std::vector<std::string> targets = fleet_of(options.target);
   const Interface interface = interface_of(source, options);
-  const Plan plan = complete(fused_plan(interface, options), target, options);
-  Module module = write_module(interface.graph, plan, target, options.watcher);
-  Signature signature = signature_of(interface.graph, target, module);
-  describe_state(signature, interface, plan);
-  signature.remarks = plan.remarks;
-  add_gpu_code(signature, take_launches(module, target), target, options);
-  const std::string code = build_library(module.kernels, target, options.progress);
-  report(options, "packing weights");
-  Image image = create_image(signature, code, plan.weights.size());
-  plan.weights.fill(image.weights.data(), evaluate_jobs);
-  seal(image);
-  return {std::move(image), module.callees, module.choices};
+  std::vector<Build> builds;
+  std::vector<Module> modules;
+  CompileOptions for_one = options;
+  for (const std::string& target : targets) {
+    for_one.target = target;
+    builds.push_back(build_for(interface, for_one, modules.emplace_back()));
+  }
+  Image image = image_of(std::move(builds));
+  const Module& chosen = modules[image.chosen];
+  return {std::move(image), chosen.callees, chosen.choices};
 }
 
 Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const CompileOptions& options) {
-  find_target(options.target);
+  fleet_of(options.target);
   report(options, "reading");
   const onnx::ModelProto model = read(source);
   const Sources sources = sources_of(source, model);

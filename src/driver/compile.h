@@ -23,7 +23,7 @@ struct StatePair {
 };
 
 struct CompileOptions {
-  std::string target = "native";
+  std::string target = "native";  ///< Or several, with commas between them.
   Progress progress;
   /// Sees each kernel as plain loops. One that it leaves alone is implemented as usual.
   std::function<void(Schedule&)> schedule;

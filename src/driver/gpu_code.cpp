@@ -35,8 +35,8 @@ void add_cuda_code(Signature& signature, std::span<const Launch> launches, const
 
 }  // namespace
 
-Target resolve_target(const CompileOptions& options) {
-  Target target = find_target(options.target);
+Target resolve_target(std::string_view name) {
+  Target target = find_target(name);
   if (target.device != DeviceKind::Cuda || !target.architectures.empty()) return target;
   const std::vector<int> present = cuda_architectures();
   target.architectures = present.empty() ? std::set{80, 90} : std::set(present.begin(), present.end());

@@ -47,10 +47,16 @@ class HostWriter {
 
  private:
   /// A model with a GPU has its weights in both memories.
-  Expr place_of(const Buffer& buffer) const {
+  Expr place_of(const Buffer& buffer) {
     const auto offset = plan_.weight_offsets.find(buffer);
     if (offset == plan_.weight_offsets.end()) return places_.at(buffer);
-    return address(target_.has_gpu() ? device_weights_ : weights_, {offset->second});
+    return target_.has_gpu() ? address(device_weights_, {offset->second}) : host_weight(offset->second);
+  }
+
+  Expr host_weight(int64_t offset) {
+    const auto start = std::ranges::upper_bound(piece_starts_, offset) - 1;
+    const Expr piece = load(weights_, {start - piece_starts_.begin()});
+    return offset == *start ? piece : inside(piece, DType::U8, offset - *start);
   }
 
   Expr inside(const Expr& pointer, DType dtype, const Expr& offset) {
@@ -133,7 +139,7 @@ class HostWriter {
     Exprs args = kernel.scalars;
     for (const Buffer& buffer : kernel.buffers) {
       if (plan_.weight_offsets.contains(buffer)) {
-        args.push_back(address(weights_, {plan_.weight_offsets.at(buffer)}));
+        args.push_back(host_weight(plan_.weight_offsets.at(buffer)));
         continue;
       }
       const auto [owner, offset] = program.region_of(buffer);
@@ -235,7 +241,8 @@ class HostWriter {
       write(arm, false, {});
       give(results, arm.outputs);
     };
-    b_.when(branch.condition, [&] { write_arm(*branch.arms[0]); }, [&] { write_arm(*branch.arms[1]); });
+    b_.when(
+        branch.condition, [&] { write_arm(*branch.arms[0]); }, [&] { write_arm(*branch.arms[1]); });
     take(results);
   }
 
@@ -334,7 +341,8 @@ class HostWriter {
   const Plan& plan_;
   const Target& target_;
   std::shared_ptr<const Callee> watcher_;
-  Buffer weights_ = make_buffer("weights", DType::U8, {plan_.weights.size()});
+  std::vector<int64_t> piece_starts_ = plan_.weights.piece_starts();
+  Buffer weights_ = make_buffer("weights", DType::Pointer, {piece_starts_.size()});
   Buffer device_weights_;
   std::unordered_map<Buffer, Expr> places_;
   /// A loop's next values that are updated in place, until their first write: the segment and the carried value.

@@ -7,6 +7,7 @@
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/text.h"
+#include "target/fleet.h"
 
 namespace treadle {
 namespace {
@@ -28,7 +29,8 @@ std::string identity_of(std::span<const StagedKernel> layers, const CompileOptio
 
 void use_records(CompileOptions& options, const std::string& path) {
   const Records records = read_records(path, options.note);
-  options.winners = find_winners(records, options.target.starts_with("native"));
+  const auto is_native = [](const std::string& target) { return target.starts_with("native"); };
+  options.winners = find_winners(records, std::ranges::all_of(fleet_of(options.target), is_native));
   const auto other = std::ranges::find(records, Record::kKept, &Record::status);
   if (options.note && options.winners->empty() && other != records.end())
     options.note(

@@ -26,6 +26,19 @@ int64_t Weights::add(const Preparation& preparation, const std::vector<Operand>&
              product(result->shape)->value.i * size_of(result->dtype));
 }
 
+std::vector<int64_t> Weights::piece_starts() const {
+  // To share a smaller entry would save little more than its place in the list of pieces costs.
+  constexpr int64_t kLarge = 32 << 10;
+  std::vector<int64_t> starts = {0};
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const int64_t end = i + 1 < entries_.size() ? entries_[i + 1].offset : size_;
+    if (end - entries_[i].offset < kLarge) continue;
+    if (entries_[i].offset > starts.back()) starts.push_back(entries_[i].offset);
+    if (end < size_) starts.push_back(end);
+  }
+  return starts;
+}
+
 void Weights::fill(char* destination, const Evaluator& evaluate) const {
   std::vector<Job> jobs;
   for (const Entry& entry : entries_) {

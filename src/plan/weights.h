@@ -21,6 +21,8 @@ class Weights {
   int64_t add(const Preparation& preparation, const std::vector<Operand>& operands);
 
   int64_t size() const { return size_; }
+  /// The offsets at which to cut them into pieces that other models may share. Each large entry is one.
+  std::vector<int64_t> piece_starts() const;
   void fill(char* destination, const Evaluator& evaluate) const;
 
  private:

@@ -7,7 +7,9 @@
 
 namespace treadle::abi {
 
-constexpr uint32_t kAbiVersion = 4;
+constexpr uint32_t kAbiVersion = 5;
+/// From this version on, an entry's `weights` holds the address of each piece of them. Before, they were one piece.
+constexpr uint32_t kFirstWithPieces = 5;
 constexpr const char* kEntryName = "treadle_main";
 /// Of a launch: CUDA's limit on the first axis of a grid, which is the only one used.
 constexpr int64_t kMostBlocks = INT32_MAX;

@@ -6,6 +6,7 @@
 
 #include "runtime/scratch.h"
 #include "runtime/threads/forks.h"
+#include "runtime/threads/simulation.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/text.h"
@@ -94,10 +95,16 @@ struct Services {
     };
     // Only the calling thread sees Ctrl-C.
     const auto while_waiting = [](void* state) { poll(static_cast<Loop*>(state)->context); };
-    return self(context).pool_->run(body, &loop, count, grain, while_waiting) && !self(context).has_failed_ ? 0 : 1;
+    Context& c = self(context);
+    const bool succeeded = c.simulation_ ? c.simulation_->run(body, &loop, count, grain)
+                                         : c.pool_->run(body, &loop, count, grain, while_waiting);
+    return succeeded && !c.has_failed_ ? 0 : 1;
   }
 
-  static int64_t threads(abi::Context* context) { return self(context).pool_->threads(); }
+  static int64_t threads(abi::Context* context) {
+    const Context& c = self(context);
+    return c.simulation_ ? c.simulation_->threads() : c.pool_->threads();
+  }
 
   static int64_t count_blocks(abi::Context* context, int64_t split, int64_t items, int64_t largest_block,
                               int64_t tasks_per_block) {
@@ -219,6 +226,7 @@ struct Services {
                entry.bytes + bytes};
       c.last_checkpoint_ = now;
     }
+    if (c.simulation_ && kernel >= 0) c.simulation_->end_kernel(kernel);
     c.check_interrupts();
   }
 
@@ -264,6 +272,9 @@ Context::Context(std::shared_ptr<ThreadPool> pool, std::unique_ptr<GpuContext> g
 
 void Context::run(abi::Entry entry, const void* const* inputs, const int64_t* dims, const void* weights,
                   const Call& call) {
+  const ThreadPool::Caller busy(*pool_);
+  simulation_ = Simulation::of_this_thread();
+  if (simulation_) simulation_->begin_call();
   call_ = &call;
   claimed_ = call.claimed;
   caller_ = std::this_thread::get_id();

@@ -18,6 +18,8 @@
 
 namespace treadle {
 
+class Simulation;
+
 /// What one kernel did during a call.
 struct KernelProfile {
   int64_t calls = 0;
@@ -90,6 +92,7 @@ class Context : abi::Context {
   void trim();
 
   std::shared_ptr<ThreadPool> pool_;
+  Simulation* simulation_ = nullptr;  ///< Takes the pool's place in this call.
   std::unique_ptr<GpuContext> gpu_;
   struct Segment {
     Bytes bytes;

@@ -1,10 +1,14 @@
 #include "runtime/machine.h"
 
 #include <fmt/core.h>
+#include <glob.h>
+#include <sched.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
+#include <climits>
 #include <fstream>
+#include <map>
 #include <set>
 
 #include "runtime/threads/affinity.h"
@@ -52,18 +56,34 @@ std::optional<int64_t> tightest(const std::string& membership, const std::string
   return least;
 }
 
-/// Two hardware threads of a core share its vector units, so they count once.
-int cores_in_affinity_mask() {
-  std::set<std::string> cores;
-  for (const int cpu : allowed_cpus()) {
-    std::string siblings = std::to_string(cpu);
-    std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >> siblings;
-    cores.insert(siblings);
-  }
-  return std::max(1, static_cast<int>(cores.size()));
+/// A CPU's folder has a link with the name of its node, unless the system knows of no nodes.
+std::string node_of(const std::string& folder) {
+  glob_t found{};
+  const bool has_node =
+      glob((folder + "/node[0-9]*").c_str(), 0, nullptr, &found) == 0;  // NOLINT(concurrency-mt-unsafe)
+  std::string name = has_node ? found.gl_pathv[0] + folder.size() : "";
+  globfree(&found);
+  return name;
 }
 
 }  // namespace
+
+std::vector<NumaNode> numa_nodes(const std::vector<int>& cpus, int near, const std::string& root) {
+  std::map<std::string, NumaNode> by_name;
+  std::set<std::string> cores;
+  for (const int cpu : cpus) {
+    const std::string folder = fmt::format("{}/cpu{}", root, cpu);
+    std::string siblings = std::to_string(cpu);
+    std::ifstream(folder + "/topology/thread_siblings_list") >> siblings;
+    NumaNode& node = by_name[node_of(folder)];
+    node.cpus.push_back(cpu);
+    if (cores.insert(siblings).second) ++node.cores;
+  }
+  std::vector<NumaNode> nodes;
+  for (const auto& [name, node] : by_name)
+    nodes.insert(std::ranges::count(node.cpus, near) > 0 ? nodes.begin() : nodes.end(), node);
+  return nodes;
+}
 
 std::optional<int> cgroup_cpu_quota(const std::string& membership, const std::string& root) {
   return tightest(membership, root, "cpu", quota_of);
@@ -76,7 +96,7 @@ std::optional<int64_t> cgroup_memory_limit(const std::string& membership, const 
 int64_t usable_memory() {
   const ForkGuard guard;
   static const int64_t bytes = [] {
-    struct sysinfo system{};
+    struct sysinfo system {};
     const auto all = sysinfo(&system) == 0
                          ? static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit)
                          : INT64_MAX;
@@ -85,9 +105,12 @@ int64_t usable_memory() {
   return bytes;
 }
 
-int usable_cpus() {
-  const int cores = cores_in_affinity_mask();
-  return std::min(cores, cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(cores));
+Cores usable_cores() {
+  std::vector<NumaNode> nodes = numa_nodes(allowed_cpus(), sched_getcpu(), "/sys/devices/system/cpu");
+  int cores = 0;
+  for (const NumaNode& node : nodes) cores += node.cores;
+  const int quota = cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(INT_MAX);
+  return {std::clamp(cores, 1, quota), quota < cores, std::move(nodes)};
 }
 
 bool is_checking_mode() { return environment("TREADLE_POISON") == "1"; }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace treadle {
 
@@ -18,8 +19,22 @@ std::optional<int64_t> cgroup_memory_limit(const std::string& membership, const 
 /// The machine's memory and swap, within the cgroup's limit. A process that touches more is killed.
 int64_t usable_memory();
 
-/// How many threads this process can keep busy: the physical cores in its affinity mask, within its cgroup's quota.
-int usable_cpus();
+struct NumaNode {
+  std::vector<int> cpus;
+  int cores = 0;  ///< Two hardware threads of a core share its vector units, so they count once.
+};
+
+/// The nodes that have any of `cpus`, starting with that of the CPU `near`. `root` is like /sys/devices/system/cpu.
+std::vector<NumaNode> numa_nodes(const std::vector<int>& cpus, int near, const std::string& root);
+
+/// The physical cores in the process's affinity mask.
+struct Cores {
+  int count = 1;             ///< How many threads they can keep busy, within the cgroup's quota.
+  bool is_rationed = false;  ///< Whether it is the quota that sets that.
+  std::vector<NumaNode> nodes;
+};
+Cores usable_cores();
+inline int usable_cpus() { return usable_cores().count; }
 
 /// Whether TREADLE_POISON=1 asks for the checking mode, which driver/poison.h describes.
 bool is_checking_mode();

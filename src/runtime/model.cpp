@@ -16,15 +16,20 @@ namespace treadle {
 namespace {
 
 int checked_threads(std::optional<int64_t> threads) {
-  constexpr int kMaxThreads = 1024;
   if (!threads) return usable_cpus();
-  if (*threads < 1 || *threads > kMaxThreads) fail("threads must be from 1 to {}, not {}", kMaxThreads, *threads);
+  if (*threads < 1 || *threads > kMostThreads) fail("threads must be from 1 to {}, not {}", kMostThreads, *threads);
   return static_cast<int>(*threads);
 }
 
 int64_t checked_memory_limit(std::optional<int64_t> limit, DeviceKind device) {
   if (limit && *limit < 1) fail("memory_limit must be a positive number of bytes, not {}", *limit);
   return std::min(limit.value_or(INT64_MAX), device == DeviceKind::Cpu ? usable_memory() : INT64_MAX);
+}
+
+void require_runnable_build(const Image& image) {
+  if (image.builds.size() > 1 && !missing_from_cpu(image.signature).empty())
+    fail("the model was compiled for {}, none of which this CPU can run", join(targets_of(image)));
+  require_runnable(image.signature);
 }
 
 }  // namespace
@@ -39,12 +44,13 @@ Model::Model(Image image, const Resources& resources, std::vector<Callback> call
       pool_(ThreadPool::shared(threads_)) {
   if (!missing_from_cpu(signature()).empty()) return;
   externals_ = std::make_unique<Externals>(signature().externals, std::move(callbacks));
-  library_ = std::make_unique<Library>(image_.code.view());
+  library_ = std::make_unique<Library>(image_.build().code.view());
+  for (const Piece& piece : image_.build().weights) pieces_.push_back(piece.bytes.data());
   if (signature().device != DeviceKind::Cpu) gpu_ = std::make_unique<GpuModel>(image_);
 }
 
 void Model::require_runnable() const {
-  if (!library_) treadle::require_runnable(signature());
+  if (!library_) require_runnable_build(image_);
 }
 
 void Model::require_stateless(std::string_view way) const {
@@ -123,8 +129,9 @@ std::vector<Tensor> Model::run_code(const Signature& arrays, std::span<const Ten
                : allocate();
   };
   if (options.profile) options.profile->resize(signature().kernels.size());
+  const void* weights = image_.build().abi_version >= abi::kFirstWithPieces ? pieces_.data() : pieces_[0];
   context->run(
-      library_->entry(), transfers.inputs(), dims.data(), image_.weights.data(),
+      library_->entry(), transfers.inputs(), dims.data(), weights,
       {std::cref(output), options.profile, options.timeout, externals_.get(), memory_limit_,
        transfers.copied_bytes() + (state ? state->bytes() : 0), options.poll, options.is_cancelled, &draws_, poisons_});
   std::vector<Tensor> results = transfers.finish();
@@ -133,10 +140,11 @@ std::vector<Tensor> Model::run_code(const Signature& arrays, std::span<const Ten
 }
 
 Image load_image(const std::string& path, Checks checks, Pages pages) {
-  const Bytes bytes = pages == Pages::Mapped ? map_file(path) : read_file(path);
+  const Bytes mapped = pages == Pages::Mapped ? map_file(path) : Bytes();
+  const auto file = pages == Pages::Mapped ? nullptr : std::make_shared<const FileReader>(path);
   return at_place(path, [&] {
-    Image image = open_image(bytes, checks);
-    require_runnable(image.signature);
+    Image image = file ? open_image(file, checks) : open_image(mapped, checks);
+    require_runnable_build(image);
     image.sources.add(path, "the model itself");
     return image;
   });

@@ -62,7 +62,8 @@ class Model {
   void return_context(std::unique_ptr<Context> context) const;
 
   Image image_;
-  Signature with_state_;  ///< See `with_state_arrays`.
+  std::vector<const void*> pieces_;  ///< Where each piece of the weights is.
+  Signature with_state_;             ///< See `with_state_arrays`.
   int threads_;
   int64_t memory_limit_;
   bool poisons_;

@@ -29,6 +29,11 @@ bool host_has_feature(std::string feature) {
   if (feature == "dotprod") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
   if (feature == "fullfp16") return getauxval(AT_HWCAP) & HWCAP_ASIMDHP;
   if (feature == "neon") return true;
+#elif defined(__x86_64__)
+  // An emulator answers these truly, while /proc/cpuinfo describes its host.
+  if (feature == "avx512vnni") return __builtin_cpu_supports("avx512vnni");
+  if (feature == "avx512bf16") return __builtin_cpu_supports("avx512bf16");
+  if (feature == "avxvnni") return __builtin_cpu_supports("avxvnni");
 #endif
   constexpr std::pair<std::string_view, std::string_view> kLinuxNames[] = {
       {"sse3", "pni"}, {"bmi", "bmi1"}, {"lzcnt", "abm"}, {"pclmul", "pclmulqdq"}, {"sha", "shani"}};

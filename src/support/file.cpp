@@ -25,26 +25,6 @@ struct Unmap {
   void operator()(char* data) const { munmap(data, size); }
 };
 
-/// Returns how many bytes it read: as many as there is room for, unless the file ends first.
-int64_t read_into(const std::string& path, int descriptor, char* data, int64_t room) {
-  int64_t size = 0;
-  while (size < room) {
-    const ssize_t count = read(descriptor, data + size, room - size);
-    if (count == 0) break;
-    if (count < 0 && errno != EINTR) fail("{}: cannot read the file: {}", path, errno_text());
-    size += std::max<ssize_t>(count, 0);
-  }
-  return size;
-}
-
-/// Zero where it is not known, as for a pipe. `descriptor` is what `open` has just returned.
-int64_t size_of_file(const std::string& path, int descriptor) {
-  struct stat status{};
-  if (descriptor < 0 || fstat(descriptor, &status) != 0) fail("{}: cannot open the file: {}", path, errno_text());
-  if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path);
-  return S_ISREG(status.st_mode) ? status.st_size : 0;
-}
-
 /// Where a chain of links ends, though no file may be there yet.
 std::string after_links(std::string path) {
   std::string next(PATH_MAX, '\0');
@@ -75,28 +55,46 @@ std::string real_path(const std::string& path) {
   return resolved.get();
 }
 
-Bytes read_file(const std::string& path) {
-  return read_file(path, Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)).get());
+FileReader::FileReader(std::string path, int flags)
+    : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | flags)) {
+  struct stat status {};
+  if (file_.get() < 0 || fstat(file_.get(), &status) != 0) fail("{}: cannot open the file: {}", path_, errno_text());
+  if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path_);
+  if (S_ISREG(status.st_mode)) size_ = status.st_size;
 }
 
-Bytes read_file(const std::string& path, int descriptor) {
-  if (const int64_t size = size_of_file(path, descriptor)) {
-    const Bytes bytes = at_place(path, [&] { return Bytes::allocate(size); });
-    return bytes.share(bytes.view().substr(0, read_into(path, descriptor, bytes.data(), size)));
+int64_t FileReader::read(char* to, int64_t offset, int64_t count) const {
+  int64_t done = 0;
+  while (done < count) {
+    // A pipe has no offsets.
+    const ssize_t more = size_ > 0 ? pread(file_.get(), to + done, count - done, offset + done)
+                                   : ::read(file_.get(), to + done, count - done);
+    if (more == 0) break;
+    if (more < 0 && errno != EINTR) fail("{}: cannot read the file: {}", path_, errno_text());
+    done += std::max<ssize_t>(more, 0);
+  }
+  return done;
+}
+
+Bytes FileReader::read_all() const {
+  if (size_ > 0) {
+    const Bytes bytes = at_place(path_, [&] { return Bytes::allocate(size_); });
+    return bytes.share(bytes.view().substr(0, read(bytes.data(), 0, size_)));
   }
   std::string contents;
   char block[1 << 16];
-  while (const int64_t count = read_into(path, descriptor, block, sizeof block)) contents.append(block, count);
+  while (const int64_t count = read(block, std::ssize(contents), sizeof block)) contents.append(block, count);
   return Bytes::copy(contents);
 }
 
+Bytes read_file(const std::string& path) { return FileReader(path).read_all(); }
+
 Bytes map_file(const std::string& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  const int64_t size = size_of_file(path, file.get());
-  if (size == 0) return read_file(path, file.get());
-  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  const FileReader file(path);
+  if (file.size() == 0) return file.read_all();
+  void* data = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
   if (data == MAP_FAILED) fail("{}: cannot map the file: {}", path, errno_text());
-  return {std::shared_ptr<char>(static_cast<char*>(data), Unmap{static_cast<size_t>(size)}), size};
+  return {std::shared_ptr<char>(static_cast<char*>(data), Unmap{static_cast<size_t>(file.size())}), file.size()};
 }
 
 void release_file_pages(const Bytes& bytes) {
@@ -114,9 +112,9 @@ bool write_all(int descriptor, std::string_view bytes) {
   return true;
 }
 
-void write_file(const std::string& path, std::initializer_list<std::string_view> parts, Durability durability,
+void write_file(const std::string& path, const std::vector<std::string_view>& parts, Durability durability,
                 unsigned permissions) {
-  struct stat old{};
+  struct stat old {};
   const bool exists = stat(path.c_str(), &old) == 0;
   const auto write_parts = [&](const Descriptor& file) {
     return file.get() >= 0 && std::ranges::all_of(parts, [&](auto part) { return write_all(file.get(), part); });

@@ -96,6 +96,7 @@ std::optional<std::string> Target::feature_for(const MatrixInstruction& instruct
 }
 
 Target find_target(std::string_view name) {
+  if (name.find(',') != std::string_view::npos) fail("only a compile takes several targets; choose one of {}", name);
   if (size_t plus = name.find('+'); plus != std::string_view::npos) {
     Target target = find_target(name.substr(0, plus));
     while (plus != std::string_view::npos) {

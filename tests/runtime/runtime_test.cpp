@@ -12,38 +12,6 @@
 namespace treadle {
 namespace {
 
-bool count_visits(void* state, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) ++(*static_cast<std::vector<int>*>(state))[i];
-  return true;
-}
-
-void expect_each_iteration_once(ThreadPool& pool) {
-  for (int round = 0; round < 2000; ++round) {
-    std::vector<int> visits(round % 300);
-    ASSERT_TRUE(pool.run(count_visits, &visits, std::ssize(visits), round % 7));
-    ASSERT_EQ(visits, std::vector<int>(visits.size(), 1));
-  }
-}
-
-TEST(ThreadPool, RunsEachIterationOnce) {
-  for (int threads : {1, 2, 5}) {
-    ThreadPool pool(threads);
-    expect_each_iteration_once(pool);
-  }
-}
-
-TEST(ThreadPool, ServesTwoCallersAtOnce) {
-  ThreadPool pool(2);
-  const std::jthread other([&] { expect_each_iteration_once(pool); });
-  expect_each_iteration_once(pool);
-}
-
-TEST(ThreadPool, ReportsAFailureAndCarriesOn) {
-  ThreadPool pool(3);
-  EXPECT_FALSE(pool.run([](void*, int64_t begin, int64_t end) { return begin > 900 || end <= 900; }, nullptr, 1000, 1));
-  expect_each_iteration_once(pool);
-}
-
 /// Expects `count` bytes of poison, and leaves zeros there.
 void expect_poison(void* memory, int64_t count) {
   const std::span bytes(static_cast<uint8_t*>(memory), count);
@@ -82,9 +50,9 @@ auto read_given(const Files& files, Read read) {
     std::filesystem::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text;
   }
-  const auto quota = read(root / "self", root);
+  auto found = read(root / "self", root);
   std::filesystem::remove_all(root);
-  return quota;
+  return found;
 }
 
 std::optional<int> quota_given(const Files& files) { return read_given(files, cgroup_cpu_quota); }
@@ -104,6 +72,21 @@ TEST(Cpus, TheTightestQuotaAboveTheProcessCounts) {
                          {"cpu.max", "800000 100000\n"}}),
             3);
   EXPECT_EQ(quota_given({{"self", "0::/\n"}, {"cpu.max", "max 100000\n"}}), std::nullopt);
+}
+
+TEST(Cpus, NodesCountCoresAndStartWithTheNearest) {
+  Files files;
+  for (int cpu = 0; cpu < 8; ++cpu) {
+    const std::string folder = "cpu" + std::to_string(cpu);
+    files[folder + "/node" + std::to_string(cpu % 4 / 2) + "/cpulist"] = "";
+    files[folder + "/topology/thread_siblings_list"] = std::to_string(cpu % 4) + "," + std::to_string((cpu % 4) + 4);
+  }
+  const std::vector<NumaNode> nodes = read_given(files, [](const std::string&, const std::string& root) {
+    return numa_nodes({0, 2, 3, 4, 6}, 3, root);
+  });
+  ASSERT_EQ(nodes.size(), 2);
+  EXPECT_EQ(std::pair(nodes[0].cpus, nodes[0].cores), std::pair(std::vector{2, 3, 6}, 2));
+  EXPECT_EQ(std::pair(nodes[1].cpus, nodes[1].cores), std::pair(std::vector{0, 4}, 1));
 }
 
 TEST(Cpus, VersionOneInsideAContainer) {

@@ -22,6 +22,7 @@ from treadle._running.devices import cuda_homes
 Path: TypeAlias = str | os.PathLike[str]
 ScheduleFunction: TypeAlias = Callable[[Schedule], object]
 Schedules: TypeAlias = ScheduleFunction | Mapping[Any, ScheduleFunction] | None
+Targets: TypeAlias = str | Sequence[str]
 Passes: TypeAlias = Iterable[Callable[[Kernel], Kernel]]
 StatePairs: TypeAlias = Mapping[str, str] | str | None
 Hooks: TypeAlias = Mapping[Any, Callable[[NDArray[Any]], object] | str] | None
@@ -65,6 +66,13 @@ def _pass(function: Callable[[Kernel], Kernel]) -> tuple[str, Callable[[native.K
     return name, run
 
 
+def _target_list(targets: object) -> str:
+    names = targets if isinstance(targets, list | tuple) else [targets]
+    if not names:
+        raise Error("target is an empty list; it needs at least one name")
+    return ",".join(map(str, names))
+
+
 class Pins(NamedTuple):
     """The sizes that a caller fixes: symbols, and whole inputs."""
 
@@ -93,7 +101,7 @@ def pins_of(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] 
 class Options:
     """The keyword arguments of `td.compile`, as the user gave them."""
 
-    target: str = "native"
+    target: Targets = "native"
     dims: Mapping[str, int] | None = None
     shapes: Mapping[str, Sequence[int]] | None = None
     precision: str = "float32"
@@ -115,7 +123,7 @@ class Options:
 
     def for_compiler(self) -> tuple[native.Options, bool]:
         """The native options, and whether they hold any of the user's code."""
-        target, schedule = str(self.target), self.schedule
+        target, schedule = _target_list(self.target), self.schedule
         for_all = schedule if callable(schedule) else None
         by_name = {} if schedule is None or for_all else _by_name(schedule, "schedule, unless it is a function,")
         scheduler = _scheduler(for_all, by_name, native.has_gpu(target)) if for_all or by_name else None

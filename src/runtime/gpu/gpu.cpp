@@ -33,10 +33,16 @@ std::shared_ptr<GpuProgram> GpuModel::program_at(const Site& site) {
   if (known) return known;
   const auto program = (site.device.kind == DeviceKind::Cuda ? load_cuda : load_opencl)(site, image_.signature);
   const std::unique_ptr<Queue> queue = program->open({site.device, site.context});
-  program->weights = queue->allocate(image_.weights.size());
-  if (image_.weights.size() > 0)
-    queue->copy(program->weights.data(), image_.weights.data(), image_.weights.size(), abi::kToDevice);
-  release_file_pages(image_.weights);
+  // On the device, the pieces follow each other.
+  int64_t size = 0;
+  for (const Piece& piece : image_.build().weights) size += piece.bytes.size();
+  program->weights = queue->allocate(size);
+  char* place = program->weights.data();
+  for (const Piece& piece : image_.build().weights) {
+    if (piece.bytes.size() > 0) queue->copy(place, piece.bytes.data(), piece.bytes.size(), abi::kToDevice);
+    place += piece.bytes.size();
+    release_file_pages(piece.bytes);
+  }
   return known = program;
 }
 

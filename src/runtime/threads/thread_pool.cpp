@@ -1,18 +1,15 @@
 #include "runtime/threads/thread_pool.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <chrono>
-#include <climits>
+#include <bit>
 #include <map>
 #include <mutex>
 #include <system_error>
+#include <utility>
 
 #include "runtime/threads/affinity.h"
 #include "runtime/threads/forks.h"
+#include "runtime/threads/waiting.h"
 #include "support/error.h"
 
 namespace treadle {
@@ -20,41 +17,55 @@ namespace {
 
 /// Long enough to bridge the serial stretches of a model, and the gap between calls made in a loop.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
+/// A CPU quota counts spinning as work. This is about what it costs to sleep and be woken.
+constexpr auto kRationedSpinTime = std::chrono::microseconds(40);
 
-/// A share is claimed in this many pieces, which bounds the imbalance when one thread is delayed.
-constexpr int64_t kPiecesPerThread = 16;
-
-/// Waits a moment. Now and then it yields, in case the awaited thread needs this very core.
-void relax(unsigned round) {
-  if (round % 256 == 255) {
-    std::this_thread::yield();
-    return;
-  }
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
-  syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
-}
+/// So many loops can be open at once. The owner of a further one runs it alone.
+constexpr int kMostLoops = 16;
+constexpr uint32_t kOneMoreLoop = 1U << kMostLoops;
 
 /// By their count of threads.
 std::map<int, std::weak_ptr<ThreadPool>> pools;
 
+/// Whether this thread is inside a loop that keeps all of its pool busy.
+thread_local bool is_in_full_loop = false;
+
+template <class Condition>
+void work_on(SharedLoop& loop, int thread, ThreadRange neighbours, Condition should_go) {
+  const bool outer = std::exchange(is_in_full_loop, loop.takes_all_threads());
+  loop.work(thread, neighbours, should_go);
+  is_in_full_loop = outer;
+}
+
+/// Lets a resting worker be woken without most of the others.
+uint32_t wake_bit(int thread) { return 1U << (thread % 32); }
+
 }  // namespace
 
-ThreadPool::ThreadPool(int threads)
-    : shares_(threads), workers_(std::make_unique<std::vector<std::thread>>()), forks_(fork_count()) {
-  const std::vector<int> cpus = allowed_cpus();
+ThreadPool::ThreadPool(int threads, const Cores& cores)
+    : threads_(threads),
+      cores_(std::max(threads, cores.count)),
+      is_rationed_(cores.is_rationed),
+      spin_(is_rationed_ ? kRationedSpinTime : kSpinTime),
+      workers_(std::make_unique<std::vector<std::thread>>()),
+      forks_(fork_count()) {
+  for (int i = 0; threads > 1 && i < kMostLoops; ++i) loops_.emplace_back(threads);
+  int all_cores = 0;
+  for (const NumaNode& node : cores.nodes) all_cores += node.cores;
+  // With more threads than cores, each core gets the same number.
+  const int per_core = all_cores == 0 ? threads : (threads + all_cores - 1) / all_cores;
   try {
-    for (int thread = 1; thread < threads; ++thread) {
-      workers_->emplace_back([this, thread, cpus] {
-        run_on(cpus);
-        serve(thread);
-      });
+    for (int begin = 0, number = 0; begin < threads; ++number) {
+      const NumaNode node = all_cores == 0 ? NumaNode{{}, 1} : cores.nodes[number];
+      const ThreadRange neighbours{begin, std::min(begin + (node.cores * per_core), threads)};
+      if (begin == 0) first_node_ = neighbours;
+      for (int thread = std::max(begin, 1); thread < neighbours.end; ++thread) {
+        workers_->emplace_back([this, thread, neighbours, cpus = node.cpus] {
+          run_on(cpus);
+          serve(thread, neighbours);
+        });
+      }
+      begin = neighbours.end;
     }
   } catch (const std::system_error& error) {
     stop();
@@ -75,8 +86,8 @@ bool ThreadPool::has_workers() const { return forks_ == fork_count(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  epoch_ += 2;
-  futex(epoch_, FUTEX_WAKE_PRIVATE, INT_MAX);
+  board_ += kOneMoreLoop;
+  wake(board_);
   for (std::thread& worker : *workers_) worker.join();
 }
 
@@ -92,65 +103,69 @@ std::shared_ptr<ThreadPool> ThreadPool::shared(int threads) {
   return known ? known : share(std::make_shared<ThreadPool>(threads));
 }
 
-bool ThreadPool::run(Body body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void*)) {
+ThreadPool::Caller::~Caller() {
+  const int freed = pool_.cores_ - static_cast<int>(--pool_.callers_);
+  if (freed > 0 && freed < pool_.threads_) wake(pool_.callers_, wake_bit(freed));
+}
+
+int ThreadPool::take_loop() {
+  for (uint32_t owned = owned_.load(std::memory_order_relaxed); owned != kOneMoreLoop - 1;) {
+    const int number = std::countr_one(owned);
+    if (owned_.compare_exchange_weak(owned, owned | (1U << number), std::memory_order_acquire)) return number;
+  }
+  return -1;
+}
+
+bool ThreadPool::run(LoopBody body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void*)) {
   if (count <= 0) return true;
-  grain = std::max<int64_t>(grain, 1);
-  if (threads() == 1 || count < 2 * grain || !has_workers() || busy_.exchange(true, std::memory_order_acquire)) {
-    return body(state, 0, count);
-  }
-  body_ = body;
-  state_ = state;
-  piece_ = std::max(grain, count / (threads() * kPiecesPerThread));
-  failed_.store(false, std::memory_order_relaxed);
-  const int64_t used = std::min<int64_t>(threads(), count / grain);
-  for (int64_t thread = 0; thread < threads(); ++thread) {
-    shares_[thread].next.store(count * std::min(thread, used) / used, std::memory_order_relaxed);
-    shares_[thread].end = count * std::min(thread + 1, used) / used;
-  }
-  ++epoch_;
-  if (sleepers_ > 0) futex(epoch_, FUTEX_WAKE_PRIVATE, INT_MAX);
-  work(0);
-  ++epoch_;
-  for (unsigned round = 0; inside_ > 0; ++round) {
-    relax(round);
-    if (while_waiting && round % 1024 == 1023) while_waiting(state);
-  }
-  const bool succeeded = !failed_;
-  busy_.store(false, std::memory_order_release);
+  const bool is_shared = threads_ > 1 && count / 2 >= std::max<int64_t>(grain, 1) && !is_in_full_loop && has_workers();
+  const int number = is_shared ? take_loop() : -1;
+  if (number < 0) return body(state, 0, count);
+
+  SharedLoop& loop = loops_[number];
+  const uint32_t bit = 1U << number;
+  loop.open(body, state, Division(count, grain, threads_));
+  board_ += kOneMoreLoop + bit;
+  if (sleepers_ > 0) wake(board_);
+  work_on(loop, 0, first_node_, [] { return false; });
+  board_ -= bit;
+  const bool succeeded = loop.close(spin_, while_waiting);
+  owned_.fetch_and(~bit, std::memory_order_release);
   return succeeded;
 }
 
-void ThreadPool::work(int thread) {
-  for (int step = 0; step < threads(); ++step) {
-    Share& share = shares_[(thread + step) % threads()];
-    while (share.next.load(std::memory_order_relaxed) < share.end && !failed_.load(std::memory_order_relaxed)) {
-      const int64_t begin = share.next.fetch_add(piece_, std::memory_order_relaxed);
-      if (begin < share.end && !body_(state_, begin, std::min(begin + piece_, share.end))) failed_ = true;
-    }
-  }
+void ThreadPool::await_loop_after(uint32_t seen, int thread) {
+  const auto is_new = [&](uint32_t board) { return board / kOneMoreLoop != seen / kOneMoreLoop; };
+  spin_until(spin_, [&] {
+    const uint32_t callers = callers_.load(std::memory_order_relaxed);
+    return is_new(board_) || must_rest(thread, callers) || (is_rationed_ && callers == 0);
+  });
+  if (is_new(board_) || must_rest(thread, callers_)) return;
+  ++sleepers_;
+  for (uint32_t board = board_; !is_new(board); board = board_) sleep_on(board_, board);
+  --sleepers_;
 }
 
-void ThreadPool::await_loop_after(uint32_t seen) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  for (unsigned round = 0; epoch_ == seen; ++round) {
-    relax(round);
-    if (round % 64 != 63 || std::chrono::steady_clock::now() < deadline) continue;
-    ++sleepers_;
-    while (epoch_ == seen) futex(epoch_, FUTEX_WAIT_PRIVATE, seen);
-    --sleepers_;
-  }
-}
-
-void ThreadPool::serve(int thread) {
+void ThreadPool::serve(int thread, ThreadRange neighbours) {
   while (true) {
-    const uint32_t epoch = epoch_;
+    for (uint32_t callers = callers_; must_rest(thread, callers); callers = callers_)
+      sleep_on(callers_, callers, wake_bit(thread));
+    const uint32_t board = board_;
     if (stopping_) return;
-    if (epoch % 2 == 1) {
-      ++inside_;
-      if (epoch_ == epoch) work(thread);
-      --inside_;
+    bool has_left_early = false;
+    const auto should_go = [&] { return has_left_early = must_rest(thread, callers_.load(std::memory_order_relaxed)); };
+    uint32_t open = board % kOneMoreLoop;
+    while (open != 0 && !has_left_early) {
+      // The workers spread evenly over the open loops, and keep to the same one while they can.
+      uint32_t later = open;
+      for (int skipped = thread % std::popcount(open); skipped > 0; --skipped) later &= later - 1;
+      const int number = std::countr_zero(later);
+      open -= 1U << number;
+      if (!loops_[number].enter()) continue;
+      work_on(loops_[number], thread, neighbours, should_go);
+      loops_[number].leave();
     }
-    await_loop_after(epoch);
+    if (!has_left_early) await_loop_after(board, thread);
   }
 }
 

@@ -1,24 +1,22 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
+#include <deque>
 #include <memory>
 #include <thread>
-#include <vector>
+
+#include "runtime/machine.h"
+#include "runtime/threads/shared_loop.h"
 
 namespace treadle {
 
-/// Runs parallel loops on the calling thread and `threads - 1` workers, which spin briefly between loops and then
-/// sleep.
+/// Runs the parallel loops of any number of calls, each on its calling thread and on those of the `threads - 1` workers
+/// that are idle. Workers spin briefly between loops, and then sleep.
 ///
-/// Each thread starts on its own contiguous share, so consecutive loops find their rows in the same cache, and then
-/// takes what the others have not claimed. A loop therefore finishes even if no worker is ever scheduled.
+/// Calls come before workers: for each call that would leave them without a core, one worker rests.
 class ThreadPool {
  public:
-  /// Runs iterations [begin, end). Returning false abandons the iterations that have not started. Must not throw.
-  using Body = bool (*)(void* state, int64_t begin, int64_t end);
-
-  explicit ThreadPool(int threads);
+  /// Workers fill the NUMA nodes in their order, and each keeps to its own.
+  explicit ThreadPool(int threads, const Cores& cores = usable_cores());
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -26,40 +24,50 @@ class ThreadPool {
   /// The pool of this size that the process's models share. It lives while one of them does.
   static std::shared_ptr<ThreadPool> shared(int threads);
 
-  int threads() const { return static_cast<int>(shares_.size()); }
+  int threads() const { return threads_; }
 
   /// False in a forked child.
   bool has_workers() const;
 
-  /// Returns whether every piece succeeded. While the pool is busy with another loop, the caller runs this one alone.
-  /// A caller that has to wait for the workers' last pieces calls `while_waiting` now and then, which must not throw.
-  bool run(Body body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void* state) = nullptr);
+  /// Counts a thread as busy with a call, while it lives.
+  class Caller {
+   public:
+    explicit Caller(ThreadPool& pool) : pool_(pool) { ++pool_.callers_; }
+    Caller(const Caller&) = delete;
+    Caller& operator=(const Caller&) = delete;
+    ~Caller();
 
- private:
-  struct alignas(64) Share {
-    std::atomic<int64_t> next = 0;
-    int64_t end = 0;
+   private:
+    ThreadPool& pool_;
   };
 
-  void serve(int thread);
-  void await_loop_after(uint32_t seen);
-  void work(int thread);
+  /// Returns whether every piece succeeded. A loop inside another is shared only if that left threads idle.
+  /// A caller that has to wait for the workers' last pieces calls `while_waiting` now and then, which must not throw.
+  bool run(LoopBody body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void* state) = nullptr);
+
+ private:
+  /// The number of a loop that no one else owns; or -1.
+  int take_loop();
+  void serve(int thread, ThreadRange neighbours);
+  bool must_rest(int thread, uint32_t callers) const { return thread + static_cast<int>(callers) > cores_; }
+  void await_loop_after(uint32_t seen, int thread);
   void stop();
 
-  std::vector<Share> shares_;
+  int threads_;
+  int cores_;  ///< For the callers and the workers together.
+  bool is_rationed_;
+  std::chrono::microseconds spin_;
+  ThreadRange first_node_;
+  std::deque<SharedLoop> loops_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   uint32_t forks_;
-  std::atomic<bool> busy_ = false;
-
-  /// Odd while a loop is open. A worker may read the loop's fields only while it is counted in `inside_`.
-  alignas(64) std::atomic<uint32_t> epoch_ = 0;
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> failed_ = false;
-  Body body_ = nullptr;
-  void* state_ = nullptr;
-  int64_t piece_ = 1;
-  alignas(64) std::atomic<int> inside_ = 0;
+
+  alignas(64) std::atomic<uint32_t> owned_ = 0;  ///< A bit for each loop.
+  /// What idle workers watch: a bit for each loop that is open, and above those, a count of all that have been.
+  alignas(64) std::atomic<uint32_t> board_ = 0;
   std::atomic<int> sleepers_ = 0;
+  alignas(64) std::atomic<uint32_t> callers_ = 0;
 };
 
 }  // namespace treadle

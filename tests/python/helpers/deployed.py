@@ -39,9 +39,9 @@ def run_program(path, arguments):
 class Emulator:
     """Like `run_program`, in a process that lasts until a failure."""
 
-    def __init__(self, cpu):
-        program = ROOT / "build-aarch64/tests/emulation/serve"
-        self._command = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", program]
+    def __init__(self, cpu, architecture="aarch64"):
+        build, libraries = ("build-aarch64", "/usr/aarch64-linux-gnu") if architecture == "aarch64" else ("build", "/")
+        self._command = [f"qemu-{architecture}", "-cpu", cpu, "-L", libraries, ROOT / build / "tests/emulation/serve"]
         self._process = None
 
     def __call__(self, arguments):

@@ -54,6 +54,18 @@ def test_format_1_loads_and_runs(load):
     check_results(model)
 
 
+def test_format_1_is_saved_again_whole(load, tmp_path):
+    load(SAVED).save(tmp_path / "again.tdl")
+    assert tdl.read((tmp_path / "again.tdl").read_bytes()) == tdl.read(SAVED)
+    check_results(td.load(tmp_path / "again.tdl"))
+
+
+def test_format_2_loads_and_runs():
+    """It has a build for each architecture, and they share a table."""
+    rows = td.load(FORMATS / "2-fleet.tdl")(i64([0, 299]))
+    assert_equal(rows, np.arange(9600, dtype="f4").reshape(300, 32)[[0, 299]] @ np.eye(32, 40, dtype="f4") + 1)
+
+
 def test_table_2_loads_and_runs():
     """The model's long loop polls, and its random op has a seed."""
     model = td.load(FORMATS / f"1-table-2-{OWN}.tdl")
@@ -94,13 +106,14 @@ def test_the_manual_describes_what_is_written(tmp_path):
     assert tdl.write(tdl.read(data)) == data
 
 
-def test_every_truncation_and_every_altered_byte_is_refused():
+@pytest.mark.parametrize("data", [SAVED, tdl.write(tdl.read(SAVED))], ids=["format 1", "format 2"])
+def test_every_truncation_and_every_altered_byte_is_refused(data):
     open_bytes = td._runtime.Image.from_bytes
-    for position in range(len(SAVED)):
+    for position in range(len(data)):
         with pytest.raises(td.Error, match="truncated" if position else "empty"):
-            open_bytes(SAVED[:position])
+            open_bytes(data[:position])
         with pytest.raises(td.Error, match=r"damaged|newer Treadle|not a compiled"):
-            open_bytes(SAVED[:position] + bytes([SAVED[position] ^ (1 << position % 8)]) + SAVED[position + 1 :])
+            open_bytes(data[:position] + bytes([data[position] ^ (1 << position % 8)]) + data[position + 1 :])
 
 
 def changed(**parts):
@@ -111,13 +124,14 @@ def changed(**parts):
     ("data", "message"),
     [
         (SAVED + b"\n", "damaged: it has"),
-        (tdl.write(tdl.read(SAVED), version=2), "saved by a newer Treadle, in format 2"),
+        (tdl.write(tdl.read(SAVED), version=3), "saved by a newer Treadle, in format 3"),
         (changed(abi_version=99), "saved by a newer Treadle, for runtime interface 99"),
         (SAVED_FOREIGN, f"compiled for {FOREIGN}, which this CPU cannot run"),
         (changed(signature=tdl.read(SAVED)[0].signature + b"\x42\x05novel"), "compiled for novel, which this CPU"),
         (changed(signature=b"\x12\x02\x10\x7e"), "damaged: .* unknown dtype 63"),
         (changed(signature=b"\x12\x7f"), "damaged: its signature"),
         (tdl.write([]), "damaged"),
+        (changed(weights=[]), "damaged: the parts of build 0"),
         (model_of([node("Relu", "x")], {"x": (1,)}).SerializeToString(), "compiled first"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
