@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "ir/builder.h"
 #include "ir/printer.h"
 #include "ops/elementwise.h"
+#include "ops/factorization.h"
 #include "ops/table.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -128,35 +128,12 @@ Value determinant(GraphBuilder& g, const Value& x) {
   require_rank_at_least(x, 2);
   const Expr& n = x.shape().back();
   require_shape(g, x, replaced(x.shape(), x.rank() - 2, n));
-  const Value result = g.declare("determinant", x.dtype(), part(x.shape(), 0, -2));
-  const std::vector<Loop> loops = make_loops("i", result.shape());
-  Builder b;
-  const Buffer m = b.alloc("matrix", DType::F64, {n, n});
-  const auto at = [&](const Expr& i, const Expr& j) { return load(m, {i, j}); };
-  const auto size = [](const Expr& e) { return apply(Op::Abs, {e}); };
-  b.range("row", 0, n, [&](const Expr& i) {
-    b.range("column", 0, n,
-            [&](const Expr& j) { b.set(at(i, j), cast(DType::F64, x(joined(vars_of(loops), {i, j})))); });
+  const Values lu = lu_factor(g, astype(g, x, DType::F64));
+  const Value product = g.reduce("determinant", part(x.shape(), 0, -2), Op::Mul, {n}, [&](Indices i, Indices k) {
+    const Expr pivot = lu[0](joined(i, {k[0], k[0]}));
+    return select(eq(lu[1](joined(i, k)), k[0]), pivot, -pivot);
   });
-  const Expr value = b.cell("value", 1.0);
-  b.range("step", 0, n, [&](const Expr& k) {
-    const Expr best = b.cell("best", k);
-    b.range("row", k + 1, n, [&](const Expr& i) { b.set(best, select(size(at(i, k)) > size(at(best, k)), i, best)); });
-    const Expr row = b.index("pivot_row", best);
-    b.range("column", k, n, [&](const Expr& j) {
-      const Expr held = b.let("held", at(k, j));
-      b.set(at(k, j), at(row, j));
-      b.set(at(row, j), held);
-    });
-    b.set(value, value * select(eq(row, k), at(k, k), -at(k, k)));
-    b.range("row", k + 1, n, [&](const Expr& i) {
-      const Expr factor = b.let("factor", select(eq(at(k, k), 0.0), 0.0, at(i, k) / at(k, k)));
-      b.range("column", k + 1, n, [&](const Expr& j) { b.set(at(i, j), at(i, j) - factor * at(k, j)); });
-    });
-  });
-  b.set(result(vars_of(loops)), cast(x.dtype(), value));
-  g.add_loops("determinant", {result}, {{{"determinant", loops, {}, b.finish()}}, {}});
-  return result;
+  return astype(g, product, x.dtype());
 }
 
 std::span<const TableRow> linear_algebra_rows() {

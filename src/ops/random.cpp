@@ -6,6 +6,7 @@
 
 #include "ops/elementwise.h"
 #include "ops/reduction.h"
+#include "ops/table.h"
 
 namespace treadle::ops {
 namespace {
@@ -49,6 +50,11 @@ Value multinomial(GraphBuilder& g, const Value& logits, const Expr& count, std::
     return cast(DType::F64, logits({i[0], i[2]})) - apply(Op::Log, {-apply(Op::Log, {noise(i)})});
   });
   return arg_extremum(g, Op::Max, noisy, 2, false, false);
+}
+
+std::span<const TableRow> random_rows() {
+  static constexpr TableRow kRows[] = {row<normal>("normal"), row<uniform>("uniform")};
+  return kRows;
 }
 
 }  // namespace treadle::ops

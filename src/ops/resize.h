@@ -6,7 +6,7 @@ namespace treadle::ops {
 
 /// The options of ONNX's Resize, with each enum in the order of its importer's names.
 struct Resampling {
-  enum class Filter : uint8_t { Nearest, Linear, Cubic };
+  enum class Filter : uint8_t { Nearest, Linear, Cubic, Lanczos };  // ONNX lacks the last.
   enum class Grid : uint8_t {
     HalfPixel,
     HalfPixelSymmetric,

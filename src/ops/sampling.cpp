@@ -152,7 +152,7 @@ Value deform_conv(GraphBuilder& g, const Value& x, const Value& weight, const Va
 }
 
 std::span<const TableRow> sampling_rows() {
-  static constexpr TableRow kRows[] = {row<grid_sample>("grid_sample")};
+  static constexpr TableRow kRows[] = {row<deform_conv>("deform_conv"), row<grid_sample>("grid_sample")};
   return kRows;
 }
 

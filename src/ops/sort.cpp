@@ -37,7 +37,8 @@ std::function<Expr(const Expr&)> sort_positions(Builder& b, const Expr& size,
         const Expr takes_left =
             b.let("takes_left", if_else((left < middle) & (right < end), left_is_less, left < middle));
         b.store(runs, {1 - side, k}, load(runs, {side, select(takes_left, left, right)}));
-        b.when(takes_left, [&] { b.set(left, left + 1); }, [&] { b.set(right, right + 1); });
+        b.when(
+            takes_left, [&] { b.set(left, left + 1); }, [&] { b.set(right, right + 1); });
       });
     });
     b.set(passes, passes + 1);
@@ -64,6 +65,49 @@ Value order_of_rows(GraphBuilder& g, const Value& rows) {
     const Value next = argsort_by(inner, size, [&](const Expr& k) { return rows({order[0]({k}), width - 1 - step}); });
     return GraphBuilder::Iteration{{permuted(inner, order[0], next)}, {}};
   })[0];
+}
+
+/// The slices of an axis, each flattened to a row.
+Value as_rows(GraphBuilder& g, const Value& x, int axis) {
+  require_comparable(x);
+  return reshape(g, move_axis(g, x, axis, 0), {x.shape()[axis], product(replaced(x.shape(), axis, 1))});
+}
+
+/// Of the runs of equal rows, when those are taken in some order.
+struct Runs {
+  Value firsts;  ///< The row that starts each.
+  Value counts;
+  Value groups;  ///< For each place in the order, its run.
+};
+
+/// `key` gives what is compared of an element.
+Runs find_runs(GraphBuilder& g, const Value& rows, const Value& order, const std::function<Expr(const Expr&)>& key) {
+  const Expr& size = rows.shape()[0];
+  const Value keys = g.compute("keys", rows.shape(), [&](Indices i) { return key(rows({order({i[0]}), i[1]})); });
+  const Value differs = g.reduce("differs", {size}, Op::Max, {rows.shape()[1]}, [&](Indices i, Indices k) {
+    return if_else(i[0] > 0, ne(keys({i[0], k[0]}), keys({i[0] - 1, k[0]})), false);
+  });
+  const Value is_new = g.compute("is_new", {size}, [&](Indices i) { return differs(i) | eq(i[0], 0); });
+
+  const Value starts = mask_indices(g, is_new, is_new, 0)[0];
+  const Expr& count = starts.shape()[0];
+  const auto length = [&](Indices i) { return if_else(i[0] + 1 < count, starts({i[0] + 1}), size) - starts(i); };
+  return {permuted(g, order, starts), g.compute("counts", {count}, length),
+          cumsum(g, astype(g, differs, DType::I64), 0, false, false)};
+}
+
+/// The results of `unique`.
+Values slices_of(GraphBuilder& g, const Value& x, int axis, const Value& order, const Runs& runs) {
+  return {take(g, x, runs.firsts, axis), runs.firsts, scatter_elements(g, order, order, runs.groups, 0, {}),
+          runs.counts};
+}
+
+/// As `unique`, but a NaN differs from every other. Unless it `sorts` the slices first, it merges only neighbours.
+Values merge_runs(GraphBuilder& g, const Value& x, int64_t axis, bool sorts) {
+  const int along = normalize_axis(axis, x.rank());
+  const Value rows = as_rows(g, x, along);
+  const Value order = sorts ? order_of_rows(g, rows) : arange(g, 0, rows.shape()[0], 1);
+  return slices_of(g, x, along, order, find_runs(g, rows, order, [](const Expr& e) { return e; }));
 }
 
 }  // namespace
@@ -107,8 +151,8 @@ Values topk(GraphBuilder& g, const Value& x, const Expr& k, int64_t axis, bool l
   require_comparable(x);
   const int along = normalize_axis(axis, x.rank());
   g.require((k >= 0) & (k <= x.shape()[along]), "cannot take {} elements from axis {} of {}", {k, along, x.shape()});
-  const Value order =
-      rank_keys(g, x.shape(), along, k, [&](Indices i) { return sort_key(x(i), largest); }, [&](Indices) { return k; });
+  const Value order = rank_keys(
+      g, x.shape(), along, k, [&](Indices i) { return sort_key(x(i), largest); }, [&](Indices) { return k; });
   return {g.compute("take", order.shape(), [&](Indices i) { return x(replaced(i, along, order(i))); }), order};
 }
 
@@ -139,36 +183,24 @@ Values median(GraphBuilder& g, const Value& x, int64_t axis, bool averages) {
 }
 
 Values unique(GraphBuilder& g, const Value& x, int64_t axis, bool sorted) {
-  require_comparable(x);
   const int along = normalize_axis(axis, x.rank());
-  const Expr& size = x.shape()[along];
-  const Value rows = reshape(g, move_axis(g, x, along, 0), {size, product(replaced(x.shape(), along, 1))});
+  const Value rows = as_rows(g, x, along);
   const Value order = order_of_rows(g, rows);
-  const Value keys =
-      g.compute("keys", rows.shape(), [&](Indices i) { return sort_key(rows({order({i[0]}), i[1]}), false); });
-  const Value differs = g.reduce("differs", {size}, Op::Max, {rows.shape()[1]}, [&](Indices i, Indices k) {
-    return if_else(i[0] > 0, ne(keys({i[0], k[0]}), keys({i[0] - 1, k[0]})), false);
-  });
-  const Value is_new = g.compute("is_new", {size}, [&](Indices i) { return differs(i) | eq(i[0], 0); });
-
-  const Value starts = mask_indices(g, is_new, is_new, 0)[0];
-  const Expr& count = starts.shape()[0];
-  Value firsts = permuted(g, order, starts);
-  Value counts = g.compute("counts", {count},
-                           [&](Indices i) { return if_else(i[0] + 1 < count, starts({i[0] + 1}), size) - starts(i); });
-  Value groups = cumsum(g, astype(g, differs, DType::I64), 0, false, false);
+  Runs runs = find_runs(g, rows, order, [](const Expr& e) { return sort_key(e, false); });
   if (!sorted) {
-    const Value by_first = argsort_by(g, count, [&](const Expr& group) { return firsts({group}); });
-    groups = permuted(g, scatter_elements(g, by_first, by_first, arange(g, 0, count, 1), 0, {}), groups);
-    counts = permuted(g, counts, by_first);
-    firsts = permuted(g, firsts, by_first);
+    const Expr count = runs.firsts.shape()[0];
+    const Value by_first = argsort_by(g, count, [&](const Expr& group) { return runs.firsts({group}); });
+    runs.groups = permuted(g, scatter_elements(g, by_first, by_first, arange(g, 0, count, 1), 0, {}), runs.groups);
+    runs.counts = permuted(g, runs.counts, by_first);
+    runs.firsts = permuted(g, runs.firsts, by_first);
   }
-  return {take(g, x, firsts, along), firsts, scatter_elements(g, order, order, groups, 0, {}), counts};
+  return slices_of(g, x, along, order, runs);
 }
 
 std::span<const TableRow> sort_rows() {
   static constexpr TableRow kRows[] = {
       row<median>("median"),
+      row<merge_runs>("merge_runs"),
       row<topk>("topk"),
       row<unique>("unique"),
   };

@@ -40,10 +40,8 @@ inline void read(const Argument& argument, std::shared_ptr<const Reducer>& reduc
 }
 
 template <class T>
-  requires std::is_integral_v<T> || std::is_enum_v<T>
-void read(const Argument& argument, T& number) {
-  number = static_cast<T>(argument.get<int64_t>());
-}
+requires std::is_integral_v<T> || std::is_enum_v<T>
+void read(const Argument& argument, T& number) { number = static_cast<T>(argument.get<int64_t>()); }
 
 template <class T>
 void read(const Argument& argument, std::vector<T>& items) {
@@ -64,7 +62,7 @@ void read_all(std::span<const Argument> arguments, T&... parameters) {
 
 /// A struct comes as a list of the members that its `fields` names.
 template <class T>
-  requires requires(T& options) { options.fields(); }
+requires requires(T& options) { options.fields(); }
 void read(const Argument& argument, T& options) {
   std::apply([&](auto&... fields) { read_all(argument.get<Argument::List>(), fields...); }, options.fields());
 }
@@ -102,8 +100,10 @@ Result call_op(GraphBuilder& g, std::string_view name, std::span<const Argument>
 // The rows of each family.
 std::span<const TableRow> activations_rows();
 std::span<const TableRow> compaction_rows();
+std::span<const TableRow> control_flow_rows();
 std::span<const TableRow> creation_rows();
 std::span<const TableRow> elementwise_rows();
+std::span<const TableRow> factorization_rows();
 std::span<const TableRow> gather_rows();
 std::span<const TableRow> linear_algebra_rows();
 std::span<const TableRow> matmul_rows();
@@ -111,11 +111,14 @@ std::span<const TableRow> movement_rows();
 std::span<const TableRow> nms_rows();
 std::span<const TableRow> normalization_rows();
 std::span<const TableRow> quantization_rows();
+std::span<const TableRow> random_rows();
 std::span<const TableRow> reduction_rows();
+std::span<const TableRow> resize_rows();
 std::span<const TableRow> roi_rows();
 std::span<const TableRow> sampling_rows();
 std::span<const TableRow> scan_rows();
 std::span<const TableRow> segment_rows();
+std::span<const TableRow> signal_rows();
 std::span<const TableRow> sort_rows();
 std::span<const TableRow> sparse_rows();
 std::span<const TableRow> transformer_rows();

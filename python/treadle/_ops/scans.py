@@ -121,6 +121,12 @@ def _stand_in(root: Step, name: str, model: Tensor, first_axis: int) -> Tensor:
     return Tensor(native.Value(native.buffer(name, model.dtype, model._value.buffer.shape[first_axis:])), root)
 
 
+def stand_ins(initial: list[Tensor], sequences: list[Tensor]) -> list[Tensor]:
+    """What a loop's body is built on: the carried values, and then a slice of each sequence. They share one step."""
+    root = Step(t._step for t in initial + sequences)
+    return [*(_stand_in(root, "carry", t, 0) for t in initial), *(_stand_in(root, "x", t, 1) for t in sequences)]
+
+
 def scan(
     step: Callable[[Any, Any], Any],
     first: object,
@@ -137,9 +143,8 @@ def scan(
     initial, sequences = ([to_tensor(member) for member in _members(value)] for value in (first, xs))
     if any(s.ndim == 0 for s in sequences) or (length is None and not sequences):
         raise Error("scan needs sequences with a first axis, or a length")
-    root = Step(t._step for t in initial + sequences)
-    carried = [_stand_in(root, "carry", t, 0) for t in initial]
-    slices = [_stand_in(root, "x", t, 1) for t in sequences]
+    inputs = stand_ins(initial, sequences)
+    carried, slices = inputs[: len(initial)], inputs[len(initial) :]
     returned = step(_shaped_like(first, carried), _shaped_like(xs, slices))
     if not isinstance(returned, tuple | list) or len(returned) != 2 or len(_members(returned[0])) != len(initial):
         raise Error(f"scan: the step must return a carry of {len(initial)} value(s) and a result, not {returned!r}")
@@ -158,19 +163,19 @@ def scan(
 
     # What does not depend on the carry or a slice is computed once, before the loop.
     steps = needed_steps(t._step for t in outputs)
-    body = {root}
+    body = {t._step for t in inputs}
     for candidate in steps:
         if candidate.needs & body:
             body.add(candidate)
     with open_step("scan") as outer:
-        outer.depend_on([*root.needs, *(s for s in steps if s not in body)])
+        outer.depend_on(s for s in steps if s not in body)
         count = use_exprs(outer, [to_size(sequences[0].shape[0] if length is None else length)])[0]
         values = outer.builder.repeat(
             count,
             bool(reverse),
             [use(outer, t) for t in initial],
             [use(outer, t) for t in sequences],
-            [t._value for t in carried + slices],
+            [t._value for t in inputs],
             [s.fragment for s in steps if s in body and s.fragment],
             [t._value for t in outputs],
         )

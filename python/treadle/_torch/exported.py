@@ -19,9 +19,10 @@ from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 from treadle._error import Error, quoted
 from treadle._graphs.graph import Graph
 from treadle._running.arrays import stored_bytes
-from treadle._torch import sizes, small_sizes
+from treadle._torch import sizes, small_sizes, sparse_tracing
 from treadle._torch.by_node import decompose_by_node
 from treadle._torch.convert import Conversion, decompositions, require_supported, to_constant
+from treadle._torch.linear_algebra import tracing_least_squares
 from treadle._torch.memory import addresses_storage, axis_order, example_of, is_dense
 from treadle._torch.structure import Leaf, Structure
 
@@ -78,7 +79,7 @@ def _trace_module(
 
     def attempt(least: int) -> tuple[ExportedProgram, ExportedProgram, list[sympy.Basic], int]:
         whole, conditions = small_sizes.trace(
-            lambda: torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False), least
+            lambda: sparse_tracing.export(module, args, kwargs, dynamic_shapes), least
         )
         with small_sizes.sizes_from(least):
             if by_node and decompose_by_node(whole.graph_module):
@@ -129,7 +130,7 @@ def export(
     positional: tuple[str, ...] = ()
     least = 0
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad(), tracing_least_squares():
             warnings.simplefilter("ignore", FutureWarning)
             if isinstance(source, ExportedProgram):
                 whole = source
@@ -142,7 +143,7 @@ def export(
         raise
     except Exception as error:
         raise Error(f"torch.export cannot trace the module: {type(error).__name__}: {error}") from error
-    require_supported(program.graph_module)
+    require_supported(program.graph_module, may_draw=True)
     allowed = (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION)
     if changed := [spec.target for spec in program.graph_signature.output_specs if spec.kind not in allowed]:
         raise Error(f"the module changes {quoted(changed)} in place, which a compiled model can only do to a buffer")
@@ -202,7 +203,7 @@ def _output_leaf(name: str, argument: object, node: Node) -> Leaf:
     if not isinstance(argument, TensorArgument):
         return Leaf(name, is_number=True)
     device = node.meta["val"].device
-    return Leaf(name, device=None if device.type == "cpu" else str(device))
+    return Leaf(name, device=None if device.type == "cpu" else str(device), is_complex=node.meta["val"].is_complex())
 
 
 def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:

@@ -14,12 +14,13 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 
-from treadle._graphs.expr import Expr, to_expr
+from treadle._graphs.apply import apply_op_list
+from treadle._graphs.expr import Expr, to_expr, to_shape
 from treadle._graphs.tensor import Tensor, constant
-from treadle._kernels.compute import compute
-from treadle._ops import creation, elementwise, movement
+from treadle._kernels.compute import compute, reduce_axis
+from treadle._ops import creation, elementwise, movement, reduction
 from treadle._torch.memory import is_dense
-from treadle._torch.table import as_tensor, converts, current_node, require
+from treadle._torch.table import as_tensor, choose, converts, current_node, require
 
 # A tap: for each element of a resized axis, a position in the source, and a weight.
 Tap = tuple[Tensor, Tensor]
@@ -28,7 +29,9 @@ _NEAREST = [f"upsample_nearest{rank}d" for rank in "123"]
 _NEAREST_EXACT = [f"_upsample_nearest_exact{rank}d" for rank in "123"]
 _LINEAR = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"]
 _CUBIC = ["upsample_bicubic2d"]
-_OPS = [getattr(torch.ops.aten, name) for name in _NEAREST + _NEAREST_EXACT + _LINEAR + _CUBIC]
+# Each with the number of its filter in src/ops/resize.h.
+_ANTIALIASED = {"_upsample_bilinear2d_aa": 1, "_upsample_bicubic2d_aa": 2, "_upsample_lanczos2d_aa": 3}
+_OPS = [getattr(torch.ops.aten, name) for name in (*_NEAREST, *_NEAREST_EXACT, *_LINEAR, *_CUBIC, *_ANTIALIASED)]
 
 _CUBIC_SLOPE = -0.75
 # Up to this sum of the result's height and width, PyTorch takes its channels-last kernel for any layout.
@@ -149,20 +152,41 @@ def _filtered(x: Tensor, axis: int, size: int | Expr, taps: list[Tap]) -> Tensor
     return result
 
 
+def _fraction_bits(weights: Tensor) -> Tensor:
+    """How many bits after the point leave every weight within 16 bits."""
+    candidates = constant([2.0**bits for bits in range(1, 23)], "float64")
+    return as_tensor((weights.max() * candidates + 0.5 < 2**15).sum(), "int32")
+
+
+def _to_fixed_point(weights: Tensor, bits: Tensor) -> Tensor:
+    scaled = weights * as_tensor(1 << bits, "float64")
+    return as_tensor(scaled + elementwise.where(scaled < 0, -0.5, 0.5), "int32")
+
+
+def _to_bytes(sums: Tensor, bits: Tensor) -> Any:
+    return elementwise.clip((sums + (1 << (bits - 1))) >> bits, 0, 255)
+
+
 def _in_fixed_point(taps: list[Tap]) -> tuple[list[Tap], Tensor]:
     """With weights of 16 bits, and the number of bits after their point. Taps at one position are merged first."""
     running = [taps[0][1]]
     for (before, _), (position, weight) in pairwise(taps):
         running.append(weight + elementwise.where(position == before, running[-1], 0))
-    largest = movement.stack(running).max()
-    candidates = constant([2.0**bits for bits in range(1, 23)], "float64")
-    bits = (largest * candidates + 0.5 < 2**15).sum()
+    bits = _fraction_bits(movement.stack(running))
     merged = []
     for k, (position, _) in enumerate(taps):
         weight = running[k] if k + 1 == len(taps) else elementwise.where(position == taps[k + 1][0], 0, running[k])
-        scaled = weight * as_tensor(1 << bits, "float64")
-        merged.append((position, as_tensor(scaled + elementwise.where(scaled < 0, -0.5, 0.5), "int32")))
-    return merged, as_tensor(bits, "int32")
+        merged.append((position, _to_fixed_point(weight, bits)))
+    return merged, bits
+
+
+def _unless_same_size(x: Tensor, axis: int, resized: Tensor) -> Any:
+    """An axis that keeps its size is copied, whatever the scale."""
+    length, size = x.shape[axis], resized.shape[axis]
+    if isinstance(length, int) and isinstance(size, int):
+        return x if length == size else resized
+    copied = _filtered(x, axis, size, [(creation.arange(size), creation.ones(size, x.dtype))])
+    return elementwise.where(size == length, copied, resized)
 
 
 def _interpolate(is_cubic: bool, x: Tensor, sizes: list[Any], aligns: bool, *scales: float | None) -> Tensor:
@@ -173,11 +197,38 @@ def _interpolate(is_cubic: bool, x: Tensor, sizes: list[Any], aligns: bool, *sca
         if not is_bytes:
             x = _filtered(x, axis, size, _taps(is_cubic, length, size, aligns, scale, dtype))
             continue
-        # Bytes are rounded after each axis, and an axis that keeps its size is copied.
+        # Bytes are rounded after each axis.
         taps, bits = _in_fixed_point(_taps(is_cubic, length, size, aligns, scale, dtype))
-        rounded = elementwise.clip((_filtered(x, axis, size, taps) + (1 << (bits - 1))) >> bits, 0, 255)
-        copied = _filtered(x, axis, size, [(creation.arange(size), creation.ones(size, "int32"))])
-        x = elementwise.where(size == length, copied, rounded)
+        x = _unless_same_size(x, axis, _to_bytes(_filtered(x, axis, size, taps), bits))
+    return x
+
+
+def _antialiased_axis(x: Tensor, axis: int, size: int | Expr, step: Expr, filter: int) -> Any:
+    """The filter widens by the step. Taps outside of its window are left out, so that a NaN spreads no further."""
+    scale = 1 / to_expr(step, "float64")
+    picks, weights, is_in_window = apply_op_list("antialiasing_taps", *to_shape([x.shape[axis], size]), scale, filter)
+    bits = _fraction_bits(weights) if x.dtype == "int32" else None
+    weights = as_tensor(weights, x.dtype) if bits is None else _to_fixed_point(weights, bits)
+
+    def element(*i: Expr) -> Any:
+        tap = reduce_axis(picks.shape[0])
+        position = elementwise.clip(picks[tap, i[axis]], 0, x.shape[axis] - 1)
+        term = x[(*i[:axis], position, *i[axis + 1 :])] * weights[tap, i[axis]]
+        return reduction.sum(term if bits is not None else choose(is_in_window[tap, i[axis]], term, 0), tap)
+
+    sums = compute((*x.shape[:axis], size, *x.shape[axis + 1 :]), element)
+    return sums if bits is None else _to_bytes(sums, bits)
+
+
+def _antialiased(filter: int, x: Tensor, sizes: list[Any], aligns: bool, *scales: float | None) -> Tensor:
+    dtype = "float64" if x.dtype in ("uint8", "float64") else "float32"
+    x = as_tensor(x, "int32" if x.dtype == "uint8" else dtype)
+    for axis, length, size, scale in _axes(x, sizes, scales):
+        if aligns:
+            step = choose(to_expr(size > 1), _step(length - 1, elementwise.maximum(size - 1, 1), None, dtype), 0)
+        else:
+            step = _step(length, size, scale, dtype)
+        x = _unless_same_size(x, axis, _antialiased_axis(x, axis, size, step, filter))
     return x
 
 
@@ -186,5 +237,6 @@ for _names, _converter in [
     (_NEAREST_EXACT, partial(_nearest, True)),
     (_LINEAR, partial(_interpolate, False)),
     (_CUBIC, partial(_interpolate, True)),
+    *(([name], partial(_antialiased, filter)) for name, filter in _ANTIALIASED.items()),
 ]:
     converts(" ".join(f"{name}.default" for name in _names))(_converter)

@@ -221,9 +221,15 @@ def _flash_attention(
     return _attention(q, k, v, mask, chance, is_causal, scale, True), None
 
 
-@converts("_linalg_det")
-def _determinant(x: Tensor) -> tuple[Tensor, None, None]:
-    return apply_op("determinant", x), None, None
+@converts("torchvision.deform_conv2d")
+def _deformable_convolution(
+    x: Tensor, weight: Tensor, offsets: Tensor, mask: Tensor, bias: Tensor, *rest: Any
+) -> Tensor:
+    *pairs, groups, offset_groups, has_mask = rest
+    stride, pads, dilation = (fixed(pairs[i : i + 2], "a window") for i in (0, 2, 4))
+    window = layers.window_of(x, (), stride, pads, dilation)
+    counts = fixed([groups, offset_groups], "the numbers of groups")
+    return apply_op("deform_conv", x, weight, offsets, bias, mask if has_mask else None, window, *counts)
 
 
 converts("torchvision.nms")(boxes.nms)

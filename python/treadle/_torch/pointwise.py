@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -43,16 +43,29 @@ def _power(a: Expr, b: Expr) -> Any:
     )
 
 
-def _hypotenuse(a: Expr, b: Expr) -> Expr:
+def hypotenuse(a: Expr, b: Expr) -> Expr:
     """No square overflows, and an infinite side wins over NaN."""
     long, short = elementwise.maximum(abs(a), abs(b)), elementwise.minimum(abs(a), abs(b))
     length = choose(long == 0, 0, long * elementwise.sqrt((short / long) ** 2 + 1))
     return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)
 
 
+def _polynomial(x: Expr, coefficients: list[float]) -> Any:
+    """The lowest coefficient comes first."""
+    return reduce(lambda rest, coefficient: rest * x + coefficient, reversed(coefficients), as_dtype(0, x.dtype))
+
+
+def _bessel_i0(x: Expr) -> Expr:
+    """Its power series, and from 18 on its asymptotic one. With these many terms, both have float64's precision."""
+    x = abs(as_dtype(x, "float64"))
+    near = _polynomial(x * x / 4, [1 / math.factorial(k) ** 2 for k in range(36)])
+    far = _polynomial(1 / x, [math.factorial(2 * k) ** 2 / (math.factorial(k) ** 3 * 32**k) for k in range(26)])
+    return choose(x < 18, near, elementwise.exp(x) * far / elementwise.sqrt(x * (2 * math.pi)))
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": lambda x: x if x.dtype == "bool" else abs(x),
-    "neg": operator.neg,
+    "neg _neg_view": operator.neg,
     "sign sgn": lambda x: x if x.dtype == "bool" else choose(x != x, 0, elementwise.sign(x)),
     "sigmoid": elementwise.sigmoid,
     "reciprocal": elementwise.reciprocal,
@@ -79,7 +92,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "minimum min.other clamp_max": elementwise.minimum,
     "fmax": lambda a, b: choose((a > b) | (b != b), a, b),
     "fmin": lambda a, b: choose((a < b) | (b != b), a, b),
-    "hypot": _hypotenuse,
+    "hypot": hypotenuse,
+    "angle": lambda x: choose(x != x, x, choose(x < 0, as_dtype(math.pi, x.dtype), 0)),
+    "conj_physical _conj_physical": lambda x: x,
+    "i0": _bessel_i0,
     "copysign": lambda a, b: choose(_is_negative(b), -abs(a), abs(a)),
     "bitwise_not": operator.invert,
     "bitwise_and": operator.and_,

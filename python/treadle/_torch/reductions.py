@@ -13,7 +13,7 @@ from treadle._graphs.expr import Expr, to_expr
 from treadle._graphs.tensor import Tensor
 from treadle._graphs.view import View
 from treadle._kernels.builder import alloc, let, loop, when
-from treadle._kernels.compute import loops
+from treadle._kernels.compute import compute, loops
 from treadle._ops import creation, elementwise, indexing, layers, movement, reduction, scans, sorting
 from treadle._torch.table import as_tensor, at_least_1d, choose, converts, result_dtype, strict_indices, widened
 
@@ -173,14 +173,55 @@ def _kth_value(x: Tensor, k: int | Expr, dim: int, keeps: bool) -> list[Tensor]:
     return [indexing.take(part, [-1] if keeps else -1, dim) for part in _topk(x, k, dim, False, True)]
 
 
+def _merge_runs(
+    x: Tensor, dim: int | None, sorts: bool, has_inverse: bool, has_counts: bool
+) -> tuple[Tensor | None, ...]:
+    """What the trace leaves empty is left out."""
+    values, _, inverse, counts = apply_op_list("merge_runs", *indexing.along(at_least_1d(x), dim), sorts)
+    if dim is not None:
+        return values, inverse, counts
+    return values, inverse.reshape(x.shape) if has_inverse else None, counts if has_counts else None
+
+
 @converts("_unique2")
-def _unique(x: Tensor, _: bool, has_inverse: bool, has_counts: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    values, inverse, counts = sorting.unique(x, return_inverse=True, return_counts=True)
-    return values, inverse if has_inverse else None, counts if has_counts else None
+def _unique(x: Tensor, _: bool, has_inverse: bool, has_counts: bool) -> tuple[Tensor | None, ...]:
+    return _merge_runs(x, None, True, has_inverse, has_counts)
+
+
+@converts("_unique")
+def _unique_without_counts(x: Tensor, _: bool, has_inverse: bool) -> tuple[Tensor | None, ...]:
+    return _merge_runs(x, None, True, has_inverse, False)[:2]
+
+
+@converts("unique_dim")
+def _unique_slices(x: Tensor, dim: int, _: bool, has_inverse: bool, has_counts: bool) -> tuple[Tensor | None, ...]:
+    return _merge_runs(x, dim, True, has_inverse, has_counts)
+
+
+@converts("unique_consecutive")
+def _unique_consecutive(x: Tensor, has_inverse: bool, has_counts: bool, dim: int | None) -> tuple[Tensor | None, ...]:
+    return _merge_runs(x, dim, False, has_inverse, has_counts)
+
+
+@converts("mode")
+def _mode(x: Tensor, dim: int, keeps: bool) -> list[Tensor]:
+    """Of the values that are most frequent the least, and its last position."""
+    x, dim = indexing.along(at_least_1d(x), dim)
+    values, positions = _sort(x, dim, False)
+
+    def start(*i: Expr) -> Any:
+        return elementwise.where(
+            values[i] != values[(*i[:dim], elementwise.maximum(i[dim] - 1, 0), *i[dim + 1 :])], i[dim], 0
+        )
+
+    starts = scans.associative_scan(elementwise.maximum, compute(x.shape, start), dim)
+    end = reduction.argmax(compute(x.shape, lambda *i: i[dim] - starts[i]), dim, keepdims=True)
+    results = [indexing.gather_elements(each, end, dim) for each in (values, positions)]
+    return [each if keeps else movement.squeeze(each, dim) for each in results]
 
 
 @converts("searchsorted.Tensor searchsorted.Scalar")
-def _search_sorted(
+def search_sorted(
     edges: Tensor, x: Tensor | float, _: bool, is_right: bool, side: str | None, order: Tensor | None
 ) -> Any:
     """By the same bisection as PyTorch's, so that the two agree even on edges that are out of order."""
@@ -215,4 +256,4 @@ def _bit_length(count: Expr) -> Any:
 
 @converts("bucketize")
 def _bucketize(x: Tensor | float, edges: Tensor, is_int32: bool, is_right: bool) -> Any:
-    return _search_sorted(edges, x, is_int32, is_right, None, None)
+    return search_sorted(edges, x, is_int32, is_right, None, None)

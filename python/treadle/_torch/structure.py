@@ -6,6 +6,7 @@ Pickled models name these classes, so they keep their module, names and fields.
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -20,6 +21,21 @@ def _are_same(a: object, b: object) -> bool:
     return type(a) is type(b) and bool(a == b)
 
 
+def _as_model_input(value: Any) -> Any:
+    """A complex array has its parts on a last axis. A sparse tensor has one entry for each place."""
+    if isinstance(value, torch.Tensor):
+        return (
+            torch.view_as_real(value.resolve_conj())
+            if value.is_complex()
+            else value.coalesce()
+            if value.is_sparse
+            else value
+        )
+    if isinstance(value, np.ndarray) and value.dtype.kind == "c":
+        return np.stack([value.real, value.imag], -1)
+    return value
+
+
 @dataclass(frozen=True)
 class Leaf:
     """An input or output by name, or else a value that the trace has fixed."""
@@ -30,6 +46,7 @@ class Leaf:
     device: str | None = None  # Where a result goes, if that is not the CPU.
     order: tuple[int, ...] | None = None  # Of an input's axes in memory, if the module calls `as_strided`.
     offset: int = 0  # Then also where the input starts in its storage.
+    is_complex: bool = False  # Of a result, which the model gives with its parts on a last axis.
 
     def check(self, value: object) -> None:
         if self.name is None and not _are_same(value, self.value):
@@ -46,6 +63,12 @@ class Leaf:
     def result(self, output: Any) -> Any:
         if self.is_number:
             return output.item()
+        if self.is_complex:
+            output = (
+                torch.view_as_complex(output)
+                if torch.is_tensor(output)
+                else output.view(np.result_type(output, 1j))[..., 0]
+            )
         return output if self.device is None else torch.as_tensor(output).to(self.device)
 
 
@@ -75,7 +98,11 @@ class Structure:
                 raise Error(f'argument "{name}" is not nested as it was when traced: {error}') from None
         for leaf, value in zip(self.leaves, values, strict=True):
             leaf.check(value)
-        return {leaf.name: value for leaf, value in zip(self.leaves, values, strict=True) if leaf.name is not None}
+        return {
+            leaf.name: _as_model_input(value)
+            for leaf, value in zip(self.leaves, values, strict=True)
+            if leaf.name is not None
+        }
 
     def results(self, outputs: list[Any]) -> Any:
         given = iter(outputs)

@@ -7,17 +7,18 @@ expression. Its results are then converted to the dtypes that PyTorch gives them
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from treadle import _dtypes
 from treadle._error import Error
 from treadle._graphs.expr import Expr, Scalar, apply, is_number, to_expr, wrap
-from treadle._graphs.step import open_step
+from treadle._graphs.step import Step, open_step
 from treadle._graphs.tensor import Tensor, use, use_exprs
 from treadle._native import native
 from treadle._ops import creation, elementwise
@@ -32,31 +33,49 @@ class Conversion(Protocol):
 
     def describe(self, expression: sympy.Basic) -> str: ...
 
+    def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]: ...
+
+    def run_traced(self, function: Callable[..., Any], examples: list[Any], arguments: list[Any]) -> list[Any]: ...
+
+    def own_checks(self) -> AbstractContextManager[list[Step]]: ...
+
 
 Converter = Callable[..., Any]
 
 CONVERTERS: dict[str, Converter] = {}  # By "aten.add", or "aten.div.Tensor_mode" for one overload.
+COMPLEX_CONVERTERS: dict[str, Converter] = {}  # For an op with a complex operand or result.
+RANDOM_CONVERTERS: dict[str, Converter] = {}
 current_node: ContextVar[Node] = ContextVar("current_node")
 current_conversion: ContextVar[Conversion] = ContextVar("current_conversion")
-_NAMESPACES = ("prims.", "quantized_decomposed.", "torchvision.", "transformers.")
+_NAMESPACES = ("higher_order.", "prims.", "quantized_decomposed.", "torchvision.", "transformers.", "treadle.")
 AnyConverter = TypeVar("AnyConverter", bound=Converter)
 
 
-def converts(names: str) -> Callable[[AnyConverter], AnyConverter]:
+def converts(names: str, table: dict[str, Converter] = CONVERTERS) -> Callable[[AnyConverter], AnyConverter]:
     """`names` has spaces between them. One with no namespace is ATen's."""
 
     def register(function: AnyConverter) -> AnyConverter:
         for name in names.split():
-            CONVERTERS[name if name.startswith(_NAMESPACES) else f"aten.{name}"] = function
+            table[name if name.startswith(_NAMESPACES) else f"aten.{name}"] = function
         return function
 
     return register
 
 
+def look_up(name: str, table: dict[str, Converter] = CONVERTERS) -> Any:
+    """The converter of an overload, or else the one for all of its op's. `None` if there is neither."""
+    return table.get(name) or table.get(name.rpartition(".")[0])
+
+
 def result_dtype() -> str:
-    """Of the first result of the op that is being converted."""
+    """Of the first result of the op that is being converted. Of a complex one, that of its parts."""
     example = current_node.get().meta["val"]
-    return _dtypes.dtype_name((example[0] if isinstance(example, tuple | list) else example).dtype)
+    return _dtypes.dtype_name((example[0] if isinstance(example, tuple | list) else example).dtype.to_real())
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    """Such a weight, and any view of it, is held as bfloat16, which has all its values."""
+    return bool(dtype.is_floating_point and dtype.itemsize == 1)
 
 
 def number(x: float | Expr) -> Expr:

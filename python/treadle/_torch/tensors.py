@@ -1,18 +1,22 @@
 """Ops that make, rearrange or index tensors."""
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from treadle import _dtypes
+from treadle._error import Error
 from treadle._graphs.apply import apply_op, apply_op_list
 from treadle._graphs.expr import Expr, to_shape
-from treadle._graphs.tensor import Tensor
+from treadle._graphs.tensor import Tensor, constant
 from treadle._kernels.compute import compute
 from treadle._ops import creation, elementwise, indexing, movement, scans
+from treadle._running.arrays import numpy_dtype
 from treadle._torch import sizes
 from treadle._torch.table import (
     along,
@@ -24,6 +28,7 @@ from treadle._torch.table import (
     current_conversion,
     current_node,
     element_of,
+    is_float8,
     require,
     result_dtype,
     strict_indices,
@@ -31,8 +36,8 @@ from treadle._torch.table import (
 
 
 @converts("alias clone detach _to_copy lift_fresh lift_fresh_copy to_dense _to_dense prims.convert_element_type")
-def _same(x: Tensor, *_: object) -> Tensor:
-    return x
+def _same(x: Tensor | float | Expr, *_: object) -> Tensor:
+    return x if isinstance(x, Tensor) else as_tensor(x, result_dtype())
 
 
 @converts("_assert_tensor_metadata sym_constrain_range_for_size sym_constrain_range")
@@ -110,9 +115,34 @@ converts("tril")(movement.tril)
 converts("triu")(movement.triu)
 
 
+def reinterpret(x: Tensor, dtype: str) -> Any:
+    """The last axis grows or shrinks with the width. The first part of a wide element is its lowest, as in memory."""
+    old, new = (numpy_dtype(name).itemsize * 8 for name in (x.dtype, dtype))
+    if old == new:
+        return apply_op("reinterpret", x, dtype)
+    bits, word, ratio = apply_op("reinterpret", x, f"uint{old}"), f"uint{new}", max(old, new) // min(old, new)
+    if old > new:
+        shifts = as_tensor(creation.arange(0, old, new), bits.dtype)
+        words = as_tensor(bits[..., None] >> shifts, word).reshape(*x.shape[:-1], x.shape[-1] * ratio)
+    else:
+        require(x.shape[-1] % ratio == 0, f"the last axis must be a multiple of {ratio} to be viewed as {dtype}")
+        parts = as_tensor(bits, word).reshape(*x.shape[:-1], x.shape[-1] // ratio, ratio)
+        words = reduce(operator.or_, (parts[..., k] << (k * old) for k in range(ratio)))
+    return apply_op("reinterpret", words, dtype)
+
+
 @converts("view.dtype")
-def _reinterpret(x: Tensor, _: object) -> Tensor:
-    return apply_op("reinterpret", x, result_dtype())
+def _view_as_dtype(x: Tensor, dtype: torch.dtype) -> Any:
+    own = current_node.get().args[0].meta["val"].dtype
+    if own == dtype:
+        return x
+    if is_float8(own):
+        raise Error(f"the bits of {own} are not kept, so they cannot be viewed as {dtype}")
+    if not is_float8(dtype):
+        return reinterpret(x, result_dtype())
+    with unset_fake_temporarily():
+        values = constant(torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).bfloat16())
+    return indexing.take(values, reinterpret(x, "uint8"))
 
 
 @converts("squeeze.dim squeeze.dims")
@@ -324,6 +354,12 @@ converts("masked_select")(indexing.masked_select)
 @converts("nonzero")
 def _nonzero(x: Tensor) -> Any:
     return indexing.nonzero(at_least_1d(x)).T[:, : x.ndim]
+
+
+@converts("nonzero_static")
+def _nonzero_static(x: Tensor, count: int | Expr, fill: int) -> Tensor:
+    found = _nonzero(x)
+    return movement.pad(found, [(0, count - found.shape[0]), (0, 0)], constant_values=fill)
 
 
 @converts("repeat_interleave.Tensor")

@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from forked import in_child
+from torch.export import Dim
+from torch_sizes import check_at_sizes
 from torch_support import all_dynamic, by_backend, check, counting_compiles, traced
+from torchvision.ops import deform_conv2d
 
 
 @pytest.fixture(autouse=True)
@@ -114,3 +117,108 @@ def test_the_work_of_a_search_is_not_quadratic(search):
         assert (model(x, x) == x).all()
 
     in_child(run)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.float32, torch.float64))], ids=str
+)
+@pytest.mark.parametrize(
+    "mode", ["bicubic", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bilinear", "lanczos"))]
+)
+def test_antialiased_resizing(mode, dtype):
+    cases = [{"size": (7, 12)}, {"scale_factor": 0.6}, {"scale_factor": (1.1, 2.5)}]
+    cases += [{"size": size, "align_corners": True} for size in [(1, 9)] * (mode != "lanczos")]
+
+    def function(x):
+        return [F.interpolate(x, mode=mode, antialias=True, **case) for case in cases]
+
+    def image(*sizes):
+        return (torch.rand(2, 3, *sizes) * 255).to(dtype)
+
+    model = traced(function, image(11, 13), dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO}])
+    tolerance = {torch.uint8: 0, torch.float32: 5e-3, torch.float64: 1e-9}[dtype]
+    for sizes in [(7, 12), (4, 9), (21, 36), (100, 67)]:
+        x = image(*sizes)
+        if dtype != torch.uint8:
+            x[0, 0, 3, 4] = torch.nan
+        for case, actual, expected in zip(cases, model(x), function(x), strict=True):
+            message = f"{case} of {sizes}: {{}}".format
+            torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True, msg=message)
+
+
+def test_views_between_dtypes():
+    def function(x):
+        narrow = [x.view(dtype) for dtype in (torch.int32, torch.uint8, torch.int16)]
+        codes = narrow[1].view(torch.float8_e4m3fn).float()
+        return *narrow, codes, narrow[1].view(torch.float32), (narrow[2] & 0x3FFF).view(torch.bfloat16)
+
+    def arguments(*sizes):
+        return [torch.randn(sizes).where(torch.rand(sizes) < 0.8, torch.nan)]
+
+    check_at_sizes(function, arguments, (3, 4), (2, 37), (0, 2))
+
+
+def with_ties(*sizes):
+    return [torch.randint(-2, 2, sizes) / 2]
+
+
+def test_mode():
+    check_at_sizes(lambda x: (*x.mode(), *x.mode(0, keepdim=True)), with_ties, (3, 4), (1, 16), (9, 1), (13, 15))
+    # In longer rows, PyTorch gives any position of the value.
+    (x,) = with_ties(50, 300)
+    values, positions = traced(lambda x: tuple(x.mode()), x)(x)
+    assert torch.equal(values, x.mode().values)
+    assert torch.equal(values, x.gather(1, positions[:, None])[:, 0])
+
+
+def test_the_forms_of_unique():
+    def function(x):
+        forms = [
+            (torch.unique, None),
+            (torch.unique, 1),
+            (torch.unique_consecutive, None),
+            (torch.unique_consecutive, 0),
+        ]
+        results = [form(x, return_inverse=True, return_counts=True, dim=dim) for form, dim in forms]
+        return results, x.unique(dim=0), x.unique_consecutive()
+
+    check_at_sizes(function, with_ties, (3, 4), (2, 40), (30, 2), (1, 1))
+
+
+def test_unique_keeps_every_nan_and_takes_nothing():
+    def function(x):
+        return x.unique(return_counts=True), x.unique_consecutive(return_inverse=True)
+
+    cases = [[1.0, 2, 2], [], [torch.nan, torch.nan, 1, 0.0, -0.0, torch.nan]]
+    check_at_sizes(function, lambda *values: [torch.tensor(values)], *cases)
+
+
+def test_histc():
+    def function(x):
+        return torch.histc(x, 5, -1, 0.5), torch.histc(x.nan_to_num(), 4), torch.histc(x[:1].nan_to_num(), 3)
+
+    def arguments(size):
+        return [with_ties(size)[0].where(torch.rand(size) < 0.8, torch.nan)]
+
+    check_at_sizes(function, arguments, (6,), (200,), (1,), (0,))
+
+
+@pytest.mark.parametrize("has_mask", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_deformable_convolution(has_mask):
+    weight, bias = torch.randn(6, 2, 3, 2), torch.randn(6)
+
+    def function(x, offsets, mask):
+        extras = {"mask": mask, "bias": bias} if has_mask else {}
+        return deform_conv2d(x, offsets, weight, stride=(1, 2), padding=(1, 0), dilation=(1, 2), **extras)
+
+    def arguments(batch, height, width):
+        places = height, (width - 3) // 2 + 1
+        offsets = (torch.randn(batch, 24, *places) * 4).round() / 2
+        return [torch.randn(batch, 4, height, width), offsets, torch.rand(batch, 12, *places)]
+
+    model = traced(function, *arguments(2, 5, 9), dynamic_shapes=[dict.fromkeys((0, 2, 3), Dim.AUTO)] * 3)
+    for given in (arguments(3, 8, 14), arguments(0, 4, 7)):
+        check(model(*given), function(*given))
+    given = arguments(1, 4, 7)
+    with counting_compiles():
+        check(by_backend(function)(*given), function(*given))

@@ -17,6 +17,12 @@ DTYPE = getattr(torch, os.environ.get("TREADLE_OPINFO_DTYPE", "float32"))
 MOST_SAMPLES = 10_000 if os.environ.get("TREADLE_OPINFO") == "all" else 4
 # Their results are unspecified, or depend on the memory around a tensor.
 UNSPECIFIED = ("empty", "new_empty", "resize", "as_strided.partial_views", "torch.ops.aten._flash", "jiterator")
+# These draw from another generator, so only their shapes and dtypes can agree. test_torch_random.py has the rest.
+RANDOM = {"bernoulli", "exponential", "multinomial", "normal", "uniform", "pca_lowrank", "svd_lowrank"}
+RANDOM |= {"rand_like", "randint", "randint_like", "randn", "randn_like"}
+# The signs of these ops' vectors are free, so only the result at this position is compared with eager mode's.
+# test_torch_linear_algebra.py checks the vectors.
+VALUES_AT = {"linalg.svd": 1, "svd": 1, "linalg.eigh": 0}
 
 
 def name_of(op):
@@ -29,9 +35,9 @@ OPS = [op for op in op_db if op.supported_dtypes("cpu") and not name_of(op).star
 def outcome(op):
     """The reason for a refusal, or None."""
     dtypes = op.supported_dtypes("cpu")
-    dtype = DTYPE if DTYPE in dtypes else torch.int64 if torch.int64 in dtypes else None
+    dtype = next((each for each in (DTYPE, torch.int64, torch.complex64) if each in dtypes), None)
     if dtype is None:
-        return "it takes no real numbers"
+        return "it takes none of these dtypes"
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", dtype))
     samples = samples[:: -(-len(samples) // MOST_SAMPLES) or 1]
@@ -50,8 +56,14 @@ def outcome(op):
     except td.Error as error:
         return str(error)
     actual = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, actual)
-    tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}
-    torch.testing.assert_close(actual, function(*tensors), equal_nan=True, **tolerance)
+    expected = function(*tensors)
+    if op.name in RANDOM or op.name in VALUES_AT:
+        torch.testing.assert_close(*(pytree.tree_map(torch.zeros_like, x) for x in (actual, expected)))
+        if op.name in RANDOM:
+            return None
+        actual, expected = ([results[VALUES_AT[op.name]] for results in x] for x in (actual, expected))
+    tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype in (torch.float32, torch.complex64) else {}
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     return None
 
 

@@ -1,0 +1,84 @@
+"""Fourier transforms, and the overlapping sum of an inverse STFT."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from treadle._graphs.apply import apply_op
+from treadle._graphs.expr import Expr, to_size
+from treadle._graphs.tensor import Tensor
+from treadle._kernels.compute import compute, reduce_axis
+from treadle._ops import elementwise, movement, reduction
+from treadle._torch.complex_numbers import Complex, converts_complex
+from treadle._torch.table import as_tensor, converts, widened
+
+# How PyTorch scales a transform of n points.
+_UNSCALED, _BY_ROOT, _BY_LENGTH = range(3)
+
+
+def _transform(pairs: Tensor, dims: list[int], goes_forward: bool) -> Tensor:
+    for dim in dims:
+        pairs = apply_op("dft", pairs, dim, to_size(pairs.shape[dim]), not goes_forward, False)
+    return pairs
+
+
+def _scaled(x: Tensor, lengths: list[Any], scaling: int, goes_forward: bool) -> Any:
+    """Treadle's inverse transform has divided by the length already."""
+    half_powers = (0 if goes_forward else _BY_LENGTH) - scaling
+    if half_powers == 0:
+        return x
+    return x * as_tensor(as_tensor(math.prod(lengths), "float64") ** (half_powers / 2), x.dtype)
+
+
+@converts_complex("_fft_c2c")
+def _complex_to_complex(z: Complex, dims: list[int], scaling: int, goes_forward: bool) -> Complex:
+    dims = [dim % z.ndim for dim in dims]
+    pairs = _transform(z.pairs(), dims, goes_forward)
+    return Complex.from_pairs(_scaled(pairs, [z.shape[dim] for dim in dims], scaling, goes_forward))
+
+
+@converts_complex("_fft_r2c")
+def _real_to_complex(x: Tensor, dims: list[int], scaling: int, is_one_sided: bool) -> Complex:
+    *others, last = dims = [dim % x.ndim for dim in dims]
+    pairs = apply_op("dft", movement.expand_dims(x, -1), last, to_size(x.shape[last]), False, bool(is_one_sided))
+    return Complex.from_pairs(_scaled(_transform(pairs, others, True), [x.shape[dim] for dim in dims], scaling, True))
+
+
+@converts_complex("_fft_c2r")
+def _complex_to_real(z: Complex, dims: list[int], scaling: int, length: int | Expr) -> Any:
+    *others, last = (dim % z.ndim for dim in dims)
+    signal = apply_op("dft", _transform(z.pairs(), others, False), last, to_size(length), True, True)
+    return _scaled(movement.squeeze(signal, -1), [length, *(z.shape[dim] for dim in others)], scaling, False)
+
+
+@converts_complex("prims.fft_c2c")
+def _unscaled_complex_to_complex(z: Complex, dims: list[int], goes_forward: bool) -> Complex:
+    return _complex_to_complex(z, dims, _UNSCALED, goes_forward)
+
+
+@converts_complex("prims.fft_r2c")
+def _unscaled_real_to_complex(x: Tensor, dims: list[int], is_one_sided: bool) -> Complex:
+    return _real_to_complex(x, dims, _UNSCALED, is_one_sided)
+
+
+@converts_complex("prims.fft_c2r")
+def _unscaled_complex_to_real(z: Complex, dims: list[int], length: int | Expr) -> Any:
+    return _complex_to_real(z, dims, _UNSCALED, length)
+
+
+@converts("unfold_backward")
+def _overlap_add(frames: Tensor, shape: list[Any], dim: int, size: int | Expr, step: int | Expr) -> Any:
+    """Each element is the sum over the frames that cover it."""
+    if not shape:
+        return reduction.sum(frames)
+    dim = dim % len(shape)
+    frames = movement.broadcast_to(widened(frames), [*shape[:dim], frames.shape[dim], *shape[dim + 1 :], size])
+
+    def element(*i: Expr) -> Any:
+        back = reduce_axis((size + step - 1) // step)
+        frame, offset = i[dim] // step - back, i[dim] % step + back * step
+        covers = (frame >= 0) & (frame < frames.shape[dim]) & (offset < size)
+        return reduction.sum(elementwise.where(covers, frames[(*i[:dim], frame, *i[dim + 1 :], offset)], 0), back)
+
+    return compute(shape, element)
