@@ -15,6 +15,7 @@ SECTIONS = {
     "suite": "suite",
     "tuned": "suite",
     "tuning": "tuning",
+    "programs": "programs",
     "loading": "deploy",
     "growth": "deploy",
     "symbolic": "symbolic",

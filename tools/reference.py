@@ -1,5 +1,6 @@
 """Writes docs/reference.md from the package's public names, signatures and docstrings."""
 
+import enum
 import inspect
 import re
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ def parameters(function: Any) -> str:
 
 
 def entry(name: str, value: Any, indent: str = "") -> str:
+    if isinstance(value, enum.EnumMeta):
+        return f"- `{name}`: {value.__doc__} Its members are {', '.join(f'`{each}`' for each in value.__members__)}."
     is_made_by_users = not (inspect.isclass(value) and (value.__init__.__doc__ or "").startswith("Private"))
     is_called = (inspect.isroutine(value) and not isinstance(value, cached_property)) or (
         inspect.isclass(value) and is_made_by_users and inspect.isfunction(value.__init__)

@@ -38,7 +38,7 @@ def _path_or_bytes(model: OnnxModel) -> str | bytes:
     if type(model).__name__ != "ModelProto":
         raise errors.BadTypeError(f"a session takes a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
     try:
-        return model.SerializeToString()
+        return bytes(model.SerializeToString())
     except Exception as error:
         raise Error(f"cannot serialize the model ({error}); save one over 2 GB, and give its path") from error
 
@@ -92,7 +92,8 @@ class InferenceSession:
         check_providers(providers, provider_options)
         source = _path_or_bytes(path_or_bytes)
         # These two are private in ONNX Runtime, but libraries read them.
-        self._model_path, self._model_bytes = (source, None) if isinstance(source, str) else (None, source)
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
         self._options = SessionOptions() if sess_options is None else sess_options
         declared = _declarations(source)
         settings = read_settings(self._options, declared)

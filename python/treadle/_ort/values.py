@@ -70,7 +70,7 @@ def array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[A
     if as_integer(address, "buffer_ptr") <= 0:
         raise UsageError(f"buffer_ptr is {address}, but the shape {sizes} has elements")
     memory = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(int(address))
-    return np.frombuffer(memory, np.uint8).view(dtype).reshape(sizes)
+    return np.frombuffer(memoryview(memory), np.uint8).view(dtype).reshape(sizes)
 
 
 class _Capsule:
@@ -105,7 +105,7 @@ class OrtValue:
             raise BadTypeError(f"expected a NumPy array, but got {type(numpy_obj).__name__}")
         if numpy_obj.dtype.name not in ELEMENT_TYPES:
             raise UsageError(f"the dtype {numpy_obj.dtype} is not supported")
-        return cls(np.require(numpy_obj, numpy_dtype(numpy_obj.dtype.name), "CAE"))
+        return cls(np.require(numpy_obj, numpy_dtype(numpy_obj.dtype.name), ["C", "A", "E"]))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
