@@ -57,10 +57,15 @@ def _first_of(flags: Tensor) -> Any:
     return reduction.min(places, -1, init=indexing.FAR) % indexing.FAR
 
 
+@converts("_linalg_check_errors")
+def _check(info: Tensor, op: str, *_: object) -> None:
+    fault = "not positive definite" if "cholesky" in op else "singular"
+    require(element_of(reduction.all(info == 0)), f"a matrix is {fault}")
+
+
 def _checked(info: Tensor, checks: bool) -> Tensor:
     if checks:
-        fault = "not positive definite" if "cholesky" in str(current_node.get().target) else "singular"
-        require(element_of(reduction.all(info == 0)), f"a matrix is {fault}")
+        _check(info, str(current_node.get().target))
     return info
 
 
