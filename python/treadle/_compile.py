@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -10,7 +11,7 @@ from treadle._compiling.graphs import compile_graph, options_for
 from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, StatePairs, pins_of
 from treadle._error import Error
 from treadle._graphs.graph import Graph
-from treadle._model import Model
+from treadle._model import Model, State
 from treadle._native import native
 from treadle._onnx import custom_ops
 from treadle._onnx.source import OnnxModel, onnx_source
@@ -117,11 +118,24 @@ def compile(
     return Variants(imported, options).first()
 
 
-def explain(model: Model) -> str:
-    """Says what work a compiled model skips, such as padding, or names the node that prevents it."""
-    if not isinstance(model, Model):
-        raise Error(f"explain takes what td.compile or td.load returns, not {type(model).__name__}")
-    return "\n".join(model._remarks()) or "The compiler found no work to skip."
+def explain(model: Model | Callable[..., object], /, *args: object, **kwargs: object) -> str:
+    """Says what work a compiled model skips, or what `torch.compile` leaves to PyTorch of a module or function.
+
+    For a compiled model, it names the node that prevents more skipping. A module or function is called once with these
+    arguments. The text then also has the attributes `share`, `compiled`, `total` and `parts`.
+    """
+    if isinstance(model, Model):
+        if args or kwargs:
+            raise Error("explain takes no arguments for a compiled model, only for a PyTorch module or function")
+        return "\n".join(model._remarks()) or "The compiler found no work to skip."
+    if not callable(model) or isinstance(model, Graph | State) or "torch" not in sys.modules:
+        raise Error(
+            "explain takes what td.compile or td.load returns, or a PyTorch module or function and its arguments, "
+            f"not {type(model).__name__}"
+        )
+    from treadle._torch.explain import explain as explain_module
+
+    return explain_module(model, args, kwargs)
 
 
 def lower(

@@ -5,7 +5,7 @@ Treadle fills only the tensors that own storage, which PyTorch allocates, and Py
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -16,50 +16,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from treadle._running.arrays import span
-from treadle._torch import sizes
-from treadle._torch.memory import axis_order, base_of, expression_of, is_view
-
-aten = torch.ops.aten
-
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
-
-
-def _reads_no_elements(node: Node) -> bool:
-    if node.target in _SIZE_QUERIES:
-        return bool(base_of(node.all_input_nodes[0]).op == "placeholder")
-    return is_view(node) or node.target in sizes.FUNCTIONS or node.target is aten.empty_strided.default
-
-
-class Replay:
-    """The views, and the arithmetic on Python's numbers, that lead to some of a graph's values.
-
-    Run it with the values of `sources`, the nodes at which those start. Any in `stops` is one of them.
-    """
-
-    def __init__(self, module: GraphModule, results: Sequence[Any], stops: Collection[Node] = ()) -> None:
-        def is_replayed(node: Node) -> bool:
-            return _reads_no_elements(node) and node not in stops
-
-        needed: set[Node] = set()
-        pending = [x for x in results if isinstance(x, Node)]
-        while pending:
-            if (node := pending.pop()) not in needed:
-                needed.add(node)
-                pending += node.all_input_nodes if is_replayed(node) else []
-        nodes = [node for node in module.graph.nodes if node in needed]
-        self.sources = [node for node in nodes if not is_replayed(node)]
-        graph = torch.fx.Graph()
-        copies = {node: graph.placeholder(node.name) for node in self.sources}
-        for node in filter(is_replayed, nodes):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output([copies[x] if isinstance(x, Node) else x for x in results])
-        self.run: Callable[..., list[Any]] = GraphModule({}, graph).forward
-
-
-def strided_views_of_arguments(module: GraphModule) -> list[Node]:
-    """These may reach any part of an argument's storage, so they are made first, and then fed to the model."""
-    views = module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    return [view for view in views if all(node.op == "placeholder" for node in Replay(module, [view]).sources)]
+from treadle._torch.memory import axis_order, base_of, expression_of, is_dense, is_view
 
 
 def relaid_results(captured: GraphModule, results: Sequence[Any]) -> dict[Node, torch.Tensor]:
@@ -80,6 +37,20 @@ def relaid_results(captured: GraphModule, results: Sequence[Any]) -> dict[Node, 
         if strides != own and is_movable and 0 not in strides:
             relaid[node] = example
     return relaid
+
+
+def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """With its axes in this order in memory. It is copied only if they are not."""
+    return tensor if is_dense(tensor, order) else _copied(tensor, order)
+
+
+def _copied(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def as_pairs(value: Any) -> Any:
+    """A complex tensor as a model has it, with its two parts on a last axis."""
+    return torch.view_as_real(value.resolve_conj()) if torch.is_tensor(value) and value.is_complex() else value
 
 
 class Layout:
@@ -103,8 +74,9 @@ class Layout:
 
     def copy(self, ordered: torch.Tensor) -> torch.Tensor:
         """For a shape that only the run could tell. `ordered` has its axes in `order`."""
-        result = ordered.permute([self.order.index(axis) for axis in range(ordered.ndim)])
-        return torch.empty_permuted(result.shape, self.order, dtype=self._dtype, device="cpu").copy_(result)
+        if self._dtype.is_complex:
+            ordered = torch.complex(ordered[..., 0], ordered[..., 1])
+        return _copied(ordered.permute([self.order.index(axis) for axis in range(ordered.ndim)]), self.order)
 
 
 class Symbols:

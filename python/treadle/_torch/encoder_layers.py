@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.modules import transformer
 
 aten = torch.ops.aten
 
@@ -89,6 +90,18 @@ def _encoder_layer(
         else:
             x = functional.layer_norm(x + block(x), (width,), weight, bias, eps)
     return x.contiguous()
+
+
+def _is_causal(mask: torch.Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
+
+
+def keep_masks_from_breaking_the_graph() -> None:
+    """An encoder or decoder reads its mask, to see if it is causal. TorchDynamo would then leave all of it eager.
+
+    The answer is only a hint, and the mask itself gives the same result, so a trace takes what the caller said.
+    """
+    torch.compiler.substitute_in_graph(transformer._detect_is_causal_mask)(_is_causal)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

@@ -8,11 +8,17 @@ import torch
 import treadle as td
 from torch.export import Dim
 from treadle._compiling.graphs import compile_graph
-from treadle._torch import backend
+from treadle._torch import parts
 
 
 def check(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def placement(tensors):
+    """The strides and offset of each, and the first of them that has its storage."""
+    storages = [x.untyped_storage()._cdata for x in tensors]
+    return [(x.stride(), x.storage_offset(), storages.index(own)) for x, own in zip(tensors, storages, strict=True)]
 
 
 def traced(function, *example, dynamic_shapes=None):
@@ -33,7 +39,7 @@ def counting_compiles():
         calls.append(1)
         return compile_graph(*args, **options)
 
-    with mock.patch.object(backend, "compile_graph", counted), warnings.catch_warnings():
+    with mock.patch.object(parts, "compile_graph", counted), warnings.catch_warnings():
         warnings.filterwarnings("error", "Treadle")
         yield calls
 

@@ -42,7 +42,7 @@ class Branching(torch.nn.Module):
 def test_what_the_trace_assumed_is_checked():
     model = td.compile(td.from_torch(Branching(), (torch.zeros(4),), dynamic_shapes=({0: Dim.AUTO},)))
     check(model(torch.zeros(6)), torch.ones(6))
-    with pytest.raises(td.Error, match=r"traced for sizes|Runtime assertion"):
+    with pytest.raises(td.Error, match=r"traced for sizes with .*x\.shape\[0\] % 2"):
         model(torch.zeros(7))
 
 
@@ -56,22 +56,48 @@ def test_a_guard_holds_for_sizes_of_0_and_1_too():
 
     model = traced(sum_of_either, torch.ones(5), torch.ones(3), dynamic_shapes=[{0: Dim.AUTO}] * 2)
     assert model(torch.ones(4), torch.ones(1)) == 4
-    with pytest.raises(td.Error, match=r"traced for sizes|Runtime assertion"):
+    with pytest.raises(td.Error, match="traced for sizes"):
         model(torch.ones(1), torch.ones(1))
 
 
 def test_a_guard_in_floats_is_checked():
     model = traced(lambda x: x + (1 if x.shape[0] / 4 > 1.2 else 0), torch.zeros(8), dynamic_shapes=({0: Dim.AUTO},))
     check(model(torch.zeros(5)), torch.ones(5))
-    with pytest.raises(td.Error, match=r"traced for sizes|Runtime assertion"):
+    with pytest.raises(td.Error, match="traced for sizes"):
         model(torch.zeros(4))
 
 
 def test_a_derived_dimension_is_checked():
     model = traced(Branching(), torch.zeros(4), dynamic_shapes=({0: 2 * Dim("half")},))
     check(model(torch.zeros(6)), torch.ones(6))
-    with pytest.raises(td.Error, match=r"is not 2\*"):
+    with pytest.raises(td.Error, match=r"is not 2\*half"):
         model(torch.zeros(7))
+
+
+class Pairing(torch.nn.Module):
+    def forward(self, x, more):
+        count = (x > 0).nonzero().shape[0]
+        torch._check(count <= more["y"].shape[0])
+        return x.view(-1, 3).sum() + more["y"].sum() + count
+
+
+def test_a_failed_check_has_the_names_of_the_dimensions():
+    example = torch.zeros(6), {"y": torch.zeros(5)}
+    dims = {0: 3 * Dim("triples", max=9)}, {"y": {0: Dim("limit", min=3)}}
+    for source in (
+        td.from_torch(Pairing(), example, dynamic_shapes=dims),
+        torch.export.export(Pairing(), example, dynamic_shapes=dims),
+    ):
+        model = td.compile(source)
+        assert [info.shape for info in model.inputs] == [("3*triples",), ("limit",)]
+        for x, y, message in [
+            (7, 9, r"x\.shape\[0\] is not 3\*triples"),
+            (30, 40, r'"3\*triples" must be at most 27'),
+            (0, 2, '"limit" must be at least 3'),
+            (6, 4, r"with nonzero\.size\(\)\[0\] <= limit"),
+        ]:
+            with pytest.raises(td.Error, match=message):
+                model(torch.ones(x), {"y": torch.ones(y)})
 
 
 def test_items_are_pythons_numbers():
@@ -147,8 +173,8 @@ def test_an_exported_program_keeps_attention_whole():
 
 def test_what_cannot_be_imported_is_an_error():
     x = torch.randn(4, 4)
-    with pytest.raises(td.Error, match=r'unsupported op.*aten.linalg_inv_ex.default \(node "'):
-        td.from_torch(torch.linalg.inv, (x,))
+    with pytest.raises(td.Error, match=r'unsupported op.*aten.special_airy_ai.default \(node "'):
+        td.from_torch(torch.special.airy_ai, (x,))
     with pytest.raises(td.Error, match=r"changes .*running_mean.* call eval\(\)"):
         td.from_torch(torch.nn.BatchNorm1d(4), (x,))
     with pytest.raises(td.Error, match=r"give a module to td\.from_torch"):
@@ -260,18 +286,20 @@ def test_the_backend_passes_on_writes_to_its_arguments(compiles):
     check(x, y)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [(lambda x: torch.linalg.inv(x) + 1, "aten.linalg_inv_ex"), (torch.nn.Linear(3, 3).eval(), "no_grad")],
-)
-def test_what_the_backend_cannot_compile_runs_in_pytorch(function, message):
+def test_gradients_are_left_to_pytorch():
     torch.compiler.reset()
-    fast, x = torch.compile(function, backend="treadle"), torch.randn(3, 3)
+    module, x = torch.nn.Linear(3, 3).eval(), torch.randn(3, 3)
+    fast = torch.compile(module, backend="treadle")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            check(fast(x), function(x))
-    assert [message in str(warning.message) for warning in caught if "Treadle" in str(warning.message)] == [True]
+            check(fast(x), module(x))
+    assert ["no_grad" in str(warning.message) for warning in caught if "Treadle" in str(warning.message)] == [True]
+
+
+def test_an_unknown_option_is_an_error():
+    with pytest.raises(Exception, match='no option "precission"'):
+        torch.compile(lambda x: x + 1, backend="treadle", options={"precission": "int8"})(torch.ones(1))
 
 
 def test_compare_names_the_first_node_that_differs():
@@ -285,7 +313,6 @@ def test_compare_names_the_first_node_that_differs():
     ("function", "message"),
     [
         (lambda x: x * round(x.sum().item(), 2), "to digits"),
-        (lambda x: torch.cond(x.sum() > 0, lambda x: (x + 1, 1), lambda x: (x - 1, 2), (x,)), "not a tensor"),
         (lambda x: torch._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0, True, attn_mask=x)[0], "both a mask"),
     ],
 )

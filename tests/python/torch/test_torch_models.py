@@ -31,6 +31,23 @@ def test_a_tiny_decoder_generates_as_in_eager_mode():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_prompts_of_new_lengths_need_no_more_compiles(cache):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, initializer_range=1.0, **sizes))
+    prompts = [torch.randint(3, 50, (1, length)) for length in (3, 8, 5, 13, 21)]
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "cache_implementation": cache}
+    expected = [model.eval().generate(prompt, **options).tolist() for prompt in prompts]
+    model.forward, counts = by_backend(model.forward), []
+    with counting_compiles() as compiles:
+        for prompt, tokens in zip(prompts, expected, strict=True):
+            assert model.generate(prompt, **options).tolist() == tokens
+            counts.append(len(compiles))
+    assert counts[1] == counts[-1] <= 5
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"),
     [("AutoModelForCausalLM", "distilbert/distilgpt2"), ("AutoModelForSeq2SeqLM", "google/flan-t5-small")],

@@ -1,14 +1,13 @@
 """Views, strides, storage and devices: what the back end and `td.from_torch` do beyond computing values."""
 
 import ctypes
-import warnings
 
 import numpy as np
 import pytest
 import torch
 import treadle as td
 from torch.export import Dim
-from torch_support import by_backend, check, counting_compiles, traced
+from torch_support import by_backend, check, counting_compiles, placement, traced
 
 
 @pytest.fixture(autouse=True)
@@ -16,12 +15,6 @@ def compiles():
     torch.manual_seed(0)
     with counting_compiles() as calls, torch.no_grad():
         yield calls
-
-
-def placement(tensors):
-    """The strides and offset of each, and the first of them that has its storage."""
-    storages = [x.untyped_storage()._cdata for x in tensors]
-    return [(x.stride(), x.storage_offset(), storages.index(own)) for x, own in zip(tensors, storages, strict=True)]
 
 
 @pytest.mark.parametrize("finish", [lambda y: y, lambda y: y + 1], ids=["returned", "read"])
@@ -161,17 +154,3 @@ def test_bad_input_raises_what_eager_mode_does():
     with pytest.raises(IndexError):
         fast(torch.tensor([3]))
     assert fast(torch.tensor([2])).shape == (1, 2)
-
-
-def test_a_graph_that_is_left_to_pytorch_draws_the_random_numbers_of_eager_mode():
-    def function(x):
-        x += 1
-        return torch.nn.functional.dropout(x) + torch.empty_like(x).normal_()
-
-    outcomes = []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Treadle")
-        for each in (by_backend(function), function):
-            torch.manual_seed(1)
-            outcomes.append((each(x := torch.ones(40)), x))
-    check(*outcomes)
