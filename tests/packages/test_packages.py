@@ -54,6 +54,12 @@ def test_the_wheel_needs_no_compiler_linker_or_llvm(wheel, tmp_path):
     assert "libLLVM" not in check_minilm(environment_with(tmp_path / "env", wheel))
 
 
+def test_the_wheel_stands_in_for_onnx_runtime(wheel, tmp_path):
+    folder = environment_with(tmp_path / "env", wheel)
+    program = "import importlib.metadata as m, onnxruntime as o; print(m.version('onnxruntime') == o.__version__)"
+    assert run(folder, "treadle", "replace-onnxruntime", folder / "bin" / "python", "-c", program) == "True\n"
+
+
 def test_the_wheel_has_the_licences_of_its_parts(wheel):
     names = " ".join(zipfile.ZipFile(wheel).namelist())
     texts = " ".join(re.findall(r"treadle/licenses/(\S+)", names))
