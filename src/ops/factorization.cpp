@@ -189,18 +189,39 @@ Values qr(GraphBuilder& g, const Value& x, const Expr& columns) {
   return b.add_to(g, "qr", {q, r});
 }
 
-Value orthogonalize_rows(GraphBuilder& g, const Value& x, const Expr& length) {
+Value orthogonalize_rows(GraphBuilder& g, const Value& x, const Expr& length, bool is_complex) {
   MatrixCode b(x);
-  g.require((length >= 0) & (length <= b.columns), "{} has no {} columns", {x.shape(), length});
+  const Expr width = is_complex ? b.columns / 2 : b.columns;
+  g.require((length >= 0) & (length <= width), "{} has no {} columns", {x.shape(), length});
   const Value m = b.copy(g, "rotated", x);
+  const auto imaginary = [&](const Expr& row, const Expr& j) { return b.at(m, {row, width + j}); };
+  // The real part of the product of one row with the conjugate of another.
   const auto dot = [&](const Expr& p, const Expr& q) {
-    return b.sum(0, length, [&](const Expr& j) { return b.at(m, {p, j}) * b.at(m, {q, j}); });
+    return b.sum(0, length, [&](const Expr& j) {
+      const Expr term = b.at(m, {p, j}) * b.at(m, {q, j});
+      return is_complex ? term + imaginary(p, j) * imaginary(q, j) : term;
+    });
+  };
+  // Turns the phase of row `q`, so that this product has no imaginary part.
+  const auto align = [&](const Expr& p, const Expr& q) {
+    const Expr sine_part = b.sum(0, length, [&](const Expr& j) {
+      return imaginary(p, j) * b.at(m, {q, j}) - b.at(m, {p, j}) * imaginary(q, j);
+    });
+    const Expr angle = b.let("angle", apply(Op::Atan2, {sine_part, dot(p, q)}));
+    const Expr cosine = b.let("cosine", apply(Op::Cos, {angle}));
+    const Expr sine = b.let("sine", apply(Op::Sin, {angle}));
+    b.across(0, width, [&](const Expr& j) {
+      const Expr real = b.let("real", b.at(m, {q, j}));
+      b.set(b.at(m, {q, j}), real * cosine - imaginary(q, j) * sine);
+      b.set(imaginary(q, j), real * sine + imaginary(q, j) * cosine);
+    });
   };
   const Buffer squares = b.alloc("squares", DType::F64, {b.rows});
   const Expr tolerance = b.let("tolerance", root(cast(DType::F64, length)) * kRoundingError);
   const Expr sweeps = b.cell("sweeps", 0);
   const Expr has_rotated = b.cell("has_rotated", true);
   const auto rotate = [&](const Expr& p, const Expr& q) {
+    if (is_complex) align(p, q);
     const Expr cross = dot(p, q);
     const Expr first = load(squares, {p});
     const Expr second = load(squares, {q});

@@ -21,7 +21,8 @@ Value cholesky(GraphBuilder& g, const Value& x);
 Values qr(GraphBuilder& g, const Value& x, const Expr& columns);
 
 /// Jacobi's one-sided method. It rotates pairs of rows until their first `length` columns are orthogonal. Any further
-/// columns follow the rotations. The elements' squares must not overflow.
-Value orthogonalize_rows(GraphBuilder& g, const Value& x, const Expr& length);
+/// columns follow the rotations. The elements' squares must not overflow. Of a complex row, the first half holds the
+/// real parts and the second half the imaginary ones.
+Value orthogonalize_rows(GraphBuilder& g, const Value& x, const Expr& length, bool is_complex);
 
 }  // namespace treadle::ops

@@ -236,7 +236,7 @@ Value mel_weights(GraphBuilder& g, const Expr& bands, const Expr& length, const 
 }
 
 std::span<const TableRow> signal_rows() {
-  static constexpr TableRow kRows[] = {row<dft>("dft")};
+  static constexpr TableRow kRows[] = {row<cosine_window>("cosine_window"), row<dft>("dft")};
   return kRows;
 }
 

@@ -1,17 +1,20 @@
-"""Fourier transforms, and the overlapping sum of an inverse STFT."""
+"""Fourier transforms, their windows, and the overlapping sum of an inverse STFT."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from treadle._graphs.apply import apply_op
 from treadle._graphs.expr import Expr, to_size
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.compute import compute, reduce_axis
-from treadle._ops import elementwise, movement, reduction
+from treadle._ops import creation, elementwise, movement, reduction
+from treadle._torch import pointwise
 from treadle._torch.complex_numbers import Complex, converts_complex
-from treadle._torch.table import as_tensor, converts, widened
+from treadle._torch.table import as_tensor, converts, map_elements, widened
 
 # How PyTorch scales a transform of n points.
 _UNSCALED, _BY_ROOT, _BY_LENGTH = range(3)
@@ -65,6 +68,43 @@ def _unscaled_real_to_complex(x: Tensor, dims: list[int], is_one_sided: bool) ->
 @converts_complex("prims.fft_c2r")
 def _unscaled_complex_to_real(z: Complex, dims: list[int], length: int | Expr) -> Any:
     return _complex_to_real(z, dims, _UNSCALED, length)
+
+
+def _cosine_window(size: int | Expr, is_periodic: bool, *coefficients: float) -> Tensor:
+    return apply_op("cosine_window", to_size(size), bool(is_periodic), [*map(float, coefficients)], "float64")
+
+
+def _from_centre(size: int | Expr, is_periodic: bool) -> Any:
+    """From -1 at the start of a window to 1 at its end."""
+    return as_tensor(creation.arange(size), "float64") * 2 / as_tensor(size - (not is_periodic), "float64") - 1
+
+
+def _hamming(size: int | Expr, is_periodic: bool = True, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
+    return _cosine_window(size, is_periodic, alpha, -beta)
+
+
+def _blackman(size: int | Expr, is_periodic: bool = True) -> Tensor:
+    return _cosine_window(size, is_periodic, 0.42, -0.5, 0.08)
+
+
+def _bartlett(size: int | Expr, is_periodic: bool = True) -> Any:
+    return 1 - abs(_from_centre(size, is_periodic))
+
+
+def _kaiser(size: int | Expr, is_periodic: bool = True, beta: float = 12) -> Any:
+    heights = elementwise.sqrt(1 - _from_centre(size, is_periodic) ** 2) * beta
+    top, bottom = (map_elements(pointwise.bessel_i0, x, dtype="float64") for x in (heights, beta))
+    return top / bottom
+
+
+def _window(function: Callable[..., Tensor], size: int | Expr, *rest: Any) -> Any:
+    """The last arguments say what kind of tensor to make. A window of one sample is 1."""
+    *options, _dtype, _layout, _device, _is_pinned = rest
+    return elementwise.where(size == 1, 1, function(size, *options))
+
+
+for _name, _function in {"hamming": _hamming, "blackman": _blackman, "bartlett": _bartlett, "kaiser": _kaiser}.items():
+    converts(f"{_name}_window")(partial(_window, _function))
 
 
 @converts("unfold_backward")

@@ -214,7 +214,7 @@ def _orthogonalized(a: Tensor, descends: bool) -> tuple[Tensor, Tensor, Tensor]:
     """A rotation that makes the rows of `a` orthogonal, the rows that it gives, and their lengths, all by length."""
     rows, columns = a.shape[-2:]
     both = movement.concatenate([a, _identity(a.shape[:-2], rows, rows)], -1)
-    both = apply_op("orthogonalize_rows", both, to_size(columns))
+    both = apply_op("orthogonalize_rows", both, to_size(columns), False)
     lengths, order = sorting.topk(apply_op("norm", both[..., :columns], 2, True, [-1], False), rows, largest=descends)
     both = _rows_in_order(both, order)
     return both[..., columns:], both[..., :columns], lengths
@@ -248,13 +248,32 @@ def _symmetric(a: Tensor, triangle: str) -> Any:
     return movement.tril(lower) + _transposed(movement.tril(lower, -1))
 
 
+def _shift_for(magnitudes: Tensor) -> Any:
+    """Added to the diagonal, it makes a matrix positive definite. Then its singular values are its eigenvalues."""
+    return reduction.max(reduction.sum(magnitudes, -1), -1, keepdims=True, init=0) * 2
+
+
 @converts("_linalg_eigh")
 def _eigh(a: Tensor, triangle: str, has_vectors: bool) -> tuple[Tensor, Tensor]:
-    """A shift makes the matrix positive definite, and then its singular values are its eigenvalues."""
     a, unit = _normalized(_symmetric(_wide(a), triangle))
-    shift = reduction.max(reduction.sum(abs(a), -1), -1, keepdims=True, init=0) * 2
+    shift = _shift_for(abs(a))
     rotation, _, values = _orthogonalized(a + shift[..., None] * _identity((), *a.shape[-2:]), False)
     return (values - shift) * unit, _transposed(rotation) if has_vectors else creation.zeros(0)
+
+
+@converts_complex("_linalg_eigh")
+def _complex_eigh(a: Complex, triangle: str, has_vectors: bool) -> tuple[Tensor, Complex | Tensor]:
+    n, identity = a.shape[-1], _identity(a.shape[:-2], *a.shape[-2:])
+    half = movement.tril(_wide(a.imag), -1) if triangle.upper() == "L" else movement.triu(_wide(a.imag), 1)
+    parts, unit = _normalized(movement.concatenate([_symmetric(_wide(a.real), triangle), half - _transposed(half)], -1))
+    shift = _shift_for(abs(parts))
+    blocks = [parts[..., :n] + shift[..., None] * identity, identity, parts[..., n:], creation.zeros_like(identity)]
+    rows = apply_op("orthogonalize_rows", movement.concatenate(blocks, -1), to_size(n), True)
+    squares = reduction.sum(rows[..., :n] ** 2 + rows[..., 2 * n : 3 * n] ** 2, -1)
+    values, order = sorting.topk(elementwise.sqrt(squares), n, largest=False)
+    rows = _rows_in_order(rows, order)
+    vectors = Complex(rows[..., n : 2 * n], -rows[..., 3 * n :]).map(_transposed)
+    return (values - shift) * unit, vectors if has_vectors else creation.zeros(0)
 
 
 def _pseudo_inverse(a: Tensor, absolute: Tensor | float, relative: Tensor) -> tuple[Tensor, Tensor, Tensor]:

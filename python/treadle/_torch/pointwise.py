@@ -55,7 +55,7 @@ def _polynomial(x: Expr, coefficients: list[float]) -> Any:
     return reduce(lambda rest, coefficient: rest * x + coefficient, reversed(coefficients), as_dtype(0, x.dtype))
 
 
-def _bessel_i0(x: Expr) -> Expr:
+def bessel_i0(x: Expr) -> Expr:
     """Its power series, and from 18 on its asymptotic one. With these many terms, both have float64's precision."""
     x = abs(as_dtype(x, "float64"))
     near = _polynomial(x * x / 4, [1 / math.factorial(k) ** 2 for k in range(36)])
@@ -95,7 +95,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hypot": hypotenuse,
     "angle": lambda x: choose(x != x, x, choose(x < 0, as_dtype(math.pi, x.dtype), 0)),
     "conj_physical _conj_physical": lambda x: x,
-    "i0": _bessel_i0,
+    "i0": bessel_i0,
     "copysign": lambda a, b: choose(_is_negative(b), -abs(a), abs(a)),
     "bitwise_not": operator.invert,
     "bitwise_and": operator.and_,

@@ -80,6 +80,20 @@ def test_stft_and_back():
             check(by_backend(module)(x), module(x))
 
 
+def test_windows():
+    """PyTorch's trace fixes their lengths."""
+
+    def function(x):
+        makers = [torch.hamming_window, torch.blackman_window, torch.bartlett_window, torch.kaiser_window]
+        windows = [make(*options) for make in makers for options in ([8], [31, False], [1], [0])]
+        return windows, torch.hamming_window(5, True, 0.6, 0.3), torch.kaiser_window(9, False, 30.0), x.i0()
+
+    x = torch.linspace(-60, 30, 301).double()
+    actual, expected = traced(function, x)(x), function(x)
+    check(actual, expected)
+    torch.testing.assert_close(actual[-1], expected[-1], rtol=1e-13, atol=0)
+
+
 def arithmetic(z, w, x):
     return [
         (z + 2j) * w - x / w,

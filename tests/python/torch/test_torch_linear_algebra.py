@@ -66,14 +66,14 @@ def test_a_matrix_without_an_inverse_or_a_factor():
         traced(linalg.cholesky, a)(-a)
 
 
-def hard_matrices(rows, columns):
+def hard_matrices(rows, columns, dtype=torch.float64):
     """Plain, of rank 1, zero, with one repeated value, and with squares that overflow."""
-    plain = torch.randn(rows, columns).double()
+    plain = torch.randn(rows, columns, dtype=dtype)
     return torch.stack([plain, plain[:, :1] * plain[:1], plain * 0, torch.eye(rows, columns), plain * 1e200])
 
 
 def check_orthonormal(columns):
-    check(columns.mT @ columns, torch.eye(columns.shape[-1]).double().expand(len(columns), -1, -1))
+    check(columns.mH @ columns, torch.eye(columns.shape[-1], dtype=columns.dtype).expand(len(columns), -1, -1))
 
 
 # The signs of vectors are free, so these tests compare the values, and put the factors together again.
@@ -95,12 +95,16 @@ def test_svd(is_full):
         model(example * torch.nan)
 
 
-def test_eigh():
-    example = hard_matrices(4, 4)
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.complex128, marks=pytest.mark.slow)], ids=str)
+def test_eigh(dtype):
+    example = hard_matrices(4, 4, dtype)
     model = traced(lambda a: tuple(linalg.eigh(a)), example, dynamic_shapes=all_dynamic(example))
-    for a in (example, hard_matrices(21, 21)):
+    for a in (example, hard_matrices(21, 21, dtype)):
         (values, vectors), expected = model(a), linalg.eigvalsh(a)
-        unit, whole = expected.abs().amax(1, keepdim=True).clamp(min=1), a.tril() + a.tril(-1).mT
+        unit, whole = (
+            expected.abs().amax(1, keepdim=True).clamp(min=1),
+            a.tril(-1) + a.tril(-1).mH + a.real.tril().triu(),
+        )
         torch.testing.assert_close(values / unit, expected / unit)
-        torch.testing.assert_close(vectors * (values / unit)[:, None] @ vectors.mT, whole / unit[..., None])
+        torch.testing.assert_close(vectors * (values / unit)[:, None] @ vectors.mH, whole / unit[..., None])
         check_orthonormal(vectors)

@@ -20,6 +20,7 @@ UNSPECIFIED = ("empty", "new_empty", "resize", "as_strided.partial_views", "torc
 # These draw from another generator, so only their shapes and dtypes can agree. test_torch_random.py has the rest.
 RANDOM = {"bernoulli", "exponential", "multinomial", "normal", "uniform", "pca_lowrank", "svd_lowrank"}
 RANDOM |= {"rand_like", "randint", "randint_like", "randn", "randn_like"}
+RANDOM |= {f"nn.functional.{name}" for name in ("dropout2d", "dropout3d", "feature_alpha_dropout")}
 # The signs of these ops' vectors are free, so only the result at this position is compared with eager mode's.
 # test_torch_linear_algebra.py checks the vectors.
 VALUES_AT = {"linalg.svd": 1, "svd": 1, "linalg.eigh": 0}
@@ -36,6 +37,8 @@ def outcome(op):
     """The reason for a refusal, or None."""
     dtypes = op.supported_dtypes("cpu")
     dtype = next((each for each in (DTYPE, torch.int64, torch.complex64) if each in dtypes), None)
+    if op.name == "matrix_exp" and dtype == torch.float32:
+        dtype = torch.float64  # In float32, eager mode's own error exceeds the tolerance.
     if dtype is None:
         return "it takes none of these dtypes"
     torch.manual_seed(0)
@@ -57,9 +60,10 @@ def outcome(op):
         return str(error)
     actual = pytree.tree_map(lambda x: torch.as_tensor(x) if hasattr(x, "shape") else x, actual)
     expected = function(*tensors)
-    if op.name in RANDOM or op.name in VALUES_AT:
+    is_random = op.name in RANDOM and op.variant_test_name != "without_train"
+    if is_random or op.name in VALUES_AT:
         torch.testing.assert_close(*(pytree.tree_map(torch.zeros_like, x) for x in (actual, expected)))
-        if op.name in RANDOM:
+        if is_random:
             return None
         actual, expected = ([results[VALUES_AT[op.name]] for results in x] for x in (actual, expected))
     tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype in (torch.float32, torch.complex64) else {}
