@@ -2,6 +2,7 @@
 
 The folder stand_in/ holds a package of that name and its metadata. At the front of the module search path, it hides
 any other. The processes that `multiprocessing` starts get that path, and so does any program through PYTHONPATH.
+The metadata is an egg-info folder, because the wheel's builder drops every dist-info folder inside a package.
 """
 
 import importlib
