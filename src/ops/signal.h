@@ -6,8 +6,9 @@ namespace treadle::ops {
 
 /// The discrete Fourier transform along an axis, which is first cut or padded to `length`. The last axis holds a real
 /// number, or the two parts of a complex one. A one-sided transform keeps half its result; its inverse is real.
-/// The work grows as n log n, also if the length is prime or symbolic.
-Value dft(GraphBuilder& g, const Value& x, int64_t axis, const Expr& length, bool is_inverse, bool is_one_sided);
+/// It is computed in `working`, float32 or float64.
+Value dft(GraphBuilder& g, const Value& x, int64_t axis, const Expr& length, bool is_inverse, bool is_one_sided,
+          DType working = DType::F64);
 
 /// The window that is the sum of `coefficients[k] * cos(2 pi k n / period)`.
 Value cosine_window(GraphBuilder& g, const Expr& size, bool is_periodic, const std::vector<double>& coefficients,

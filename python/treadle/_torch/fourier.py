@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from treadle import _dtypes
 from treadle._graphs.apply import apply_op
 from treadle._graphs.expr import Expr, to_size
 from treadle._graphs.tensor import Tensor
@@ -20,9 +21,13 @@ from treadle._torch.table import as_tensor, converts, map_elements, widened
 _UNSCALED, _BY_ROOT, _BY_LENGTH = range(3)
 
 
+def _dft(pairs: Tensor, dim: int, length: int | Expr, is_inverse: bool, is_one_sided: bool) -> Tensor:
+    return apply_op("dft", pairs, dim, to_size(length), is_inverse, is_one_sided, _dtypes.accumulator(pairs.dtype))
+
+
 def _transform(pairs: Tensor, dims: list[int], goes_forward: bool) -> Tensor:
     for dim in dims:
-        pairs = apply_op("dft", pairs, dim, to_size(pairs.shape[dim]), not goes_forward, False)
+        pairs = _dft(pairs, dim, pairs.shape[dim], not goes_forward, False)
     return pairs
 
 
@@ -44,14 +49,14 @@ def _complex_to_complex(z: Complex, dims: list[int], scaling: int, goes_forward:
 @converts_complex("_fft_r2c")
 def _real_to_complex(x: Tensor, dims: list[int], scaling: int, is_one_sided: bool) -> Complex:
     *others, last = dims = [dim % x.ndim for dim in dims]
-    pairs = apply_op("dft", movement.expand_dims(x, -1), last, to_size(x.shape[last]), False, bool(is_one_sided))
+    pairs = _dft(movement.expand_dims(x, -1), last, x.shape[last], False, bool(is_one_sided))
     return Complex.from_pairs(_scaled(_transform(pairs, others, True), [x.shape[dim] for dim in dims], scaling, True))
 
 
 @converts_complex("_fft_c2r")
 def _complex_to_real(z: Complex, dims: list[int], scaling: int, length: int | Expr) -> Any:
     *others, last = (dim % z.ndim for dim in dims)
-    signal = apply_op("dft", _transform(z.pairs(), others, False), last, to_size(length), True, True)
+    signal = _dft(_transform(z.pairs(), others, False), last, length, True, True)
     return _scaled(movement.squeeze(signal, -1), [length, *(z.shape[dim] for dim in others)], scaling, False)
 
 

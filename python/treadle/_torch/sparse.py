@@ -37,7 +37,8 @@ def as_dense(x: Any) -> Any:
 
 def convert(converter: Callable[..., Any], arguments: list[Any]) -> Any:
     """Calls an op's converter, or its sparse form. That may return `NotImplemented` for some arguments."""
-    own = any(isinstance(x, sparse.Tensor) for x in arguments) and look_up(str(current_node.get().target), _KEEP_SPARSE)
+    ranks = {x.ndim for x in arguments if isinstance(x, sparse.Tensor)}
+    own = ranks == {2} and look_up(str(current_node.get().target), _KEEP_SPARSE)
     result = own(*arguments) if own else NotImplemented
     return converter(*as_dense(arguments)) if result is NotImplemented else result
 
@@ -91,12 +92,12 @@ def _at_entries(a: sparse.Tensor, x: Any) -> Any:
 
 @_converts_sparse("mul div.Tensor div.Scalar neg abs")
 def _scale(*operands: Any) -> Any:
-    a = next(x for x in operands if isinstance(x, sparse.Tensor))
-    if str(current_node.get().meta["val"].shape) != str(
-        current_node.get().args[operands[0] is not a].meta["val"].shape
-    ):
+    """The entries stay where they are, unless the matrix is broadcast or meets another."""
+    node, a = current_node.get(), next(x for x in operands if isinstance(x, sparse.Tensor))
+    is_broadcast = str(node.meta["val"].shape) != str(node.args[operands[0] is not a].meta["val"].shape)
+    if is_broadcast or any(isinstance(x, sparse.Tensor) and x is not a for x in operands):
         return NotImplemented
-    values = (a.data if x is a else _at_entries(a, as_dense(x)) for x in operands)
+    values = (a.data if x is a else _at_entries(a, x) for x in operands)
     return _with_values(a, look_up(str(current_node.get().target))(*values))
 
 

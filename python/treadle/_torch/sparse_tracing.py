@@ -118,6 +118,8 @@ class _SparseMode(TorchFunctionMode):  # type: ignore[misc]
             return self._multiply(*args, **kwargs)
         if name == "_sparse_addmm":
             return torch.addmm(*args, **kwargs)
+        if name == "to" and args[0] is not a:
+            return function(*args, **kwargs)
         if name in ("t", "T", "mT", "transpose"):
             return self.marked(function(*args, **kwargs), format._replace(layout=_TRANSPOSED[format.layout]))
         if name not in _KEEP_LAYOUT.split():

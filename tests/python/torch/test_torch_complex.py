@@ -22,7 +22,9 @@ def test_one_compile_transforms_every_length():
     check_at_sizes(lambda x: torch.fft.rfft(x), lambda *sizes: [torch.randn(sizes).double()], *cases)
 
 
-@pytest.mark.parametrize("length", [400, 251, 2 * 257, pytest.param(37 * 41 * 43, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "length", [2 * 257, *(pytest.param(n, marks=pytest.mark.slow) for n in (400, 251, 37 * 41 * 43))]
+)
 def test_fixed_lengths(length):
     def function(x):
         spectrum = torch.fft.rfft(x, norm="ortho")
@@ -80,6 +82,7 @@ def test_stft_and_back():
             check(by_backend(module)(x), module(x))
 
 
+@pytest.mark.slow
 def test_windows():
     """PyTorch's trace fixes their lengths."""
 
@@ -118,6 +121,7 @@ def test_arithmetic():
     check_at_sizes(arithmetic, operands, (3, 4), (5, 2), (0, 3))
 
 
+@pytest.mark.slow
 def test_arithmetic_under_torch_compile():
     z, w, x = operands(3, 4)
     with counting_compiles():
@@ -140,6 +144,7 @@ def test_numpy_arrays_come_and_go_as_complex():
     np.testing.assert_allclose(result, np.fft.fft(z.numpy()), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_rotary_embedding():
     def rotate(x, turns):
         pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))

@@ -33,6 +33,7 @@ def test_while_loop():
         check(by_backend(halve, fullgraph=True)(*(given := arguments(5, 100))), halve(*given))
 
 
+@pytest.mark.slow
 def test_while_loop_that_counts_with_an_integer():
     def function(x):
         def body(i, total):
@@ -46,6 +47,7 @@ def test_while_loop_that_counts_with_an_integer():
     check_at_sizes(function, lambda *sizes: [torch.randn(sizes)], (4, 3), (7, 2), (2, 5))
 
 
+@pytest.mark.slow
 def test_the_checks_of_a_body_count_only_when_it_runs():
     def function(table, start):
         return torch.while_loop(lambda at: (at >= 0).all(), lambda at: (table.index_select(0, at),), (start,))[0]

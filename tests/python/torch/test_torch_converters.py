@@ -171,6 +171,7 @@ def test_mode():
     assert torch.equal(values, x.gather(1, positions[:, None])[:, 0])
 
 
+@pytest.mark.slow
 def test_the_forms_of_unique():
     def function(x):
         forms = [
@@ -193,6 +194,7 @@ def test_unique_keeps_every_nan_and_takes_nothing():
     check_at_sizes(function, lambda *values: [torch.tensor(values)], *cases)
 
 
+@pytest.mark.slow
 def test_histc():
     def function(x):
         return torch.histc(x, 5, -1, 0.5), torch.histc(x.nan_to_num(), 4), torch.histc(x[:1].nan_to_num(), 3)

@@ -16,6 +16,7 @@ def check_same_distribution(actual, expected):
     assert (first - second).abs().max() < 0.016
 
 
+@pytest.mark.slow
 def test_distributions_are_those_of_eager_mode():
     weights = torch.tensor([0.0, 3, 0, 1, 6, 0])
 

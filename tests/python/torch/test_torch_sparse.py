@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch_support import all_dynamic, check, traced
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Ss]parse")
-LAYOUTS = [torch.sparse_csr, torch.sparse_coo, pytest.param(torch.sparse_csc, marks=pytest.mark.slow)]
+LAYOUTS = [torch.sparse_csr, *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.sparse_coo, torch.sparse_csc))]
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +57,7 @@ def test_a_product_never_makes_the_matrix_dense():
     check(traced(lambda a, x: (a / 2) @ x, a, x)(a, x), (a / 2) @ x)
 
 
+@pytest.mark.slow
 def test_a_matrix_that_the_module_makes():
     def function(edges, weights, x):
         return torch.sparse.mm(torch.sparse_coo_tensor(edges, weights, (7, 7)), x)
