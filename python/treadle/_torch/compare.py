@@ -10,7 +10,11 @@ from treadle._compiling.graphs import compile_graph
 from treadle._compiling.options import Options
 from treadle._error import Error, quoted
 from treadle._graphs.tensor import Tensor
+from treadle._torch.complex_numbers import Complex
+from treadle._torch.convert import is_supported
 from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of, written_buffers
+from treadle._torch.sparse_tracing import SPARSE_INPUT
+from treadle._torch.structure import as_real
 
 
 def as_tensors(arguments: Any) -> Any:
@@ -27,14 +31,18 @@ def beside_pytorch(
     program = trace.program
     if written := written_buffers(program):
         raise Error(f"the module writes {quoted(written)}, which is state, so no one call can be compared")
+    for node in program.graph.nodes:
+        if node.target is SPARSE_INPUT or not is_supported(node):
+            reason = "takes a sparse input" if node.target is SPARSE_INPUT else "draws random numbers"
+            raise Error(f'node "{node.name}" {reason}, so the module cannot be compared node by node')
     conversion, leaves, results = convert(trace, {})
     graph = graph_of(trace, conversion, leaves, results)
     assert graph._structure
-    feeds = graph._structure.inputs(args, kwargs)
+    given, feeds = graph._structure.leaves_of(args, kwargs), graph._structure.inputs(args, kwargs)
     nodes = [
         n
         for n in program.graph.nodes
-        if n.op == "call_function" and isinstance(conversion.values[n], Tensor) and n.users
+        if n.op == "call_function" and isinstance(conversion.values[n], Tensor | Complex) and n.users
     ]
     ours = (
         compile_graph(conversion.graph({n.name: conversion.values[n] for n in nodes}), options).run(feeds)
@@ -49,10 +57,10 @@ def beside_pytorch(
             *(
                 weight_of(program, spec)
                 if spec.kind != InputKind.USER_INPUT
-                else feeds.get(node.name, node.meta.get("val"))
+                else given.get(node.name, node.meta.get("val"))
                 for spec, node in placeholders(program)
             )
         )
     # Showing every tensor prevents some fusion, so the outputs of the model as it is are checked too.
     pairs = [*((node, ours[node.name]) for node in nodes), *finals.items()]
-    return [(node.name, str(node.target), node.name, actual, interpreter.env[node]) for node, actual in pairs]
+    return [(node.name, str(node.target), node.name, actual, as_real(interpreter.env[node])) for node, actual in pairs]

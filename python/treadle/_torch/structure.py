@@ -21,19 +21,22 @@ def _are_same(a: object, b: object) -> bool:
     return type(a) is type(b) and bool(a == b)
 
 
-def _as_model_input(value: Any) -> Any:
-    """A complex array has its parts on a last axis. A sparse tensor has one entry for each place."""
-    if isinstance(value, torch.Tensor):
-        return (
-            torch.view_as_real(value.resolve_conj())
-            if value.is_complex()
-            else value.coalesce()
-            if value.is_sparse
-            else value
-        )
+def as_real(value: Any) -> Any:
+    """A model holds a complex array with its parts on a last axis."""
+    if isinstance(value, torch.Tensor) and value.is_complex():
+        return torch.view_as_real(value.resolve_conj())
     if isinstance(value, np.ndarray) and value.dtype.kind == "c":
         return np.stack([value.real, value.imag], -1)
     return value
+
+
+def _as_complex(pairs: Any) -> Any:
+    return torch.view_as_complex(pairs) if torch.is_tensor(pairs) else pairs.view(np.result_type(pairs, 1j))[..., 0]
+
+
+def _as_model_input(value: Any) -> Any:
+    """A module that reads a sparse tensor's entries expects one for each place."""
+    return value.coalesce() if isinstance(value, torch.Tensor) and value.is_sparse else as_real(value)
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,7 @@ class Leaf:
     def result(self, output: Any) -> Any:
         if self.is_number:
             return output.item()
-        if self.is_complex:
-            output = (
-                torch.view_as_complex(output)
-                if torch.is_tensor(output)
-                else output.view(np.result_type(output, 1j))[..., 0]
-            )
+        output = _as_complex(output) if self.is_complex else output
         return output if self.device is None else torch.as_tensor(output).to(self.device)
 
 
@@ -82,6 +80,10 @@ class Structure:
     positional: tuple[str, ...] | None = None  # The parameters that the module takes by position, traced or not.
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: _as_model_input(value) for name, value in self.leaves_of(args, kwargs).items()}
+
+    def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as they are, by the names of the model's inputs."""
         positional = self.parameters if self.positional is None else self.positional
         given = dict(zip(positional, args, strict=False)) | kwargs
         if len(given) != len(args) + len(kwargs) or given.keys() != set(self.parameters):
@@ -98,11 +100,7 @@ class Structure:
                 raise Error(f'argument "{name}" is not nested as it was when traced: {error}') from None
         for leaf, value in zip(self.leaves, values, strict=True):
             leaf.check(value)
-        return {
-            leaf.name: _as_model_input(value)
-            for leaf, value in zip(self.leaves, values, strict=True)
-            if leaf.name is not None
-        }
+        return {leaf.name: value for leaf, value in zip(self.leaves, values, strict=True) if leaf.name is not None}
 
     def results(self, outputs: list[Any]) -> Any:
         given = iter(outputs)

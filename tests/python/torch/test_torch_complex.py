@@ -1,5 +1,7 @@
 """Fourier transforms, and the complex values between them."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -142,6 +144,13 @@ def test_numpy_arrays_come_and_go_as_complex():
     result = traced(torch.fft.fft, z)(z.numpy())
     assert result.dtype == np.complex64
     np.testing.assert_allclose(result, np.fft.fft(z.numpy()), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_compare_and_pickle():
+    z = torch.randn(6, dtype=torch.complex64)
+    assert td.compare(lambda z: torch.fft.fft(z) * z.abs(), z)
+    check(pickle.loads(pickle.dumps(traced(torch.fft.fft, z)))(z), torch.fft.fft(z))
 
 
 @pytest.mark.slow

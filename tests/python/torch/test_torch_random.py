@@ -53,3 +53,8 @@ def test_weights_that_are_no_distribution_are_an_error():
     for weights in ([0.0, 0.0], [2.0, -1.0], [1.0, torch.nan]):
         with pytest.raises(td.Error, match="weights must be"):
             model(torch.tensor(weights))
+
+
+def test_random_numbers_cannot_be_compared():
+    with pytest.raises(td.Error, match="draws random numbers"):
+        td.compare(lambda x: x + torch.rand(2), torch.ones(2))
