@@ -20,7 +20,7 @@ Call = Callable[[], object]
 
 def simulated_seconds(model: td.Model, call: Call, cores: int) -> dict[str, float]:
     """By kernel. Each kernel call counts with its median over several runs."""
-    runs = [model._native.simulate(cores, call) for _ in range(7)]
+    runs = [model._native.simulate(cores, call) for _ in range(9)]
     medians = np.median([[seconds + loops * MEETING[cores] for _, _, seconds, loops in run] for run in runs], axis=0)
     by_kernel: dict[str, float] = {}
     for (name, *_), seconds in zip(runs[0], medians, strict=True):

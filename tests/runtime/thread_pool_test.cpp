@@ -146,7 +146,7 @@ TEST(Simulation, RunsEachIterationOnceAndCountsTheLoopsThatWouldBeShared) {
   for_each(simulation, 1,
            [&](int64_t) { for_each(simulation, 4, [&](int64_t) { for_each(simulation, 9, [](int64_t) {}); }); });
   simulation.end_kernel(7);
-  EXPECT_EQ(simulation.kernels().at(7).loops, 1);
+  EXPECT_EQ(simulation.kernels().at(7).loops, 2);
   EXPECT_LE(simulation.kernels().at(7).saved, simulation.kernels().at(7).seconds);
 }
 

@@ -20,13 +20,14 @@ constexpr uint32_t kOwnerSleeps = 1U << 30;
 Division::Division(int64_t iterations, int64_t grain, int threads)
     : count(iterations),
       shares(std::clamp<int64_t>(count / std::max<int64_t>(grain, 1), 1, threads)),
-      piece(std::max({grain, count / (threads * kPiecesPerThread), int64_t{1}})) {}
+      piece(std::max({grain, count / (threads * kPiecesPerThread), int64_t{1}})),
+      threads_per_share(threads / static_cast<int>(shares)) {}
 
 void SharedLoop::open(LoopBody body, void* state, const Division& division) {
   body_ = body;
   state_ = state;
   piece_ = division.piece;
-  takes_all_threads_ = division.shares == std::ssize(shares_);
+  threads_per_share_ = division.threads_per_share;
   failed_.store(false, std::memory_order_relaxed);
   for (int64_t share = 0; share < division.shares; ++share) {
     shares_[share].next.store(division.start_of(share), std::memory_order_relaxed);

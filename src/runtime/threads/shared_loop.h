@@ -21,6 +21,7 @@ struct Division {
   int64_t count;
   int64_t shares;  ///< Fewer than the threads, if the loop is short.
   int64_t piece;
+  int threads_per_share;  ///< How many a loop inside this one may use.
 };
 
 /// Threads by their numbers, from `begin` up to `end`.
@@ -45,8 +46,7 @@ class SharedLoop {
   bool enter();
   void leave();
 
-  /// Whether every thread of the pool has a share.
-  bool takes_all_threads() const { return takes_all_threads_; }
+  int threads_per_share() const { return threads_per_share_; }
 
   /// Runs pieces until none is left, or `should_go` says so: its own, then those of its `neighbours`, then any.
   template <class Condition>
@@ -76,7 +76,7 @@ class SharedLoop {
   /// The count of guests, and two flags.
   alignas(64) std::atomic<uint32_t> door_ = 0;
   alignas(64) std::atomic<bool> failed_ = false;
-  bool takes_all_threads_ = false;
+  int threads_per_share_ = 1;
   LoopBody body_ = nullptr;
   void* state_ = nullptr;
   int64_t piece_ = 1;

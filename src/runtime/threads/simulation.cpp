@@ -21,11 +21,12 @@ Simulation::~Simulation() { running_simulation = nullptr; }
 Simulation* Simulation::of_this_thread() { return running_simulation; }
 
 bool Simulation::run(LoopBody body, void* state, int64_t count, int64_t grain) {
-  const Division division(count, grain, threads_);
-  if (count <= 0 || division.shares == 1 || free_threads_ == 1) return count <= 0 || body(state, 0, count);
-  if (free_threads_ == threads_) ++current_.loops;
+  const Division division(count, grain, free_threads_);
+  if (count <= 0 || division.shares == 1) return count <= 0 || body(state, 0, count);
+  const int64_t loops_before = current_.loops;
+  int64_t most_inside = 0;
   std::vector<double> busy(free_threads_);
-  const int outer = std::exchange(free_threads_, std::max(1, free_threads_ / static_cast<int>(division.shares)));
+  const int outer = std::exchange(free_threads_, division.threads_per_share);
   bool succeeded = true;
   // The threads go through their shares side by side, so the short last pieces come last.
   for (int64_t done = 0; done <= count / division.shares; done += division.piece) {
@@ -39,9 +40,11 @@ bool Simulation::run(LoopBody body, void* state, int64_t count, int64_t grain) {
       const double seconds = seconds_since(start);
       *std::ranges::min_element(busy) += seconds - (current_.saved - saved_before);
       current_.saved = saved_before + seconds;
+      most_inside = std::max(most_inside, std::exchange(current_.loops, loops_before) - loops_before);
     }
   }
   free_threads_ = outer;
+  current_.loops += 1 + most_inside;
   current_.saved -= std::ranges::max(busy);
   return succeeded;
 }

@@ -15,7 +15,7 @@ class Simulation {
   struct Kernel {
     double seconds = 0;  ///< On this one thread.
     double saved = 0;    ///< How much of that the simulated threads would save.
-    int64_t loops = 0;   ///< How often they would have to meet.
+    int64_t loops = 0;   ///< How often they would have to meet, one time after another.
   };
 
   explicit Simulation(int threads);

@@ -21,20 +21,23 @@ constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr auto kRationedSpinTime = std::chrono::microseconds(40);
 
 /// So many loops can be open at once. The owner of a further one runs it alone.
-constexpr int kMostLoops = 16;
-constexpr uint32_t kOneMoreLoop = 1U << kMostLoops;
+constexpr int kMostLoops = 20;
+// The parts of a pool's board.
+constexpr uint32_t kAllLoops = (1U << kMostLoops) - 1;
+constexpr uint32_t kStopping = 1U << kMostLoops;
+constexpr uint32_t kOneMoreLoop = 2U << kMostLoops;
 
 /// By their count of threads.
 std::map<int, std::weak_ptr<ThreadPool>> pools;
 
-/// Whether this thread is inside a loop that keeps all of its pool busy.
-thread_local bool is_in_full_loop = false;
+/// The most threads for a loop that this one starts now. Inside another loop, it is what that has left idle.
+thread_local int thread_budget = kMostThreads;
 
 template <class Condition>
 void work_on(SharedLoop& loop, int thread, ThreadRange neighbours, Condition should_go) {
-  const bool outer = std::exchange(is_in_full_loop, loop.takes_all_threads());
+  const int outer = std::exchange(thread_budget, loop.threads_per_share());
   loop.work(thread, neighbours, should_go);
-  is_in_full_loop = outer;
+  thread_budget = outer;
 }
 
 /// Lets a resting worker be woken without most of the others.
@@ -85,8 +88,7 @@ ThreadPool::~ThreadPool() {
 bool ThreadPool::has_workers() const { return forks_ == fork_count(); }
 
 void ThreadPool::stop() {
-  stopping_ = true;
-  board_ += kOneMoreLoop;
+  board_ |= kStopping;
   wake(board_);
   for (std::thread& worker : *workers_) worker.join();
 }
@@ -109,7 +111,7 @@ ThreadPool::Caller::~Caller() {
 }
 
 int ThreadPool::take_loop() {
-  for (uint32_t owned = owned_.load(std::memory_order_relaxed); owned != kOneMoreLoop - 1;) {
+  for (uint32_t owned = owned_.load(std::memory_order_relaxed); owned != kAllLoops;) {
     const int number = std::countr_one(owned);
     if (owned_.compare_exchange_weak(owned, owned | (1U << number), std::memory_order_acquire)) return number;
   }
@@ -118,13 +120,14 @@ int ThreadPool::take_loop() {
 
 bool ThreadPool::run(LoopBody body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void*)) {
   if (count <= 0) return true;
-  const bool is_shared = threads_ > 1 && count / 2 >= std::max<int64_t>(grain, 1) && !is_in_full_loop && has_workers();
+  const int threads = std::min(threads_, thread_budget);
+  const bool is_shared = threads > 1 && count / 2 >= std::max<int64_t>(grain, 1) && has_workers();
   const int number = is_shared ? take_loop() : -1;
   if (number < 0) return body(state, 0, count);
 
   SharedLoop& loop = loops_[number];
   const uint32_t bit = 1U << number;
-  loop.open(body, state, Division(count, grain, threads_));
+  loop.open(body, state, Division(count, grain, threads));
   board_ += kOneMoreLoop + bit;
   if (sleepers_ > 0) wake(board_);
   work_on(loop, 0, first_node_, [] { return false; });
@@ -135,7 +138,7 @@ bool ThreadPool::run(LoopBody body, void* state, int64_t count, int64_t grain, v
 }
 
 void ThreadPool::await_loop_after(uint32_t seen, int thread) {
-  const auto is_new = [&](uint32_t board) { return board / kOneMoreLoop != seen / kOneMoreLoop; };
+  const auto is_new = [&](uint32_t board) { return (board ^ seen) > kAllLoops; };
   spin_until(spin_, [&] {
     const uint32_t callers = callers_.load(std::memory_order_relaxed);
     return is_new(board_) || must_rest(thread, callers) || (is_rationed_ && callers == 0);
@@ -151,10 +154,10 @@ void ThreadPool::serve(int thread, ThreadRange neighbours) {
     for (uint32_t callers = callers_; must_rest(thread, callers); callers = callers_)
       sleep_on(callers_, callers, wake_bit(thread));
     const uint32_t board = board_;
-    if (stopping_) return;
+    if (board & kStopping) return;
     bool has_left_early = false;
     const auto should_go = [&] { return has_left_early = must_rest(thread, callers_.load(std::memory_order_relaxed)); };
-    uint32_t open = board % kOneMoreLoop;
+    uint32_t open = board & kAllLoops;
     while (open != 0 && !has_left_early) {
       // The workers spread evenly over the open loops, and keep to the same one while they can.
       uint32_t later = open;

@@ -41,7 +41,7 @@ class ThreadPool {
     ThreadPool& pool_;
   };
 
-  /// Returns whether every piece succeeded. A loop inside another is shared only if that left threads idle.
+  /// Returns whether every piece succeeded. Loops inside another divide the threads that it left idle.
   /// A caller that has to wait for the workers' last pieces calls `while_waiting` now and then, which must not throw.
   bool run(LoopBody body, void* state, int64_t count, int64_t grain, void (*while_waiting)(void* state) = nullptr);
 
@@ -61,10 +61,9 @@ class ThreadPool {
   std::deque<SharedLoop> loops_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   uint32_t forks_;
-  std::atomic<bool> stopping_ = false;
 
   alignas(64) std::atomic<uint32_t> owned_ = 0;  ///< A bit for each loop.
-  /// What idle workers watch: a bit for each loop that is open, and above those, a count of all that have been.
+  /// What idle workers watch: a bit for each open loop, one that stops them, and a count of the loops so far.
   alignas(64) std::atomic<uint32_t> board_ = 0;
   std::atomic<int> sleepers_ = 0;
   alignas(64) std::atomic<uint32_t> callers_ = 0;

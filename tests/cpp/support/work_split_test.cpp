@@ -18,6 +18,12 @@ TEST(CountBlocks, BlocksAreAddedUntilTheThreadsHaveEqualShares) {
   EXPECT_EQ(count_blocks(Split::Nested, {20, 48, 1}, 2), 1);
 }
 
+TEST(CountBlocks, ManyThreadsEndTogether) {
+  EXPECT_EQ(count_blocks(Split::Tasks, {22, 48, 12}, 16), 4);
+  EXPECT_EQ(count_blocks(Split::Nested, {196, 18, 1}, 16), 16);
+  EXPECT_EQ(count_blocks(Split::Nested, {49, 18, 1}, 16), 4);
+}
+
 TEST(CountBlocks, NoBlockIsEmptyOrTooLarge) {
   for (const Split split : {Split::Tasks, Split::ByBlock, Split::Nested}) {
     for (int64_t items = 0; items < 200; ++items) {
@@ -34,6 +40,8 @@ TEST(IsUneven, OnlyFewTasksLeaveThreadsIdle) {
   EXPECT_TRUE(is_uneven(3, 2));
   EXPECT_FALSE(is_uneven(4, 2));
   EXPECT_FALSE(is_uneven(101, 2));
+  EXPECT_FALSE(is_uneven(4, 16));
+  EXPECT_TRUE(is_uneven(12, 16));
 }
 
 }  // namespace

@@ -3,8 +3,10 @@
 //   parallel for each block of squares:
 //     transform their inputs
 //     parallel for each panel of output channels:
-//       for each of the (m + 2)^2 positions, a matrix product over the input channels
-//       transform the results back, and run the epilogue
+//       parallel for each of the (m + 2)^2 positions, a matrix product over the input channels
+//       parallel for each square, transform the results back, and run the epilogue
+//
+// An inner loop gets only the threads that those around it have left idle.
 //
 // A 3 x 3 x n convolution of a volume is the same on each plane, with n times the input channels. With three taps along
 // only one axis, as a signal has, a square is one row high. With dilation, its pixels lie that far apart.
@@ -202,8 +204,14 @@ class WinogradWriter {
     transform_inputs(square, floats, 0);
     const RowGroups groups{.count = positions_,
                            .length = padded_,
-                           .value = [&](const Expr& position, const Expr& k) { return load(floats, {position, 0, k}); },
-                           .codes = [&](const Expr& position) { return address(inputs, {position, row, 0}); },
+                           .value =
+                               [&](const Expr& position, const Expr& k) {
+                                 return load(floats, {position, 0, k});
+                               },
+                           .codes =
+                               [&](const Expr& position) {
+                                 return address(inputs, {position, row, 0});
+                               },
                            .keep_scale =
                                [&](const Expr& position, const Expr& scale) {
                                  b_.store(inputs, {position, row, steps_}, bitcast(DType::I32, scale));
@@ -215,7 +223,7 @@ class WinogradWriter {
     const Expr pace = b_.let("pace", ceil_div(tile_.columns(), ceil_div(count, tile_.rows)));
     // Far enough ahead to cover the latency of memory.
     const int64_t lead = ceil_divide(4096, steps_ * tile_.columns());
-    b_.loop("position", positions_, LoopKind::Plain, [&](const Expr& position) {
+    b_.parallel("position", positions_, grain_for(count * steps_ * (tile_.columns() / 4)), [&](const Expr& position) {
       for_each_tile(b_, count, tile_.rows, [&](const Expr& tile, const Expr& first, int height) {
         const RegisterTile sums(b_, instruction_, {height, tile_.vectors, tile_.lanes});
         const Buffer rows =
@@ -233,7 +241,10 @@ class WinogradWriter {
         const auto place = [&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); };
         if (!rounds()) return sums.store(place);
         sums.store_scaled(
-            place, [&](int i) { return bitcast(DType::F32, load(rows, {i, steps_})); },
+            place,
+            [&](int i) {
+              return bitcast(DType::F32, load(rows, {i, steps_}));
+            },
             address(weights_, {panel, position, steps_, 0}));
       });
     });
@@ -262,7 +273,10 @@ class WinogradWriter {
     b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
       Exprs sums(sides_[0]);
       transform_square(
-          spans_, transform_result, [&](int i, int j) { return load(products, {(i * spans_[1]) + j, row, lane}); },
+          spans_, transform_result,
+          [&](int i, int j) {
+            return load(products, {(i * spans_[1]) + j, row, lane});
+          },
           [&](int i, int j, const Expr& value) {
             const Expr result = b_.let("result", value);
             b_.store(results, {i, j, lane}, result);
@@ -293,10 +307,9 @@ class WinogradWriter {
     // A square of one row has few positions, so more of them fit.
     const int64_t largest =
         tile_.rows * choices_.pick("winograd_tiles", {2, 3, 5, 9, 15}, usual) * (sides_[0] == 1 ? 2 : 1);
-    const Expr threads = thread_count(b_);
     const Expr squares = b_.let("squares", product(grid_));
     const Expr blocks = b_.let("blocks", count_blocks(split_code(Split::Nested), squares, largest));
-    b_.parallel("block", blocks, outer_grain(blocks, kMaxSize, blocks < threads), [&](const Expr& block) {
+    b_.parallel("block", blocks, 1, [&](const Expr& block) {
       const Buffer inputs =
           allocate("inputs", instruction_.sum, largest + tile_.rows, steps_ + (rounds() * int64_t{8}));
       const Expr first = b_.let("first", block * squares / blocks);
@@ -307,7 +320,8 @@ class WinogradWriter {
       b_.parallel("panel", panels_, 1, [&](const Expr& panel) {
         const Buffer products = allocate("products", DType::F32, largest + tile_.rows, tile_.columns());
         multiply(inputs, products, panel, count);
-        b_.loop("square", count, LoopKind::Plain, [&](const Expr& i) { finish(first + i, products, i, panel); });
+        b_.parallel("square", count, grain_for(tile_.columns() * positions_ * 8),
+                    [&](const Expr& i) { finish(first + i, products, i, panel); });
       });
     });
   }
