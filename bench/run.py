@@ -36,6 +36,7 @@ SECTIONS = {
     "clients": "serving",
     "many_shapes": "serving",
     "fleet": "serving",
+    "recompiles": "recompiles",
     "many_cores": "many_cores",
     "tenfold": "tenfold",
     "stopping": "tenfold",

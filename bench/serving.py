@@ -1,6 +1,5 @@
 """A model in a server: with several clients, with inputs of many shapes, and from a file for a fleet."""
 
-import resource
 import statistics
 import tempfile
 import time
@@ -15,7 +14,7 @@ import numpy as np
 import treadle as td
 from cases import CASES
 from engines import Job, Worker
-from timing import print_table, relative_error, time_side_by_side
+from timing import print_table, relative_error, resident_bytes, time_side_by_side
 
 THREADS = 2
 FLEET = ["x86-64-v4+avx512vnni", "x86-64-v3", "aarch64-linux+dotprod"]
@@ -76,7 +75,7 @@ def many_shapes() -> None:
             # Mostly short texts, and now and then a long one.
             lengths = np.minimum(rng.geometric(1 / 16, 2000) * np.where(rng.random(2000) < 0.01, 16, 1), 512)
             list(pool.map(call, zip(rng.integers(1, 4, 2000), lengths, strict=True)))
-            row.append(f"{int(Path('/proc/self/statm').read_text().split()[1]) * resource.getpagesize() / 1e6:.0f}")
+            row.append(f"{resident_bytes() / 1e6:.0f}")
     print_table("many_shapes", ["After calls", *(f"{2000 * n:,}" for n in range(1, 6))], [["Resident MB", *row]])
 
 

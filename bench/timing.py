@@ -1,5 +1,6 @@
 """How every comparison is timed."""
 
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -75,6 +76,10 @@ def sample_side_by_side(
             statistics.median(t for samples in runs for t in samples), min(medians), max(medians), tuple(medians)
         )
     return timings
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def relative_error(actual: Any, expected: Any, tolerance: float = 1e-4) -> float:
