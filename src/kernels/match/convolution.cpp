@@ -10,7 +10,7 @@ namespace {
 
 /// Takes the pixel loop that `tap` moves along out of `loops`.
 std::optional<WindowAxis> take_axis(std::vector<Loop>& loops, const Loop& tap, const Expr& input) {
-  if (!is_int(tap.extent, 3)) return std::nullopt;
+  if (!is_int(tap.extent, 3) && !is_int(tap.extent, 5)) return std::nullopt;
   int64_t dilation = 0;
   for (const Expr& read : loads_in(input)) {
     for (const Expr& index : read->args)
@@ -50,7 +50,8 @@ std::optional<Convolution> match_convolution(const StagedKernel& staged, const C
 
   std::vector<Loop> taps(sum->reduced.begin() + 1, sum->reduced.end());
   for (const int axis : {1, 0}) {
-    const auto found = taps.empty() ? std::nullopt : take_axis(c.images, taps.back(), c.input);
+    const bool fits = !taps.empty() && (axis == 1 || is_int(taps.back().extent, c.taps()));
+    const auto found = fits ? take_axis(c.images, taps.back(), c.input) : std::nullopt;
     if (!found && axis == 1) return std::nullopt;
     if (!found) break;
     c.axes[axis] = *found;

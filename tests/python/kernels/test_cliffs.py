@@ -47,6 +47,20 @@ def test_few_output_channels(window, outputs, options, target):
     assert ("add_taps" in kernels) == is_cpu(target)
 
 
+@pytest.mark.parametrize(
+    ("window", "dilation", "sizes"),
+    [((5,), 1, (301,)), ((5,), 3, (302,)), ((5, 5), 1, (21, 18)), ((3, 5), 2, (19, 23))],
+)
+def test_winograd_with_five_taps(window, dilation, sizes, local_target):
+    weight, options = normal(72, 64, *window), {"padding": 2, "dilation": dilation}
+    x, convolve = normal(2, 64, *sizes), torch.conv1d if len(window) == 1 else torch.conv2d
+    model = compiled(lambda x: td.nn.conv(x, weight, **options), ("float32", x.shape), target=local_target)
+    for special in (0.5, np.inf):
+        x[1, 7, ..., 9] = special
+        assert_close(model(x), convolve(double(x), double(weight), **options).float().numpy(), 1e-5)
+    assert any("winograd" in kernel for kernel in kernels_run(model, {"x0": x}))
+
+
 @pytest.mark.parametrize(("depth", "stride"), [(3, 1), (2, 2)])
 def test_winograd_on_a_volume(depth, stride, local_target):
     weight, options = normal(24, 20, depth, 3, 3), {"padding": 1, "stride": (stride, 1, 1)}

@@ -9,7 +9,8 @@
 // An inner loop gets only the threads that those around it have left idle.
 //
 // A 3 x 3 x n convolution of a volume is the same on each plane, with n times the input channels. With three taps along
-// only one axis, as a signal has, a square is one row high. With dilation, its pixels lie that far apart.
+// only one axis, as a signal has, a square is one row high. With dilation, its pixels lie that far apart. Five
+// taps take F(2, 5), which has the six positions of F(4, 3) along each axis.
 //
 // With an integer precision, the transformed inputs and weights of each position are rounded to int16.
 //
@@ -42,7 +43,7 @@ class WinogradWriter {
         instruction_(instruction),
         side_(side),
         sides_{c.axes[0].taps() == 1 ? 1 : side, side},
-        spans_{sides_[0] + c.axes[0].taps() - 1, side + 2},
+        spans_{sides_[0] + c.axes[0].taps() - 1, side + c.taps() - 1},
         positions_(int64_t{spans_[0]} * spans_[1]),
         channels_(c.k()),
         padded_(instruction.is_dot() ? round_up(channels_, 16) : channels_),
@@ -57,7 +58,8 @@ class WinogradWriter {
 
   Implementation run(const StagedKernel& staged) {
     weights_ = make_buffer("transformed", instruction_.sum, {panels_, positions_, steps_ + rounds(), tile_.columns()});
-    plain_weights_ = make_buffer("plain", DType::F32, {panels_, c_.axes[0].taps(), 3, channels_, tile_.columns()});
+    plain_weights_ =
+        make_buffer("plain", DType::F32, {panels_, c_.axes[0].taps(), c_.taps(), channels_, tile_.columns()});
     const auto prepare = [&](const Buffer& buffer, const Builder::Body& fill) {
       return preparation_for(staged, buffer, b_.capture(fill));
     };
@@ -109,7 +111,7 @@ class WinogradWriter {
                                      : b_.view("floats", DType::F32, shape, address(weights_, {panel, 0, 0, 0}));
       for_each_filter([&](const Expr& lane) {
         transform_square(
-            {c_.axes[0].taps(), 3}, [&](const Exprs& g) { return transform_weight(g, side_); },
+            {c_.axes[0].taps(), c_.taps()}, [&](const Exprs& g) { return transform_weight(g, side_); },
             [&](int i, int j) { return weight_at(panel, lane, i, j); },
             [&](int i, int j, const Expr& value) {
               b_.store(floats, {(i * spans_[1]) + j, c_.position_in_k(), lane}, value);
@@ -129,9 +131,10 @@ class WinogradWriter {
   void copy_weights() {
     b_.loop("panel", panels_, LoopKind::Parallel, [&](const Expr& panel) {
       for_each_filter([&](const Expr& lane) {
-        for (int i = 0; i < c_.axes[0].taps() * 3; ++i)
-          b_.store(plain_weights_, {panel, i / 3, i % 3, c_.position_in_k(), lane},
-                   weight_at(panel, lane, i / 3, i % 3));
+        for (int i = 0; i < c_.axes[0].taps(); ++i) {
+          for (int j = 0; j < c_.taps(); ++j)
+            b_.store(plain_weights_, {panel, i, j, c_.position_in_k(), lane}, weight_at(panel, lane, i, j));
+        }
       });
     });
   }
@@ -204,14 +207,8 @@ class WinogradWriter {
     transform_inputs(square, floats, 0);
     const RowGroups groups{.count = positions_,
                            .length = padded_,
-                           .value =
-                               [&](const Expr& position, const Expr& k) {
-                                 return load(floats, {position, 0, k});
-                               },
-                           .codes =
-                               [&](const Expr& position) {
-                                 return address(inputs, {position, row, 0});
-                               },
+                           .value = [&](const Expr& position, const Expr& k) { return load(floats, {position, 0, k}); },
+                           .codes = [&](const Expr& position) { return address(inputs, {position, row, 0}); },
                            .keep_scale =
                                [&](const Expr& position, const Expr& scale) {
                                  b_.store(inputs, {position, row, steps_}, bitcast(DType::I32, scale));
@@ -241,10 +238,7 @@ class WinogradWriter {
         const auto place = [&](int i, int j) { return run_at(products, {position, first + i, j}, tile_.lanes); };
         if (!rounds()) return sums.store(place);
         sums.store_scaled(
-            place,
-            [&](int i) {
-              return bitcast(DType::F32, load(rows, {i, steps_}));
-            },
+            place, [&](int i) { return bitcast(DType::F32, load(rows, {i, steps_})); },
             address(weights_, {panel, position, steps_, 0}));
       });
     });
@@ -273,10 +267,8 @@ class WinogradWriter {
     b_.loop("j", tile_.columns(), LoopKind::Vectorized, [&](const Expr& lane) {
       Exprs sums(sides_[0]);
       transform_square(
-          spans_, transform_result,
-          [&](int i, int j) {
-            return load(products, {(i * spans_[1]) + j, row, lane});
-          },
+          spans_, [&](const Exprs& m) { return transform_result(m, side_); },
+          [&](int i, int j) { return load(products, {(i * spans_[1]) + j, row, lane}); },
           [&](int i, int j, const Expr& value) {
             const Expr result = b_.let("result", value);
             b_.store(results, {i, j, lane}, result);
@@ -356,7 +348,8 @@ std::optional<Implementation> generate_winograd(const StagedKernel& staged, cons
   const int64_t typical = likely_extent(variable("pixels"));
   const int usual = choose_side(c, instruction, target, typical);
   // On integers, each side rounds in its own way, and the tuner keeps only what gives the same result.
-  const int side = is_integer(staged.precision) ? usual : static_cast<int>(choices.pick("winograd", {0, 2, 4}, usual));
+  const std::vector<int64_t> sides = c.taps() == 3 ? std::vector<int64_t>{0, 2, 4} : std::vector<int64_t>{0, 2};
+  const int side = is_integer(staged.precision) ? usual : static_cast<int>(choices.pick("winograd", sides, usual));
   if (side == 0) return std::nullopt;
   Implementation result = WinogradWriter(c, side, instruction, target, choices).run(staged);
 

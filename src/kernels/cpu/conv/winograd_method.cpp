@@ -10,7 +10,8 @@
 namespace treadle {
 namespace {
 
-// F(4, 3) uses these points, their negatives, 0 and infinity. With them it is about as accurate as the plain sum.
+// F(4, 3) and F(2, 5) use these points, their negatives, 0 and infinity. With them they are about as accurate as the
+// plain sum.
 constexpr double kNear = std::numbers::sqrt2 / 2;
 constexpr double kFar = std::numbers::sqrt2;
 
@@ -31,16 +32,22 @@ Exprs transform_input(const Exprs& d) {
 
 Exprs transform_weight(const Exprs& g, int side) {
   if (g.size() == 1) return g;
-  const auto at = [&](double point, double scale) { return (g[0] + g[1] * point + g[2] * (point * point)) * scale; };
-  if (side == 2) return {-g[0], at(1, 0.5), at(-1, 0.5), g[2]};
-  return {g[0], at(kNear, -1 / 1.5), at(-kNear, -1 / 1.5), at(kFar, 1 / 6.0), at(-kFar, 1 / 6.0), g[2]};
+  const auto at = [&](double point, double scale) {
+    Expr sum = g[0];
+    double power = 1;
+    for (size_t i = 1; i < g.size(); ++i) sum = sum + g[i] * (power *= point);
+    return sum * scale;
+  };
+  if (side == 2 && g.size() == 3) return {-g[0], at(1, 0.5), at(-1, 0.5), g[2]};
+  return {g[0], at(kNear, -1 / 1.5), at(-kNear, -1 / 1.5), at(kFar, 1 / 6.0), at(-kFar, 1 / 6.0), g.back()};
 }
 
-Exprs transform_result(const Exprs& m) {
+Exprs transform_result(const Exprs& m, int side) {
   if (m.size() == 1) return m;
   if (m.size() == 4) return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]};
   const Exprs sums = {m[1] + m[2], m[3] + m[4]};
   const Exprs gaps = {m[1] - m[2], m[3] - m[4]};
+  if (side == 2) return {m[0] + sums[0] + sums[1], fma(gaps[0], kNear, fma(gaps[1], kFar, m[5]))};
   return {m[0] + sums[0] + sums[1], fma(gaps[0], kNear, gaps[1] * kFar), fma(sums[0], 0.5, sums[1] * 2.0),
           fma(gaps[0], kNear / 2, fma(gaps[1], kFar * 2, m[5]))};
 }
@@ -65,7 +72,7 @@ int choose_side(const Convolution& c, const MatrixInstruction& instruction, cons
       // A signal has as many pixels as an image.
       const int64_t pixels = as_int(axis.pixel.extent).value_or(c.axes[0].taps() == 1 ? guess * guess : guess);
       squares *= static_cast<double>(side == 0 ? pixels : *as_int(count_squares(axis, pixels, side)));
-      positions *= side == 0 || axis.taps() == 1 ? axis.taps() : side + 2;
+      positions *= side == 0 || axis.taps() == 1 ? axis.taps() : side + axis.taps() - 1;
     }
     const double products = std::max(squares, 4.0) * positions * inputs * outputs / (speed * target.lanes());
     const double vectors = std::ceil(inputs / target.lanes()) + std::ceil(outputs / target.lanes());
@@ -74,7 +81,7 @@ int choose_side(const Convolution& c, const MatrixInstruction& instruction, cons
     return std::max(products, memory) + (0.3 * std::min(products, memory)) +
            (side == 0 ? 0 : squares * positions * vectors * 5);
   };
-  const int best = cycles(4) < cycles(2) * 0.95 ? 4 : 2;
+  const int best = c.taps() == 3 && cycles(4) < cycles(2) * 0.95 ? 4 : 2;
   return cycles(best) < cycles(0) * 0.95 ? best : 0;
 }
 

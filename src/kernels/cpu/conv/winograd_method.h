@@ -1,6 +1,7 @@
 #pragma once
 
-// The transforms of Winograd's F(2, 3) and F(4, 3) along one axis, and the cost model that chooses between them.
+// The transforms of Winograd's F(2, 3), F(4, 3) and F(2, 5) along one axis, and the cost model that chooses between
+// them.
 
 #include "kernels/match/convolution.h"
 
@@ -9,7 +10,7 @@ namespace treadle {
 // Each transform leaves an axis of one tap as it is.
 Exprs transform_input(const Exprs& d);
 Exprs transform_weight(const Exprs& g, int side);
-Exprs transform_result(const Exprs& m);
+Exprs transform_result(const Exprs& m, int side);
 
 /// Along an axis, with squares of this side.
 Expr count_squares(const WindowAxis& axis, const Expr& pixels, int side);
