@@ -1,5 +1,6 @@
 // treadle._runtime: loads and runs compiled models.
 
+#include <malloc.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -285,9 +286,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
                                       maps ? Pages::Mapped : Pages::Copied);
                   })
       .def_static("from_bytes",
-                  [](const nb::bytes& data) {
-                    return open_image(Bytes::copy({data.c_str(), data.size()}));
-                  })
+                  [](const nb::bytes& data) { return open_image(Bytes::copy({data.c_str(), data.size()})); })
       .def("to_bytes", to_bytes)
       .def("save",
            [](const Image& image, const nb::bytes& path) {
@@ -326,6 +325,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
     return checksum({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
   });
   m.def("checksum_of_ranges", checksum_of_ranges);
+  m.def("release_free_memory", [] { malloc_trim(0); }, Unlocked());
   m.def("save_text", save_text);
 
   nb::class_<Cancellation>(m, "Cancellation")
@@ -345,10 +345,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
 
   nb::class_<Started>(m, "State")
       .def(
-          "__init__",
-          [](Started* self, const Model& model) {
-            new (self) Started{model, State(model.signature())};
-          },
+          "__init__", [](Started* self, const Model& model) { new (self) Started{model, State(model.signature())}; },
           nb::keep_alive<1, 2>())
       .def("run", run<Started>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
            "cancellation"_a.none() = nb::none())

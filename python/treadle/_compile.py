@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from treadle._compiling.graphs import compile_graph, options_for
-from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, StatePairs, pins_of
+from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, StatePairs, Targets, pins_of
 from treadle._error import Error
 from treadle._graphs.graph import Graph
 from treadle._model import Model, State
@@ -78,7 +78,7 @@ def from_onnx(
 def compile(
     source: Source,
     *,
-    target: str = "native",
+    target: Targets = "native",
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
@@ -97,6 +97,7 @@ def compile(
     Args:
         source: An ONNX file's path, its bytes, an `onnx.ModelProto`, a `torch.export.ExportedProgram`, or a `Graph`.
         target: "native", "x86-64-v3", "x86-64-v4", "aarch64-linux", "cuda" or "opencl"; extensions follow a "+".
+            A list gives a build for each, of which loading takes the best that the CPU runs.
         dims: Pins symbolic dimensions by name. The others stay symbolic, and one compile serves every size.
         shapes: Pins whole inputs by name.
         precision: "int16", "int8" or "bfloat16" lets matrix products and convolutions round their factors to that.

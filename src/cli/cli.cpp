@@ -93,7 +93,9 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
   Arguments arguments{.cuda_homes = std::move(cuda_homes)};
   CLI::App app("Compiles ONNX models to fast native code, and runs them.", "treadle");
   app.set_version_flag("--version", std::string("treadle ") + treadle_version());
-  app.footer("Exit codes: 0 on success, 1 if the work failed, 2 if the command line is wrong.");
+  app.footer(
+      "To run a Python program with Treadle in place of ONNX Runtime: python -m treadle replace-onnxruntime\n\n"
+      "Exit codes: 0 on success, 1 if the work failed, 2 if the command line is wrong.");
   app.require_subcommand(0, 1);
 
   CLI::App& compile = add_command(app, arguments, "compile", "Compile a model to a .tdl file", false);

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from treadle import _runtime
 from treadle._compiling.options import Options
 from treadle._error import Error
 from treadle._running.arrays import FreedStorageError, stored_bytes
@@ -192,6 +193,8 @@ class LazyProgram:
             program = self._program = None
         if program is None:
             program = self._program = self._compile(arguments)
+            # The compile's copies of the weights are gone, but the C library would keep the pages of the smaller ones.
+            _runtime.release_free_memory()
             reports.warn_of_ops(program.left)
         return program(arguments)
 
