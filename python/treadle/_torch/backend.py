@@ -68,6 +68,10 @@ def backend(
     checked = _options_of(options or {})
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs):
         return _in_pytorch(module, _GRADIENTS)
+    # With nothing to compile, a decomposed graph would only be slower.
+    devices = sorted({x.device.type for x in example_inputs if isinstance(x, torch.Tensor) and x.ndim})
+    if devices and "cpu" not in devices:
+        return _in_pytorch(module, f"it takes tensors on the CPU, and these are on {' and '.join(devices)}")
 
     written: set[int] = set()
 

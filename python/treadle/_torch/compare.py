@@ -14,7 +14,7 @@ from treadle._torch.complex_numbers import Complex
 from treadle._torch.convert import is_supported
 from treadle._torch.exported import convert, export, graph_of, placeholders, weight_of, written_buffers
 from treadle._torch.sparse_tracing import SPARSE_INPUT
-from treadle._torch.structure import as_real
+from treadle._torch.structure import Structure, as_real
 
 
 def as_tensors(arguments: Any) -> Any:
@@ -37,7 +37,7 @@ def beside_pytorch(
             raise Error(f'node "{node.name}" {reason}, so the module cannot be compared node by node')
     conversion, leaves, results = convert(trace, {})
     graph = graph_of(trace, conversion, leaves, results)
-    assert graph._structure
+    assert isinstance(graph._structure, Structure)
     given, feeds = graph._structure.leaves_of(args, kwargs), graph._structure.inputs(args, kwargs)
     nodes = [
         n

@@ -264,6 +264,12 @@ def test_gradients_that_a_function_turns_on_itself_work():
     assert ["no gradients" in message for message in messages] == [True]
 
 
+def test_a_graph_on_another_device_is_left_whole():
+    with warnings_of_treadle() as messages:
+        assert by_backend(lambda x: x.sin() + 1)(torch.ones(3, device="meta")).is_meta
+    assert ["these are on meta" in message for message in messages] == [True]
+
+
 PADDING = torch.arange(7) >= torch.tensor([[7], [4], [0]])
 
 
