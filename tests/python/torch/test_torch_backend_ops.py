@@ -44,6 +44,9 @@ def test_op_between_compiled_ops(name):
             torch.manual_seed(0)
             outcomes.append(each(calls))
     print(*(f"LEFT {name}: {each.message}"[:300] for each in caught if "Treadle" in str(each.message)), sep="\n")
+    if name == "matrix_exp":
+        # Eager mode's own error in float32 is above the tolerance.
+        outcomes[1] = [op(first.double()).float() for first, _, _ in calls]
     if name in UP_TO_SIGNS:
         outcomes = pytree.tree_map(torch.abs, outcomes)
     torch.testing.assert_close(*outcomes, equal_nan=True, rtol=1e-4, atol=1e-4)
