@@ -282,6 +282,12 @@ for _name, _join in [("eq", operator.and_), ("ne", operator.or_), ("isnan", oper
     converts_complex(_name)(partial(_test, _name, _join))
 
 
+@converts_complex("any nonzero logical_not logical_and logical_or logical_xor")
+def _on_truth_values(*arguments: Any) -> Any:
+    converter = look_up(str(current_node.get().target))
+    return converter(*(as_real(x, torch.bool) if isinstance(x, Complex) else x for x in arguments))
+
+
 @converts_complex("mm bmm")
 def _matmul(a: Complex, b: Complex) -> Complex:
     return bilinear(operator.matmul, a, b)

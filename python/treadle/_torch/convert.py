@@ -226,13 +226,12 @@ class Conversion:
             self.inputs.append(sparse_input(name, names, example.dtype, index_dtype="int64"))
         else:
             self.inputs.append(input(name, names + [2] * example.is_complex(), example.dtype.to_real()))
-        value = Complex.from_pairs(self.inputs[-1]) if example.is_complex() else self.inputs[-1]
         self._labels |= symbol_names
         for axis, (size, own) in enumerate(zip(dims, self.inputs[-1].shape, strict=False)):
             if not isinstance(size, int):
                 self._symbols.setdefault(size, own)
                 self._labels.setdefault(str(size), self._axes.setdefault(size, f"{name}.shape[{axis}]"))
-        return value
+        return Complex.from_pairs(self.inputs[-1]) if example.is_complex() else self.inputs[-1]
 
     def symbol(self, example: torch.SymInt) -> Any:
         """What stands for a symbolic number, if it is a dimension of an input."""

@@ -147,7 +147,8 @@ def _complex_solve(a: Complex, b: Complex, is_left: bool, checks: bool) -> tuple
     if _is_vector():
         solution, info = _solve_by_parts(a, b.map(lambda part: part[..., None]), checks)
         return solution.map(lambda part: part[..., 0]), None, None, info
-    solution, info = _solve_by_parts(*(z if is_left else z.map(_transposed) for z in (a, b)), checks)
+    a, b = (z if is_left else z.map(_transposed) for z in (a, b))
+    solution, info = _solve_by_parts(a, b, checks)
     return solution if is_left else solution.map(_transposed), None, None, info
 
 
@@ -327,8 +328,8 @@ def _least_squares(a: Tensor, b: Tensor, tolerance: float | None, driver: str | 
     solution = inverse @ b
     extras = reduction.sum((a @ solution - b) ** 2, -2), reduction.sum(is_kept, -1), values
     are_empty = [[*map(example_of, x.shape)] == [0] for x in current_node.get().meta["val"][1:]]
-    extras = tuple(creation.zeros(0) if is_empty else x for x, is_empty in zip(extras, are_empty, strict=True))
-    return solution[..., 0] if _is_vector() else solution, *extras
+    kept = (creation.zeros(0) if is_empty else x for x, is_empty in zip(extras, are_empty, strict=True))
+    return solution[..., 0] if _is_vector() else solution, *kept
 
 
 def _exponential_graph() -> Graph:

@@ -19,6 +19,7 @@ from treadle._graphs.expr import Expr, to_shape
 from treadle._graphs.tensor import Tensor
 from treadle._ops import elementwise, reduction, scans, sorting
 from treadle._torch import reductions
+from treadle._torch.complex_numbers import Complex, converts_complex
 from treadle._torch.table import (
     RANDOM_CONVERTERS,
     as_tensor,
@@ -60,6 +61,11 @@ def _uniform(_: Tensor, low: float, high: float, *__: object) -> Any:
 @_converts_random("randn randn_like")
 def _standard_normal(*_: object) -> Tensor:
     return _draw("normal", _dtypes.accumulator(result_dtype()))
+
+
+converts_complex("rand rand_like")(lambda *_: Complex(_unit(), _unit()))
+# Each part has half of the variance.
+converts_complex("randn randn_like")(lambda *_: Complex(*(_standard_normal() * math.sqrt(0.5) for _ in range(2))))
 
 
 @_converts_random("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
@@ -105,7 +111,7 @@ def _permutation(*_: object) -> Tensor:
 
 
 @_converts_random("multinomial")
-def _multinomial(weights: Tensor, count: int | Expr, replaces: bool, *_: object) -> Tensor:
+def _multinomial(weights: Tensor, count: int | Expr, replaces: bool, *_: object) -> Any:
     weights = as_tensor(weights, "float64")
     are_valid = reduction.all((weights >= 0) & (weights < math.inf)) & reduction.all(reduction.any(weights > 0, -1))
     require(element_of(are_valid), "the weights must be finite, not negative, and not all zero")

@@ -110,6 +110,7 @@ def arithmetic(z, w, x):
         torch.view_as_complex(torch.view_as_real(z).flip(-1)).to(torch.complex128),
         (z == w) | z.isnan(),
         z.to(torch.bool),
+        torch.logical_xor(z * (x > 0), w).any(0),
         z.view(torch.float32),
         torch.nn.functional.pad(z, (1, 2))[:, 1::2],
     ]

@@ -26,6 +26,8 @@ def test_distributions_are_those_of_eager_mode():
             torch.rand(size),
             torch.rand_like(x, dtype=torch.bfloat16),
             torch.randn_like(x) - torch.randn(size),
+            torch.rand(size, dtype=torch.complex64).abs(),
+            torch.randn(size, dtype=torch.complex64).abs(),
             torch.normal(x, 2.0),
             torch.empty_like(x).normal_(1, 3),
             torch.empty_like(x).uniform_(-2, 5),
