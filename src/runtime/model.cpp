@@ -129,7 +129,8 @@ std::vector<Tensor> Model::run_code(const Signature& arrays, std::span<const Ten
                : allocate();
   };
   if (options.profile) options.profile->resize(signature().kernels.size());
-  const void* weights = image_.build().abi_version >= abi::kFirstWithPieces ? pieces_.data() : pieces_[0];
+  const void* weights =
+      image_.build().abi_version >= abi::kFirstWithPieces ? static_cast<const void*>(pieces_.data()) : pieces_[0];
   context->run(
       library_->entry(), transfers.inputs(), dims.data(), weights,
       {std::cref(output), options.profile, options.timeout, externals_.get(), memory_limit_,

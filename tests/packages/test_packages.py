@@ -1,6 +1,7 @@
 """Installs Treadle as users do, far from the checkout. `make test-packages` builds the wheel and runs this."""
 
 import itertools
+import json
 import os
 import re
 import subprocess
@@ -58,6 +59,17 @@ def test_the_wheel_stands_in_for_onnx_runtime(wheel, tmp_path):
     folder = environment_with(tmp_path / "env", wheel)
     program = "import importlib.metadata as m, onnxruntime as o; print(m.version('onnxruntime') == o.__version__)"
     assert run(folder, "treadle", "replace-onnxruntime", folder / "bin" / "python", "-c", program) == "True\n"
+
+
+def test_the_wheel_runs_on_each_python_that_it_claims(wheel, tmp_path):
+    """Of those that are installed here."""
+    is_stable = "-cp312-abi3-" in wheel.name
+    assert is_stable == (sys.version_info >= (3, 12))
+    listed = json.loads(subprocess.check_output([UV, "python", "list", "--only-installed", "--output-format", "json"]))
+    pythons = {each["version_parts"]["minor"]: each["path"] for each in listed if each["variant"] == "default"}
+    for minor, python in (pythons | {sys.version_info.minor: sys.executable}).items():
+        if minor >= 12 if is_stable else minor == sys.version_info.minor:
+            check_minilm(environment_with(tmp_path / str(minor), wheel, python=python))
 
 
 def test_the_wheel_has_the_licences_of_its_parts(wheel):

@@ -35,12 +35,15 @@ class OfferedPiece {
 };
 
 /// By checksum. Never destroyed, since other threads may still load models while the process exits.
-auto& offered_pieces = *new std::map<uint64_t, std::weak_ptr<OfferedPiece>>();
+auto& offered_pieces() {
+  static auto* const all = new std::map<uint64_t, std::weak_ptr<OfferedPiece>>;
+  return *all;
+}
 
 std::shared_ptr<OfferedPiece> find_offered(uint64_t sum) {
-  const std::scoped_lock lock(fork_safe_mutex(&offered_pieces));
-  const auto found = offered_pieces.find(sum);
-  return found == offered_pieces.end() ? nullptr : found->second.lock();
+  const std::scoped_lock lock(fork_safe_mutex(&offered_pieces()));
+  const auto found = offered_pieces().find(sum);
+  return found == offered_pieces().end() ? nullptr : found->second.lock();
 }
 
 }  // namespace
@@ -91,12 +94,12 @@ void share_pieces(std::vector<Piece>& pieces) {
       own[i]->bytes = places[i];
     }
   }
-  const std::scoped_lock lock(fork_safe_mutex(&offered_pieces));
-  std::erase_if(offered_pieces, [](const auto& entry) { return entry.second.expired(); });
+  const std::scoped_lock lock(fork_safe_mutex(&offered_pieces()));
+  std::erase_if(offered_pieces(), [](const auto& entry) { return entry.second.expired(); });
   for (Piece* piece : own) {
     const auto offered = std::make_shared<OfferedPiece>(piece->bytes);
     piece->bytes = OfferedPiece::bytes_of(offered);
-    offered_pieces.try_emplace(piece->checksum, offered);
+    offered_pieces().try_emplace(piece->checksum, offered);
   }
 }
 
