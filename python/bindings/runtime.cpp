@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "dlpack.h"
 #include "runtime/model.h"
@@ -201,25 +202,45 @@ bool fits(nb::handle result, Scalar scalar, DType dtype) {
   return dtype == DType::Bool || is_tiny(dtype) || to_python(dtype, stored).equal(nb::int_(result));
 }
 
+/// Nothing unless `value` is one of NumPy's scalars, or an array with no dimensions, of this very dtype of floats.
+std::optional<uint64_t> bits_of_numpy_scalar(nb::handle value, DType dtype) {
+  if (!is_float(dtype) || PyFloat_Check(value.ptr()) || !nb::hasattr(value, "tobytes") ||
+      !nb::getattr(value, "ndim", nb::none()).equal(nb::int_(0)) ||
+      nb::str(nb::getattr(value, "dtype", nb::none())).c_str() != str(dtype))
+    return std::nullopt;
+  uint64_t bits = 0;
+  const auto bytes = nb::cast<nb::bytes>(value.attr("tobytes")());
+  std::memcpy(&bits, bytes.c_str(), std::min(bytes.size(), sizeof bits));
+  return bits;
+}
+
 /// Arrays are copies, so the function may keep them. What it changes in a writable one is copied back.
-Scalar call_back(nb::handle function, std::span<const CallbackArgument> arguments, DType result) {
+///
+/// A Python float would change the bits of a narrower NaN, so those go both ways as NumPy's scalars.
+uint64_t call_back(nb::handle function, std::span<const CallbackArgument> arguments, DType result) {
   std::vector<Tensor> copies;
   for (const CallbackArgument& argument : arguments) copies.push_back(copy_to_tensor(argument.view));
   const nb::gil_scoped_acquire locked;
   nb::list values;
   for (size_t i = 0; i < copies.size(); ++i) {
     const Tensor& copy = copies[i];
-    values.append(arguments[i].is_scalar
-                      ? to_python(copy.dtype, copy.get(0))
-                      : nb::make_tuple(to_python(copy), to_python(str(copy.dtype)), arguments[i].is_writable));
+    const bool is_narrow_nan =
+        arguments[i].is_scalar && is_float(copy.dtype) && copy.dtype != DType::F64 && std::isnan(copy.get(0).f);
+    values.append(arguments[i].is_scalar && !is_narrow_nan ? to_python(copy.dtype, copy.get(0))
+                                                           : nb::make_tuple(to_python(copy), to_python(str(copy.dtype)),
+                                                                            arguments[i].is_writable, is_narrow_nan));
   }
   const nb::object returned = function(values);
   for (size_t i = 0; i < copies.size(); ++i) {
     if (arguments[i].is_writable) copy_to_view(copies[i], arguments[i].view);
   }
-  if (result == DType::Pointer || returned.is_none()) return {};
+  if (result == DType::Pointer || returned.is_none()) return 0;
+  uint64_t bits = 0;
+  if (const auto exact = bits_of_numpy_scalar(returned, result)) return *exact;
   try {
-    if (const Scalar scalar = scalar_from_python(returned, result); fits(returned, scalar, result)) return scalar;
+    const Scalar scalar = scalar_from_python(returned, result);
+    write_scalar(result, &bits, 0, scalar);
+    if (fits(returned, scalar, result)) return bits;
   } catch (const nb::python_error&) {
     fail("a function that the model called returned {}, but the call is for a number of dtype {}",
          nb::repr(returned).c_str(), str(result));

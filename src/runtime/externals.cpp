@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <bit>
+#include <cstring>
 
 #include "runtime/abi.h"
 #include "support/error.h"
@@ -44,7 +45,8 @@ void Externals::call_back(int64_t number, const int64_t* words, void* result) co
     argument.view.strides.assign(words + rank, words + (2 * rank));
     words += 2 * rank;
   }
-  write_scalar(dtype, result, 0, callbacks_[number](arguments, dtype));
+  const uint64_t bits = callbacks_[number](arguments, dtype);
+  std::memcpy(result, &bits, size_of(dtype));
 }
 
 }  // namespace treadle

@@ -15,9 +15,9 @@ struct CallbackArgument {
   bool is_writable = false;
 };
 
-/// Returns a value of `result`, unless that is `DType::Pointer`. Worker threads may call it, several at once. What it
-/// throws reaches the model's caller.
-using Callback = std::function<Scalar(std::span<const CallbackArgument> arguments, DType result)>;
+/// Returns the bits of a value of `result`, unless that is `DType::Pointer`. Worker threads may call it, several at
+/// once. What it throws reaches the model's caller.
+using Callback = std::function<uint64_t(std::span<const CallbackArgument> arguments, DType result)>;
 
 /// The user's functions that a model calls, found and loaded.
 class Externals {

@@ -1,5 +1,7 @@
 #include "runtime/model.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -24,6 +26,17 @@ int checked_threads(std::optional<int64_t> threads) {
 int64_t checked_memory_limit(std::optional<int64_t> limit, DeviceKind device) {
   if (limit && *limit < 1) fail("memory_limit must be a positive number of bytes, not {}", *limit);
   return std::min(limit.value_or(INT64_MAX), device == DeviceKind::Cpu ? usable_memory() : INT64_MAX);
+}
+
+/// A C library that lies in a model's folder takes the place of the one with that name that it was compiled with.
+void find_libraries_beside(const std::string& path, Signature& signature) {
+  for (External& external : signature.externals) {
+    const size_t slash = external.library.rfind('/');
+    // A bare name is for the system to find.
+    if (external.kind != External::Kind::Native || slash == std::string::npos) continue;
+    const std::string beside = path.substr(0, path.rfind('/') + 1) + external.library.substr(slash + 1);
+    if (access(beside.c_str(), F_OK) == 0) external.library = real_path(beside);
+  }
 }
 
 void require_runnable_build(const Image& image) {
@@ -146,6 +159,7 @@ Image load_image(const std::string& path, Checks checks, Pages pages) {
   return at_place(path, [&] {
     Image image = file ? open_image(file, checks) : open_image(mapped, checks);
     require_runnable_build(image);
+    find_libraries_beside(path, image.signature);
     image.sources.add(path, "the model itself");
     return image;
   });

@@ -57,8 +57,8 @@ void Reference::set_mode(Mode mode) {
   seen_.clear();
 }
 
-Scalar Reference::watch(std::span<const CallbackArgument> arguments, DType /*returned*/) {
-  if (mode_ == Mode::Off) return {};
+uint64_t Reference::watch(std::span<const CallbackArgument> arguments, DType /*returned*/) {
+  if (mode_ == Mode::Off) return 0;
   const auto place = static_cast<size_t>(copy_to_tensor(arguments[0].view).get(0).i);
   const TensorView result = as_stored(arguments[1].view);
   std::vector<Tensor>& known = results_[place];
@@ -72,7 +72,7 @@ Scalar Reference::watch(std::span<const CallbackArgument> arguments, DType /*ret
     if (!fits || !agree(copy_to_tensor(result), known[turn])) wrong_.insert(place);
     if (fits) copy_to_view(known[turn], result);
   }
-  return {};
+  return 0;
 }
 
 }  // namespace treadle::tune

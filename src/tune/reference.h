@@ -16,7 +16,7 @@ class Reference {
   void set_mode(Mode mode);
   /// A `CompileOptions::watcher`. After comparing a result it puts the remembered one in its place, so that each kernel
   /// gets the same inputs as before, and is judged alone.
-  Scalar watch(std::span<const CallbackArgument> arguments, DType returned);
+  uint64_t watch(std::span<const CallbackArgument> arguments, DType returned);
 
   /// The places of the kernels whose results differed.
   const std::set<size_t>& wrong() const { return wrong_; }

@@ -18,12 +18,31 @@ from treadle._native import native
 _CALLBACK, _NATIVE, _INTRINSIC = range(3)
 
 
+def _parameter_dtype(dtype: DTypeLike) -> str:
+    return "pointer" if isinstance(dtype, str) and dtype == "pointer" else _dtypes.dtype_name(dtype)
+
+
 class CFunction:
-    """A function in a shared library, which generated code calls directly. Nothing checks its C signature."""
+    """A function in a shared library, which generated code calls directly.
+
+    `args` declares the dtype of each parameter, or "pointer", and `result` the dtype that it returns. Calls then
+    convert to and from those. Without them, each value goes as the dtype that it has. Nothing checks the C signature.
+    """
 
     __module__ = "treadle"
 
-    def __init__(self, library: str | os.PathLike[str], name: str) -> None:
+    def __init__(
+        self,
+        library: str | os.PathLike[str],
+        name: str,
+        *,
+        args: Sequence[DTypeLike] | None = None,
+        result: DTypeLike | None = None,
+    ) -> None:
+        if isinstance(args, str) or not (args is None or isinstance(args, Sequence)):
+            raise Error(f'the args of a CFunction are a list of dtypes, such as ["float64"], not {args!r}')
+        self._args = None if args is None else list(map(_parameter_dtype, args))
+        self._result = None if result is None else _dtypes.dtype_name(result)
         path = os.fsdecode(as_path(library))
         self._library = os.path.abspath(path) if "/" in path or os.path.exists(path) else path
         self._name = str(name)
@@ -31,6 +50,23 @@ class CFunction:
             ctypes.CDLL(self._library)[self._name]
         except (OSError, AttributeError) as error:
             raise Error(f'cannot load the C function "{name}": {error}') from None
+
+    def _convert(self, args: Sequence[Scalar]) -> list[Expr]:
+        if self._args is not None and len(args) != len(self._args):
+            raise Error(f'call: "{self._name}" is declared with {len(self._args)} arguments, but got {len(args)}')
+        exprs = []
+        for number, arg in enumerate(args):
+            place, declared = f'call: argument {number} of "{self._name}"', self._args[number] if self._args else None
+            if declared is None and type(arg) is float:
+                raise Error(
+                    f"{place} is the Python float {arg}, which could be C's float or its double; declare the types, "
+                    f'as in CFunction(..., args=["float64"], result="float64"), or pass np.float32({arg})'
+                )
+            is_pointer = isinstance(arg, Expr) and arg.dtype == "pointer"
+            if declared is not None and is_pointer != (declared == "pointer"):
+                raise Error(f"{place} is declared as {declared}, but is {'a' if is_pointer else 'no'} pointer")
+            exprs.append(to_expr(arg, declared))
+        return exprs
 
     def __repr__(self) -> str:
         return f"CFunction({self._library!r}, {self._name!r})"
@@ -71,31 +107,31 @@ def callee_of(function: Function, returns_value: bool) -> native.Callee:
     )
 
 
+def _for_python(arg: Scalar, view: object) -> Expr:
+    expr = view._as_argument() if isinstance(view, View) else to_expr(arg, "float64" if type(arg) is float else None)
+    if expr.dtype == "pointer" or expr._expr.lanes > 1:
+        raise Error("call: Python takes scalars and views, not pointers or vectors")
+    return expr
+
+
 def call(function: Function, *args: Scalar, dtype: DTypeLike | None = None) -> Expr:
     """An expression that calls a Python callable, a name given to `td.register`, a `CFunction` or an `LLVMIntrinsic`.
 
     The call is an effect: it runs once each time the expression is reached, in loop order unless a schedule says
-    otherwise. Its value is the result as `dtype` (`None` counts as 0), or with no `dtype`, 0.
+    otherwise. Its value is the result as `dtype` (`None` counts as 0), or with no `dtype`, what a
+    `CFunction` declares, or else 0.
 
     Python gets a scalar as a number, and a tensor or view as a NumPy array. C gets a view's `pointer`.
     """
-    is_python = not isinstance(function, CFunction | LLVMIntrinsic)
-    exprs = []
-    for arg in args:
-        view = arg._view() if isinstance(arg, Tensor) else arg
-        exprs.append(
-            view._as_argument()
-            if isinstance(view, View)
-            else to_expr(arg, "float64" if is_python and type(arg) is float else None)
-        )
-        if isinstance(view, View) and not is_python:
-            raise Error("call: C takes a view as its .pointer, with its .strides if it needs them")
-        if is_python and (exprs[-1].dtype == "pointer" or exprs[-1]._expr.lanes > 1):
-            raise Error("call: Python takes scalars and views, not pointers or vectors")
-    lanes = function._lanes if isinstance(function, LLVMIntrinsic) and dtype is not None else 1
-    callee = callee_of(function, dtype is not None)
-    return wrap(
-        native.call(callee, "int32" if dtype is None else _dtypes.dtype_name(dtype), natives(exprs), lanes),
-        exprs,
-        [VARIES],
-    )
+    views = [arg._view() if isinstance(arg, Tensor) else arg for arg in args]
+    if not isinstance(function, CFunction | LLVMIntrinsic):
+        exprs = [_for_python(arg, view) for arg, view in zip(args, views, strict=True)]
+    elif any(isinstance(view, View) for view in views):
+        raise Error("call: C takes a view as its .pointer, with its .strides if it needs them")
+    else:
+        exprs = function._convert(args) if isinstance(function, CFunction) else [to_expr(arg) for arg in args]
+    wanted = None if dtype is None else _dtypes.dtype_name(dtype)
+    returned = (function._result if isinstance(function, CFunction) else None) or wanted
+    lanes = function._lanes if isinstance(function, LLVMIntrinsic) and returned else 1
+    made = native.call(callee_of(function, returned is not None), returned or "int32", natives(exprs), lanes)
+    return to_expr(wrap(made, exprs, [VARIES]), wanted)

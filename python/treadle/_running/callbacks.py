@@ -29,10 +29,10 @@ def register(name: str, function: Callable[..., Any] | None = None) -> Any:
 def _to_argument(value: Any) -> Any:
     if not isinstance(value, tuple):
         return value
-    bits, dtype, is_writable = value
+    bits, dtype, is_writable, is_scalar = value
     array = bits.view(numpy_dtype(dtype))
     array.flags.writeable = is_writable
-    return array
+    return array[()] if is_scalar else array
 
 
 def callback(name: str, function: Callable[..., Any] | None, hooked: str) -> Callable[[list[Any]], Any]:

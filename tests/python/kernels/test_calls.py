@@ -2,9 +2,11 @@
 
 import pickle
 import subprocess
+import sys
 import threading
 import traceback
 
+import ml_dtypes
 import numpy as np
 import pytest
 import treadle as td
@@ -118,6 +120,53 @@ def test_c_functions(tmp_path):
     assert_equal(through_pointers, direct)
     with pytest.raises(td.Error, match='cannot load the C function "absent"'):
         td.CFunction(tmp_path / "lib.so", "absent")
+
+
+def test_a_c_function_converts_to_the_types_that_it_declares():
+    cos = td.CFunction("libm.so.6", "cos", args=["float64"], result=np.float64)
+    scale = td.CFunction("libm.so.6", "ldexpf", args=["float32", "int32"], result="float32")
+    graph = graph_of(lambda x, i, j: td.call(cos, x[i, j], dtype="float32") + td.call(scale, td.call(cos, 1.0), j))
+    assert_close(td.compile(graph)(X), (np.cos(X) + np.cos(1) * 2.0 ** np.arange(6)).astype("f4"))
+    for element, message in [
+        (lambda x, i, j: td.call(td.CFunction("libm.so.6", "cos"), 1.0, dtype="float64"), "float or its double"),
+        (lambda x, i, j: td.call(cos, 1, 2), "declared with 1 arguments, but got 2"),
+        (lambda x, i, j: td.call(cos, x[i].pointer), "declared as float64, but is a pointer"),
+    ]:
+        with pytest.raises(td.Error, match=message):
+            graph_of(element)
+
+
+def test_a_saved_model_finds_its_library_beside_itself(tmp_path, monkeypatch):
+    (first := tmp_path / "first").mkdir()
+    code = b"double twice(double x) { return 2 * x; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", first / "lib.so"], input=code, check=True)
+    twice = td.CFunction(first / "lib.so", "twice", args=["float64"], result="float64")
+    td.compile(graph_of(lambda x, i, j: td.call(twice, x[i, j], dtype="float32"))).save(first / "model.tdl")
+    monkeypatch.chdir(first.rename(tmp_path / "moved"))
+    program = "import treadle; print(treadle.load('model.tdl')([[1.5] * 6] * 4).sum())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "72.0\n"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "patterns"),
+    [
+        ("float32", [0x7F800001, 0xFFA00002, 0x7FC00123, 0x80000000, 1]),
+        ("float64", [0x7FF0000000000001, 0xFFF8000000000123]),
+        ("float16", [0x7C01, 0xFE23, 1]),
+        ("bfloat16", [0x7F81, 0xFFC3, 1]),
+    ],
+)
+def test_a_callback_keeps_every_bit(dtype, patterns):
+    kind = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    bits, seen = np.array(patterns, f"u{kind.itemsize}"), []
+
+    def look(value):
+        seen.append(np.array(value, kind).view(bits.dtype).item())
+        return value
+
+    x = td.input("x", bits.shape, dtype)
+    model = td.compile(td.Graph([x], [td.compute(x.shape, lambda i: td.call(look, x[i], dtype=dtype))]))
+    assert model(bits.view(kind)).view(bits.dtype).tolist() == seen == patterns
 
 
 def conv_net(outputs="y"):
