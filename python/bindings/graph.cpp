@@ -43,8 +43,10 @@ void require_closed(const Graph& graph, Exprs bound = {}) {
 
 /// A loop over the first axis of `sequences`, whose body is `fragments`. Its `inputs` stand for the carried values and
 /// then a slice of each sequence, and its `outputs` are the next carried values and then those to stack.
+/// With `stops_early`, the first carried value is a scalar bool, and the loop ends once the body makes it false.
 Values repeat(GraphBuilder& g, const Expr& length, bool reverse, const Values& initial, const Values& sequences,
-              const Values& inputs, const std::vector<const Graph*>& fragments, const Values& outputs) {
+              const Values& inputs, const std::vector<const Graph*>& fragments, const Values& outputs,
+              bool stops_early) {
   for (const Value& sequence : sequences) {
     g.require(sequence.rank() > 0 ? eq(sequence.shape()[0], length) : false,
               "it takes {} steps, but a sequence has the shape {}", {length, sequence.shape()});
@@ -62,6 +64,7 @@ Values repeat(GraphBuilder& g, const Expr& length, bool reverse, const Values& i
     GraphBuilder::Iteration next;
     for (const Value& output : outputs)
       (next.carried.size() < carried.size() ? next.carried : next.stacked).push_back(replay.value(output));
+    if (stops_early) next.proceeds = inner.element(next.carried.at(0), 0);
     return next;
   });
   for (size_t i = initial.size(); reverse && i < results.size(); ++i) results[i] = flip(g, results[i], 0);

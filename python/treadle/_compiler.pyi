@@ -120,6 +120,7 @@ class Builder:
         inputs: Sequence[Value],
         fragments: Sequence[Graph],
         outputs: Sequence[Value],
+        stops_early: bool,
         /,
     ) -> list[Value]: ...
     def finish_fragment(self) -> Graph: ...

@@ -14,7 +14,6 @@ namespace {
 Value accumulate_product(GraphBuilder& g, const Value& a, const Value& b, DType working,
                          Precision precision = Precision::Float32) {
   require_numeric(a);
-  require_same_dtype({a, b});
   require_rank_at_least(a, 1);
   require_rank_at_least(b, 1);
   const bool has_rows = a.rank() > 1;
@@ -59,6 +58,9 @@ std::vector<std::string> matmul_loop_names(size_t batch_rank, bool has_rows, boo
 }
 
 Value matmul(GraphBuilder& g, const Value& a, const Value& b, std::optional<DType> sum_dtype) {
+  // Dot instructions multiply unsigned bytes by signed ones.
+  const auto is_bytes = [](const Value& x) { return x.dtype() == DType::I8 || x.dtype() == DType::U8; };
+  if (!sum_dtype || !is_bytes(a) || !is_bytes(b)) require_same_dtype({a, b});
   return astype(g, accumulate_product(g, a, b, sum_dtype.value_or(accumulator_type(a.dtype()))),
                 sum_dtype.value_or(a.dtype()));
 }

@@ -8,12 +8,11 @@ namespace treadle::ops {
 namespace {
 
 constexpr std::array kFamilies = {
-    activations_rows,   compaction_rows,    control_flow_rows,   creation_rows,    elementwise_rows,
-    factorization_rows, gather_rows,        linear_algebra_rows, matmul_rows,      movement_rows,
-    nms_rows,           normalization_rows, quantization_rows,   random_rows,      reduction_rows,
-    resize_rows,        roi_rows,           sampling_rows,       scan_rows,        segment_rows,
-    signal_rows,        sort_rows,          sparse_rows,         transformer_rows, transposed_window_rows,
-    window_rows};
+    activations_rows,   compaction_rows,     creation_rows,    elementwise_rows,       factorization_rows,
+    gather_rows,        linear_algebra_rows, matmul_rows,      movement_rows,          nms_rows,
+    normalization_rows, quantization_rows,   random_rows,      reduction_rows,         resize_rows,
+    roi_rows,           sampling_rows,       scan_rows,        segment_rows,           signal_rows,
+    sort_rows,          sparse_rows,         transformer_rows, transposed_window_rows, window_rows};
 
 }  // namespace
 

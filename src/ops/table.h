@@ -40,8 +40,10 @@ inline void read(const Argument& argument, std::shared_ptr<const Reducer>& reduc
 }
 
 template <class T>
-requires std::is_integral_v<T> || std::is_enum_v<T>
-void read(const Argument& argument, T& number) { number = static_cast<T>(argument.get<int64_t>()); }
+  requires std::is_integral_v<T> || std::is_enum_v<T>
+void read(const Argument& argument, T& number) {
+  number = static_cast<T>(argument.get<int64_t>());
+}
 
 template <class T>
 void read(const Argument& argument, std::vector<T>& items) {
@@ -62,7 +64,7 @@ void read_all(std::span<const Argument> arguments, T&... parameters) {
 
 /// A struct comes as a list of the members that its `fields` names.
 template <class T>
-requires requires(T& options) { options.fields(); }
+  requires requires(T& options) { options.fields(); }
 void read(const Argument& argument, T& options) {
   std::apply([&](auto&... fields) { read_all(argument.get<Argument::List>(), fields...); }, options.fields());
 }
@@ -100,7 +102,6 @@ Result call_op(GraphBuilder& g, std::string_view name, std::span<const Argument>
 // The rows of each family.
 std::span<const TableRow> activations_rows();
 std::span<const TableRow> compaction_rows();
-std::span<const TableRow> control_flow_rows();
 std::span<const TableRow> creation_rows();
 std::span<const TableRow> elementwise_rows();
 std::span<const TableRow> factorization_rows();

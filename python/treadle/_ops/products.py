@@ -20,8 +20,11 @@ def matmul(a: object, b: object, *, out_dtype: DTypeLike | None = None) -> Tenso
     with open_step("matmul"):
         if is_sparse(a) or is_sparse(b):
             return converted(_sparse_matmul(a, b, out_dtype), out_dtype)
-        a, b = promoted(a, b)
-        return converted(apply_op("matmul", a, b, sum_dtype(a.dtype, out_dtype)), out_dtype)
+        left, right = promoted(a, b)
+        # Bytes of both signs would become int16, at twice the size and half the speed.
+        if out_dtype is not None and {str(getattr(x, "dtype", "")) for x in (a, b)} == {"int8", "uint8"}:
+            left, right = to_tensor(a), to_tensor(b)
+        return converted(apply_op("matmul", left, right, sum_dtype(left.dtype, out_dtype)), out_dtype)
 
 
 def sum_dtype(dtype: str, out_dtype: DTypeLike | None) -> str | None:

@@ -178,6 +178,7 @@ def scan(
             [t._value for t in inputs],
             [s.fragment for s in steps if s in body and s.fragment],
             [t._value for t in outputs],
+            False,
         )
     results = [Tensor(value, outer) for value in values]
     return _shaped_like(first, results[: len(initial)]), _shaped_like(returned[1], results[len(initial) :])

@@ -12,7 +12,6 @@ from typing import Any
 from torch.fx import GraphModule
 
 from treadle._error import Error
-from treadle._graphs.apply import apply_op_list
 from treadle._graphs.expr import Expr, Size, to_expr, to_size
 from treadle._graphs.step import Step, needed_steps, open_step
 from treadle._graphs.tensor import Tensor, use, use_exprs
@@ -107,8 +106,9 @@ def _loop(
             [x._value for x in inputs],
             subgraph.fragments,
             subgraph.results,
+            stops_early,
         )
-        return apply_op_list("stop_when_false", 0) if stops_early else [Tensor(value, step) for value in values]
+        return [Tensor(value, step) for value in values]
 
 
 @converts("higher_order.while_loop")

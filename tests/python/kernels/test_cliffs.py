@@ -169,3 +169,14 @@ def test_16_bit_rows_are_converted_once(is_constant, target):
     )
     for x in (normal(2, rows, 131, dtype="f2") for rows in (0, 1, 300)):
         assert_close(model(x, weight), x.astype("f4") @ weight.astype("f4"))
+
+
+@pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])
+def test_bytes_of_both_signs_stay_bytes(left, right, any_cpu):
+    rng = np.random.default_rng(0)
+    x, weight = (
+        rng.integers(0, 256, shape, "u1").view(dtype) for shape, dtype in [((9, 300), left), ((300, 70), right)]
+    )
+    model = compiled(lambda x: td.matmul(x, weight, out_dtype="int32"), (left, x.shape), target=any_cpu)
+    np.testing.assert_array_equal(model(x), x.astype("i4") @ weight.astype("i4"))
+    assert any("int8_" in kernel for kernel in kernels_run(model, {"x0": x}))

@@ -1,6 +1,7 @@
 """Rules about the source that no compiler or linter checks."""
 
 import ast
+import functools
 import graphlib
 import re
 
@@ -27,6 +28,7 @@ def imports_in(tree):
                 yield whole if whole in MODULES or whole in ("treadle._runtime", "treadle._compiler") else node.module
 
 
+@functools.cache
 def needs_optional(module):
     if module not in MODULES:
         return module.split(".")[0] in OPTIONAL
