@@ -109,13 +109,19 @@ struct Cancellation {
 
 template <class Self>
 nb::list run(Self& self, const nb::list& inputs, const nb::list& out, std::optional<double> timeout, uintptr_t stream,
-             const Cancellation* cancellation) {
+             const Cancellation* cancellation, nb::handle allocate) {
   const auto [model, state] = callable(self);
   Arguments arguments(model.signature(), inputs, out);
   arguments.options.state = state;
   arguments.options.timeout = timeout;
   arguments.options.stream = std::bit_cast<void*>(stream);
   if (cancellation) arguments.options.is_cancelled = &cancellation->is_set;
+  if (!allocate.is_none()) {
+    arguments.options.allocate = [allocate](size_t output, const std::vector<int64_t>& shape) {
+      const nb::gil_scoped_acquire locked;
+      return std::bit_cast<void*>(nb::cast<uintptr_t>(allocate(output, shape)));
+    };
+  }
   nb::list results;
   for (Tensor& tensor : arguments.run(model))
     results.append(!tensor.bytes.data()     ? nb::none()
@@ -358,7 +364,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
   nb::class_<Model>(m, "Model")
       .def("__init__", create_model, "image"_a, "threads"_a.none(), "memory_limit"_a.none(), "functions"_a)
       .def("run", run<const Model>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
-           "cancellation"_a.none() = nb::none())
+           "cancellation"_a.none() = nb::none(), "allocate"_a.none() = nb::none())
       .def("call", call<const Model>)
       .def("profile", profile)
       .def("simulate", simulate)
@@ -369,7 +375,7 @@ NB_MODULE(_runtime, m) {  // NOLINT(performance-unnecessary-value-param): the ma
           "__init__", [](Started* self, const Model& model) { new (self) Started{model, State(model.signature())}; },
           nb::keep_alive<1, 2>())
       .def("run", run<Started>, "inputs"_a, "out"_a, "timeout"_a.none(), "stream"_a,
-           "cancellation"_a.none() = nb::none())
+           "cancellation"_a.none() = nb::none(), "allocate"_a.none() = nb::none())
       .def("call", call<Started>)
       .def("set", [](Started& self, const std::string& name,
                      nb::handle array) { self.state.set(name, borrow(array, false).view); })

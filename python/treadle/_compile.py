@@ -34,13 +34,13 @@ class Lowered:
         return self._text
 
 
-def _as_graph(source: Source) -> Graph | OnnxModel:
+def as_graph(source: Source) -> Graph | OnnxModel:
     return from_torch(source) if type(source).__name__ == "ExportedProgram" else source
 
 
 def graph_of(source: Source, pins: Pins) -> native.Graph:
     """The native graph."""
-    if isinstance(source := _as_graph(source), Graph):
+    if isinstance(source := as_graph(source), Graph):
         return source._graph.pin(native.Pins(*pins))
     model = onnx_source(source)
     return model.import_graph(native.Import(native.Pins(*pins), [], {}, False, custom_ops.importers_for(model)))
@@ -78,7 +78,7 @@ def from_onnx(
 def compile(
     source: Source,
     *,
-    target: Targets = "native",
+    target: Targets | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
@@ -98,6 +98,7 @@ def compile(
         source: An ONNX file's path, its bytes, an `onnx.ModelProto`, a `torch.export.ExportedProgram`, or a `Graph`.
         target: "native", "x86-64-v3", "x86-64-v4", "aarch64-linux", "cuda" or "opencl"; extensions follow a "+".
             A list gives a build for each, of which loading takes the best that the CPU runs.
+            By default "native", or "cuda" for a graph that was traced with PyTorch's CUDA tensors.
         dims: Pins symbolic dimensions by name. The others stay symbolic, and one compile serves every size.
         shapes: Pins whole inputs by name.
         precision: "int16", "int8" or "bfloat16" lets matrix products and convolutions round their factors to that.
@@ -114,7 +115,7 @@ def compile(
     options = Options(
         target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding, state
     )
-    if isinstance(imported := _as_graph(source), Graph):
+    if isinstance(imported := as_graph(source), Graph):
         return compile_graph(imported, options)
     return Variants(imported, options).first()
 
@@ -142,7 +143,7 @@ def explain(model: Model | Callable[..., object], /, *args: object, **kwargs: ob
 def lower(
     source: Source,
     *,
-    target: str = "native",
+    target: str | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
@@ -160,5 +161,5 @@ def lower(
     options = Options(
         target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding, state
     )
-    imported = _as_graph(source)
+    imported = as_graph(source)
     return Lowered(graph_of(imported, options.pins()).show(options_for(imported, options), "loops"))

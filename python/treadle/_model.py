@@ -16,7 +16,7 @@ from treadle._error import Error, as_integer, as_path, quoted
 from treadle._running import callbacks
 from treadle._running.arrays import EXTRA_DTYPES, from_output, numpy_dtype, to_destination, to_input
 from treadle._running.containers import Container, find_containers
-from treadle._running.devices import is_torch, stream_for
+from treadle._running.devices import allocator_for, is_torch, stream_for
 from treadle._running.sparse_inputs import SparseInput, describe, find_sparse
 from treadle._signature import TensorInfo
 
@@ -319,15 +319,19 @@ class Model:
         # Without a GPU there is no stream to find, and the runtime refuses one that is given.
         queue = stream_for(stream, inputs.values()) if self._has_gpu or stream is not None else 0
         model, arrays = self._prepare(inputs, queue)
+        allocator = allocator_for(inputs.values(), queue, [a.dtype for a in self._output_arrays]) if queue else None
         try:
             destinations = [] if out is None else self._destinations(out, queue)
-            results = model._native.run(arrays, destinations, timeout, queue, _cancellation.get())
+            results = model._native.run(arrays, destinations, timeout, queue, _cancellation.get(), allocator)
         except Error as error:
             return self._run_again(error, inputs, out, timeout, stream)
         as_torch = any(map(is_torch, inputs.values()))
+        filled = allocator.finish() if allocator else {}
+        if out is not None:
+            filled |= {number: out[info.name] for number, info in enumerate(self._output_arrays) if info.name in out}
         parts = (
-            out[info.name] if out is not None and result is None else from_output(result, info.dtype, as_torch, queue)
-            for info, result in zip(self._output_arrays, results, strict=True)
+            filled[number] if number in filled else from_output(result, info.dtype, as_torch, queue)
+            for number, (info, result) in enumerate(zip(self._output_arrays, results, strict=True))
         )
         return [
             next(parts) if info.format == "dense" else self._containers[info.name].join(*islice(parts, 3))

@@ -55,6 +55,7 @@ class _Callable:
         timeout: float | None,
         stream: int,
         cancellation: Cancellation | None = None,
+        allocate: Callable[[int, list[int]], int] | None = None,
     ) -> list[Any]: ...
     def call(self, arrays: tuple[Any, ...], /) -> Any: ...
 

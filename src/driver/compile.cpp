@@ -147,7 +147,7 @@ std::string cache_key(const CompileOptions& options, std::string source) {
   for (const std::string& name : fleet_of(options.target)) {
     const Target target = resolve_target(name);
     key += " " + compiler_identity(target);
-    if (target.device == DeviceKind::Cuda) key += " nvrtc " + Nvrtc(options.cuda_homes).version();
+    if (target.device == DeviceKind::Cuda) key += " nvrtc " + load_nvrtc(options).version();
   }
   key += fmt::format(" {} {}", static_cast<int>(options.precision), options.weight_bits);
   for (const auto& [kernel, record] : options.winners.value_or(std::map<std::string, Record>()))

@@ -39,7 +39,8 @@ struct CompileOptions {
   std::vector<std::string> cuda_homes;  ///< Toolkits to try before the system's.
   std::optional<std::map<std::string, Record>> winners;  ///< See `find_winners`.
   /// Set by the tuner, whose winners are only candidates. After each kernel that has knobs, it gets the kernel's place
-  /// among the signature's, and one of its results, writable.
+  /// among the signature's, and one of its results, writable. With a GPU it is first asked, with no arguments, whether
+  /// it wants that.
   std::shared_ptr<const Callee> watcher;
   Note note;
 };

@@ -32,8 +32,10 @@ class HostWriter {
     }
     for (size_t i = 0; i < inputs.size(); ++i)
       places_[plan_.program.inputs[i]] = b_.let(inputs[i].name(), load(pointers, {i}));
-    if (target_.has_gpu())
-      device_weights_ = b_.view("weights", DType::U8, {kMaxSize}, call(Service::kDeviceWeights, DType::Pointer, {}));
+    if (target_.has_gpu()) {
+      device_weights_ =
+          b_.view("weights", DType::Pointer, weights_->shape, call(Service::kDeviceWeights, DType::Pointer, {}));
+    }
     for (size_t i = 0; i < plan_.program.outputs.size(); ++i) {
       if (!plan_.program.carries_in_place(i)) continue;
       places_[plan_.program.outputs[i]] = places_.at(plan_.program.inputs[i]);
@@ -50,12 +52,12 @@ class HostWriter {
   Expr place_of(const Buffer& buffer) {
     const auto offset = plan_.weight_offsets.find(buffer);
     if (offset == plan_.weight_offsets.end()) return places_.at(buffer);
-    return target_.has_gpu() ? address(device_weights_, {offset->second}) : host_weight(offset->second);
+    return weight_in(target_.has_gpu() ? device_weights_ : weights_, offset->second);
   }
 
-  Expr host_weight(int64_t offset) {
+  Expr weight_in(const Buffer& pieces, int64_t offset) {
     const auto start = std::ranges::upper_bound(piece_starts_, offset) - 1;
-    const Expr piece = load(weights_, {start - piece_starts_.begin()});
+    const Expr piece = load(pieces, {start - piece_starts_.begin()});
     return offset == *start ? piece : inside(piece, DType::U8, offset - *start);
   }
 
@@ -122,13 +124,24 @@ class HostWriter {
                      }));
   }
 
-  void show_to_watcher(const Buffer& result) {
-    const Expr whole = view_argument(result, Exprs(result->shape.size(), 0), result->shape, true);
-    const Stmt showing = evaluation(call(watcher_, DType::I32, {module_.call_sites.size(), whole}));
-    b_.add(b_.capture([&] {
-      b_.add(view(result, place_of(result)));
-      b_.add(number_callees({.body = showing}).body);
-    }));
+  void show_to_watcher(const Buffer& result, const Program& program) {
+    const auto watch = [&](const Exprs& args) {
+      return number_callees({.body = evaluation(call(watcher_, DType::I32, args))}).body->args[0];
+    };
+    const auto show_at = [&](const Expr& place) {
+      b_.add(view(result, place));
+      const Expr whole = view_argument(result, Exprs(result->shape.size(), 0), result->shape, true);
+      b_.add(evaluation(watch({module_.call_sites.size(), whole})));
+    };
+    if (!target_.has_gpu()) return b_.add(b_.capture([&] { show_at(place_of(result)); }));
+    // Copies would spoil the timings, so the watcher is asked first.
+    b_.when(ne(b_.let("is_watching", watch({})), 0), [&] {
+      const auto [owner, offset] = program.region_of(result);
+      const Expr own = address(b_.alloc(owner->name, owner->dtype, {product(owner->shape)}), {0});
+      copy(own, place_of(owner), owner, abi::kToHost);
+      show_at(inside(own, owner->dtype, owner == result ? 0 : offset));
+      copy(place_of(owner), own, owner, abi::kToDevice);
+    });
   }
 
   /// Runs a CPU kernel on copies of the GPU's buffers.
@@ -139,7 +152,7 @@ class HostWriter {
     Exprs args = kernel.scalars;
     for (const Buffer& buffer : kernel.buffers) {
       if (plan_.weight_offsets.contains(buffer)) {
-        args.push_back(host_weight(plan_.weight_offsets.at(buffer)));
+        args.push_back(weight_in(weights_, plan_.weight_offsets.at(buffer)));
         continue;
       }
       const auto [owner, offset] = program.region_of(buffer);
@@ -182,7 +195,7 @@ class HostWriter {
     b_.add(evaluation(call(Service::kCheckpoint, DType::I32, chosen.arguments.scalars({site, flops, bytes}))));
     if (!chosen.choices.key.empty()) {
       module_.choices[site] = chosen.choices;
-      for (const Buffer& result : watcher_ ? step.results : std::vector<Buffer>()) show_to_watcher(result);
+      for (const Buffer& result : watcher_ ? step.results : std::vector<Buffer>()) show_to_watcher(result, program);
     }
     module_.call_sites.push_back({name, chosen.sources, chosen.is_on_gpu});
   }
@@ -241,8 +254,7 @@ class HostWriter {
       write(arm, false, {});
       give(results, arm.outputs);
     };
-    b_.when(
-        branch.condition, [&] { write_arm(*branch.arms[0]); }, [&] { write_arm(*branch.arms[1]); });
+    b_.when(branch.condition, [&] { write_arm(*branch.arms[0]); }, [&] { write_arm(*branch.arms[1]); });
     take(results);
   }
 

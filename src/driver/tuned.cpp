@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "driver/gpu_code.h"
 #include "ir/printer.h"
 #include "ir/visit.h"
 #include "support/error.h"
@@ -15,8 +16,10 @@ namespace {
 std::string short_digest(const std::string& text) { return digest(text).substr(0, 16); }
 
 std::string identity_of(std::span<const StagedKernel> layers, const CompileOptions& options) {
-  const Target target = find_target(options.target);
+  const Target target = resolve_target(options.target);
   std::string text = fmt::format("{} {} {}", target.name, join(target.extensions), static_cast<int>(options.precision));
+  if (target.has_gpu()) text += str(target.device);
+  for (const int architecture : target.architectures) text += fmt::format(" sm_{}", architecture);
   for (const StagedKernel& layer : layers) {
     Stmts stages;
     for (const Stage& stage : layer.stages) stages.push_back(nest(stage));

@@ -10,6 +10,7 @@ namespace treadle {
 
 Implementation complete_schedule(Schedule schedule, const ConstantOf& constant_of, const Target& target) {
   std::vector<Preparation> preparations;
+  Choices usual;
   const bool is_for_gpu = target.has_gpu() && has_loop(schedule.build().body, is_bound);
   for (size_t i = 0; i < schedule.kernel().stages.size(); ++i) {
     if (!schedule.is_untouched(i)) continue;
@@ -23,7 +24,7 @@ Implementation complete_schedule(Schedule schedule, const ConstantOf& constant_o
         std::ranges::all_of(alone.buffers, [&](const Buffer& b) { return b == writes[0].buffer || constant_of(b); });
     if (is_fixed) schedule.expose(preparations.emplace_back(Preparation{alone, writes[0].buffer}).result);
     schedule.replace_stage(i, is_fixed     ? Stmt()
-                              : is_for_gpu ? gpu_default_schedule({.stages = {whole.stages[i]}})
+                              : is_for_gpu ? gpu_default_schedule({.stages = {whole.stages[i]}}, target, usual)
                                            : alone.body);
   }
   Kernel kernel = schedule.build();

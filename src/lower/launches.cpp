@@ -141,7 +141,9 @@ class Outliner {
     launch.threads = count_threads(launch.kernel.body, target_);
     place_memory(launch, facts, target_,
                  [&](DType dtype, const Expr& count) { return scratch(dtype, blocks * count); });
-    launch.kernel = widen_half_floats(with_body(launch.kernel, simplify(launch.kernel.body, facts)));
+    launch.kernel.body = simplify(launch.kernel.body, facts);
+    stage_vectors(launch);
+    launch.kernel = widen_half_floats(launch.kernel);
     // OpenCL allows its own functions up to 16 units in the last place.
     if (target_.device == DeviceKind::OpenCl) launch.kernel = expand_math(launch.kernel);
     insert_barriers(launch);

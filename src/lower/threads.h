@@ -28,6 +28,10 @@ std::array<int64_t, 3> count_threads(const Stmt& body, const Target& target);
 void place_memory(Launch& launch, const Facts& facts, const Target& target,
                   const std::function<Buffer(DType, const Expr&)>& scratch);
 
+/// Gives each short vectorized loop its own arrays for the neighbours that it loads from main memory or stores there.
+/// Afterwards, a vectorized loop only copies between such an array and main memory.
+void stage_vectors(Launch& launch);
+
 /// Gives what is outside thread loops to the first thread, and adds a barrier wherever threads may use what others
 /// wrote, or overwrite what others use.
 void insert_barriers(Launch& launch);

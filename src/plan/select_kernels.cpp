@@ -4,6 +4,7 @@
 #include "kernels/user_schedule.h"
 #include "plan/generic.h"
 #include "plan/passes.h"
+#include "support/error.h"
 
 namespace treadle {
 namespace {
@@ -25,14 +26,30 @@ void implement_on_cpu(const std::vector<StagedKernel>& layers, const ConstantOf&
   made = selection.tune(layers, generate, [&] { return code.kernel; });
 }
 
+/// False if the kernel is for the CPU.
+bool implement_on_gpu(KernelStep& kernel, const ConstantOf& constant_of, const Selection& selection) {
+  std::optional<Implementation> code;
+  const auto generate = [&](Choices& choices) {
+    code = implement_for_gpu(kernel.staged, constant_of, selection.target, choices);
+    if (!code && !choices.wanted.empty()) fail("with these picks, the kernel does not fit the GPU");
+    if (!code) choices.knobs.clear();
+  };
+  if (selection.tune) {
+    kernel.choices = selection.tune({&kernel.staged, 1}, generate, [&] { return code->kernel; });
+  } else {
+    generate(kernel.choices);
+  }
+  if (code) kernel.implementation = std::move(*code);
+  return code.has_value();
+}
+
 /// For a user's schedule, and for every kernel of a model that has a GPU.
 void select_alone(KernelStep& kernel, const ConstantOf& constant_of, const Selection& selection) {
   const Target& target = selection.target;
   if (kernel.schedule) {
     kernel.implementation = complete_schedule(*kernel.schedule, constant_of, target);
     kernel.choices = kernel.schedule->choices;
-  } else if (auto for_gpu = implement_for_gpu(kernel.staged, constant_of, target)) {
-    kernel.implementation = std::move(*for_gpu);
+  } else if (implement_on_gpu(kernel, constant_of, selection)) {
     kernel.is_on_gpu = true;
   } else {
     implement_on_cpu({kernel.staged}, constant_of, selection, kernel.implementation, kernel.choices);

@@ -76,7 +76,8 @@ std::optional<Kernel> run_passes(Kernel kernel, const std::vector<UserPass>& pas
 Implementation portable_form(const KernelStep& kernel, const ConstantOf& constant_of, Target target) {
   if (target.device != DeviceKind::Cuda || kernel.schedule || !kernel.is_on_gpu) return kernel.implementation;
   target.device = DeviceKind::OpenCl;
-  return implement_for_gpu(kernel.staged, constant_of, target).value_or(kernel.implementation);
+  Choices choices{.wanted = kernel.choices.wanted};
+  return implement_for_gpu(kernel.staged, constant_of, target, choices).value_or(kernel.implementation);
 }
 
 }  // namespace

@@ -64,6 +64,7 @@ struct Table {
   Status (*clear)(Context*, void* to, int64_t bytes);
   /// As `segment`, with numbers of its own, which every kernel uses again.
   void* (*device_scratch)(Context*, int64_t number, int64_t bytes);
+  /// As an entry's `weights`, but the pieces are in the GPU's memory. The list of their addresses is in the host's.
   void* (*device_weights)(Context*);
 
   // Since version 2.

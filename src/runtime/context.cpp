@@ -113,11 +113,22 @@ struct Services {
 
   static int64_t is_uneven(abi::Context* context, int64_t tasks) { return treadle::is_uneven(tasks, threads(context)); }
 
-  static uint64_t random(abi::Context* /*context*/) { return random_bits(); }
+  /// A graph would replay the same numbers.
+  static void allow_draws(const Context& c) {
+    if (c.gpu_) require_uncaptured(c.gpu_->site, "draws random numbers");
+  }
+
+  static uint64_t random(abi::Context* context) {
+    status_of(context, [&] { allow_draws(self(context)); });
+    return random_bits();
+  }
 
   static uint64_t count_draw(abi::Context* context, int64_t number) {
     uint64_t count = 0;
-    status_of(context, [&] { count = self(context).call_->draws->next(number); });
+    status_of(context, [&] {
+      allow_draws(self(context));
+      count = self(context).call_->draws->next(number);
+    });
     return count;
   }
 
@@ -174,7 +185,7 @@ struct Services {
                    [&] { return reserve(self(context), self(context).device_scratch_, number, bytes, false); });
   }
 
-  static void* device_weights(abi::Context* context) { return self(context).gpu_->program->weights.data(); }
+  static void* device_weights(abi::Context* context) { return self(context).gpu_->program->for_code; }
 
   static abi::Status launch(abi::Context* context, int64_t kernel, int64_t blocks, const int64_t* arguments) {
     return status_of(context, [&] {

@@ -132,14 +132,17 @@ std::vector<Tensor> Model::run_code(const Signature& arrays, std::span<const Ten
 
   std::vector<int64_t> dims;
   for (const TensorView& input : inputs) dims.insert(dims.end(), input.shape.begin(), input.shape.end());
+  const Site site = gpu_ ? gpu_->locate(on_gpu, options.stream) : Site();
+  if (state) require_uncaptured(site, "changes a state");
   // A context that fails is dropped, and with it an arena that bad input may have blown up.
-  std::unique_ptr<Context> context = borrow_context(gpu_ ? gpu_->locate(on_gpu, options.stream) : Site());
+  std::unique_ptr<Context> context = borrow_context(site);
   Transfers transfers(arrays, *context, *recycler_, inputs, options.out, options.stream != nullptr, memory_limit_);
   const auto output = [&](int64_t number, const int64_t* shape) {
     const auto allocate = [&] { return transfers.output(number, shape); };
-    return state && std::cmp_less(number, state->outputs())
-               ? state->output(number, shape, *context, std::cref(allocate))
-               : allocate();
+    const size_t for_state = state ? state->outputs() : 0;
+    if (std::cmp_less(number, for_state)) return state->output(number, shape, *context, std::cref(allocate));
+    if (options.allocate) transfers.ask_for(number, shape, options.allocate, number - for_state);
+    return allocate();
   };
   if (options.profile) options.profile->resize(signature().kernels.size());
   const void* weights =

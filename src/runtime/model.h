@@ -13,6 +13,9 @@ namespace treadle {
 class State;
 class StateCall;
 
+/// Gives the address of new memory for the output with this number and shape.
+using ResultAllocator = std::function<void*(size_t output, const std::vector<int64_t>& shape)>;
+
 struct RunOptions {
   /// Empty, or an entry per output: the caller's own array, where there is one.
   std::vector<std::optional<TensorView>> out;
@@ -23,6 +26,8 @@ struct RunOptions {
   void* stream = nullptr;
   const std::atomic<bool>* is_cancelled = nullptr;  ///< See `Call::is_cancelled`.
   State* state = nullptr;  ///< Of this model. Without one, a model that has state starts afresh.
+  /// For results that stay on a CUDA GPU. They come back as those in `out` do.
+  ResultAllocator allocate;
 };
 
 /// What each call of a model may use. The defaults are all that the process may.

@@ -19,13 +19,21 @@ int fewest_pairs(bool is_final) { return is_final ? 12 : 4; }
 
 double total_of(const std::vector<double>& seconds) { return std::accumulate(seconds.begin(), seconds.end(), 0.0); }
 
+Outcome run_here(const std::function<std::string()>& work, const std::function<void()>& poll) {
+  poll();
+  try {
+    return {Outcome::Kind::Done, work()};
+  } catch (const Error& error) {
+    return {Outcome::Kind::Threw, error.what()};
+  }
+}
+
 }  // namespace
 
 Bench::Bench(Graph graph, CompileOptions options, BenchOptions bench)
     : graph_(std::move(graph)), options_(std::move(options)), bench_(std::move(bench)) {
-  if (find_target(options_.target).has_gpu()) fail("tuning is for CPU targets, and not for {}", options_.target);
   options_.winners.emplace();
-  options_.watcher = std::make_shared<const Callee>(Callee{.name = "the tuner", .returns_value = false});
+  options_.watcher = std::make_shared<const Callee>(Callee{.name = "the tuner"});
   const Stopwatch compiling;
   const Compiled compiled = compile(graph_, options_);
   compile_seconds_ = compiling.seconds();
@@ -143,7 +151,10 @@ Records Bench::run(const Records& candidates) {
   const auto poll = [&] {
     if (options_.progress) options_.progress("tuning", 0, 0);
   };
-  const Outcome outcome = run_isolated([&] { return to_lines(measure(candidates)); }, {limit, bench_.fork, poll});
+  const auto work = [&] { return to_lines(measure(candidates)); };
+  // A GPU cannot be passed to a forked worker.
+  const Outcome outcome = usual_->signature().device == DeviceKind::Cpu ? run_isolated(work, {limit, bench_.fork, poll})
+                                                                        : run_here(work, poll);
   if (outcome.kind == Outcome::Kind::Done) return parse_records(outcome.text);
   Records failed = candidates;
   for (Record& record : failed) {

@@ -55,10 +55,12 @@ TensorView as_stored(const TensorView& view) {
 void Reference::set_mode(Mode mode) {
   mode_ = mode;
   seen_.clear();
+  if (mode == Mode::Compare) wrong_.clear();
 }
 
 uint64_t Reference::watch(std::span<const CallbackArgument> arguments, DType /*returned*/) {
   if (mode_ == Mode::Off) return 0;
+  if (arguments.empty()) return 1;
   const auto place = static_cast<size_t>(copy_to_tensor(arguments[0].view).get(0).i);
   const TensorView result = as_stored(arguments[1].view);
   std::vector<Tensor>& known = results_[place];

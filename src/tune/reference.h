@@ -15,7 +15,7 @@ class Reference {
   /// For the next call of a model.
   void set_mode(Mode mode);
   /// A `CompileOptions::watcher`. After comparing a result it puts the remembered one in its place, so that each kernel
-  /// gets the same inputs as before, and is judged alone.
+  /// gets the same inputs as before, and is judged alone. With no arguments, it says whether it wants to see any.
   uint64_t watch(std::span<const CallbackArgument> arguments, DType returned);
 
   /// The places of the kernels whose results differed.

@@ -8,7 +8,6 @@ endif()
 
 add_library(cuda SHARED blocks.cpp declarations.cpp driver.cpp)
 add_library(nvrtc SHARED nvrtc.cpp)
-target_compile_definitions(cuda PRIVATE DEVICE_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/include")
 target_include_directories(cuda PRIVATE ../../src)
 target_link_libraries(cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 foreach(library cuda nvrtc)
@@ -16,5 +15,7 @@ foreach(library cuda nvrtc)
   set_target_properties(${library} PROPERTIES CXX_VISIBILITY_PRESET default)
 endforeach()
 set_target_properties(cuda PROPERTIES SOVERSION 1)
+# With these, the folder is a whole toolkit.
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/include ${CMAKE_CURRENT_BINARY_DIR}/include SYMBOLIC)
 # Off the loader's path and with no name of its own, so that PyTorch still finds the real one.
 set_target_properties(nvrtc PROPERTIES LIBRARY_OUTPUT_DIRECTORY lib SUFFIX .so.13 NO_SONAME ON)

@@ -106,10 +106,12 @@ std::map<std::string, Kernel> compile(const std::string& source) {
   std::ofstream(stem + ".cpp") << source << callers;
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&emulated_barrier), &self);
+  const std::string headers = std::filesystem::path(self.dli_fname).replace_filename("include");
+  // A GPU stops at an access that is not aligned to its size.
   const std::string command =
-      "env -u LD_PRELOAD g++ -std=c++17 -O1 -w -ffp-contract=off -fno-strict-aliasing -shared -fPIC -I'" DEVICE_HEADERS
-      "' -include device.h '" +
-      stem + ".cpp' '" + self.dli_fname + "' -o '" + stem + ".so'";
+      "env -u LD_PRELOAD g++ -std=c++17 -O1 -w -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment "
+      "-fsanitize-undefined-trap-on-error -shared -fPIC -I'" +
+      headers + "' -include device.h '" + stem + ".cpp' '" + self.dli_fname + "' -o '" + stem + ".so'";
   // NOLINTNEXTLINE(bugprone-command-processor): the words are the test's own.
   const bool is_built = std::system(command.c_str()) == 0;
   void* library = is_built ? dlopen((stem + ".so").c_str(), RTLD_NOW) : nullptr;

@@ -2,6 +2,7 @@
 
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,9 @@ struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier,readability-ident
 };
 
 namespace {
+
+/// Those of CUDA 13.
+constexpr int kArchitectures[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
 
 nvrtcResult measure(const std::string& text, size_t* size) {
   *size = text.size() + 1;
@@ -27,7 +31,17 @@ nvrtcResult hand_over(const std::string& text, char* to) {
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   *major = 13;
-  *minor = 99;
+  *minor = 2;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = std::size(kArchitectures);
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* all) {
+  std::ranges::copy(kArchitectures, all);
   return NVRTC_SUCCESS;
 }
 
@@ -47,6 +61,7 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
   constexpr std::string_view kFlag = "--gpu-architecture=sm_";
   if (count == 0 || !std::string_view(options[0]).starts_with(kFlag)) return NVRTC_ERROR_INVALID_OPTION;
+  if (std::ranges::count(kArchitectures, std::stoi(options[0] + kFlag.size())) == 0) return NVRTC_ERROR_INVALID_OPTION;
   const std::string rest = (options[0] + kFlag.size()) + ("\n" + program->source);
   program->cubin = "// cubin " + rest;
   program->ptx = "// ptx " + rest;

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from treadle._compiling.options import Options
 from treadle._graphs.graph import Graph
 from treadle._model import Model
 from treadle._native import native
 
 
+def with_target_of(source: object, options: Options) -> Options:
+    is_on_cuda = isinstance(source, Graph) and source._is_on_cuda
+    return replace(options, target="cuda") if is_on_cuda and options.target is None else options
+
+
 def options_for(source: object, options: Options) -> native.Options:
-    """With the state that a PyTorch module's graph brings."""
-    for_compiler, _ = options.for_compiler()
+    """With the state and the default target that a PyTorch module's graph brings."""
+    for_compiler, _ = with_target_of(source, options).for_compiler()
     for pair in source._state if isinstance(source, Graph) else ():
         for_compiler.add_state(*pair)
     return for_compiler

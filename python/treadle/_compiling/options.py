@@ -101,7 +101,7 @@ def pins_of(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] 
 class Options:
     """The keyword arguments of `td.compile`, as the user gave them."""
 
-    target: Targets = "native"
+    target: Targets | None = None
     dims: Mapping[str, int] | None = None
     shapes: Mapping[str, Sequence[int]] | None = None
     precision: str = "float32"
@@ -123,7 +123,7 @@ class Options:
 
     def for_compiler(self) -> tuple[native.Options, bool]:
         """The native options, and whether they hold any of the user's code."""
-        target, schedule = _target_list(self.target), self.schedule
+        target, schedule = _target_list("native" if self.target is None else self.target), self.schedule
         for_all = schedule if callable(schedule) else None
         by_name = {} if schedule is None or for_all else _by_name(schedule, "schedule, unless it is a function,")
         scheduler = _scheduler(for_all, by_name, native.has_gpu(target)) if for_all or by_name else None

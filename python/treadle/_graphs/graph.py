@@ -92,6 +92,7 @@ class Graph:
     _sources: _runtime.Sources | None = None  # The files that it was imported from.
     # For each buffer that a PyTorch module writes: its input, its output, and the bytes that it starts with.
     _state: tuple[tuple[str, str, bytes], ...] = ()
+    _is_on_cuda = False  # Whether PyTorch had any of its tensors there.
 
     def __init__(
         self, inputs: Sequence[Tensor | sparse.Tensor], outputs: Sequence[Tensor] | Mapping[str, Tensor] | Tensor
@@ -189,6 +190,7 @@ class Graph:
         results = {output: Tensor(value, step, value.buffer.name) for output, value in finals.items()}
         graph = self._wrap(self._assemble(list(self.inputs), results, [previous], self._graph.metadata))
         graph._structure, graph._sources, graph._state = self._structure, self._sources, self._state
+        graph._is_on_cuda = self._is_on_cuda
         return graph
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,14 @@ def is_on_gpu(value: Any) -> bool:
     return _device_type(value) in (_CUDA, _OPENCL, _MANAGED)
 
 
+def _first_cuda_tensor(arrays: Iterable[Any]) -> Any:
+    return next((array for array in arrays if is_torch(array) and array.is_cuda), None)
+
+
 def stream_for(stream: object, arrays: Iterable[Any]) -> int:
     """The handle of a call's stream, or 0 if it has none. PyTorch's tensors bring their current one."""
     if stream is None:
-        tensor = next((array for array in arrays if is_torch(array) and array.is_cuda), None)
+        tensor = _first_cuda_tensor(arrays)
         if tensor is None:
             return 0
         stream = sys.modules["torch"].cuda.current_stream(tensor.device)
@@ -64,6 +68,42 @@ def to_capsule(value: Any, stream: int, place: str) -> object:
             return value.__dlpack__(stream=stream or _LEGACY_STREAM)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"{place}: it cannot be shared through DLPack: {error}") from error
+
+
+class TorchResults:
+    """Gives a call's results memory from PyTorch's allocator, so that `record_stream` and CUDA graphs know of it."""
+
+    def __init__(self, device: Any, stream: int, dtypes: Sequence[np.dtype[Any]]) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._device, self._dtypes = device, dtypes
+        self._current = torch.cuda.current_stream(device)
+        self._other = None  # The call's stream, if that is not the current one.
+        if stream != (self._current.cuda_stream or _LEGACY_STREAM):
+            is_default = stream == _LEGACY_STREAM
+            self._other = torch.cuda.default_stream(device) if is_default else torch.cuda.ExternalStream(stream, device)
+        self._tensors: dict[int, Any] = {}
+
+    def __call__(self, output: int, shape: list[int]) -> int:
+        name = self._dtypes[output].name
+        if not hasattr(self._torch, name) or name in ("int2", "int4", "uint2", "uint4"):
+            raise Error(f"a result of dtype {name} cannot be a PyTorch tensor on a GPU")
+        with self._torch.cuda.stream(self._other) if self._other is not None else contextlib.nullcontext():
+            self._tensors[output] = self._torch.empty(shape, dtype=getattr(self._torch, name), device=self._device)
+        return int(self._tensors[output].data_ptr())
+
+    def finish(self) -> dict[int, Any]:
+        """The results by number, ready for work on the current stream."""
+        if self._other is not None:
+            self._current.wait_stream(self._other)
+            for tensor in self._tensors.values():
+                tensor.record_stream(self._current)
+        return self._tensors
+
+
+def allocator_for(arrays: Iterable[Any], stream: int, dtypes: Sequence[np.dtype[Any]]) -> TorchResults | None:
+    """None unless an array is one of PyTorch's CUDA tensors."""
+    tensor = _first_cuda_tensor(arrays)
+    return None if tensor is None else TorchResults(tensor.device, stream, dtypes)
 
 
 class DeviceArray:

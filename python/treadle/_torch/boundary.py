@@ -58,7 +58,8 @@ class Layout:
 
     def __init__(self, example: torch.Tensor) -> None:
         self.order = axis_order(example)
-        self._dtype, self._device = example.dtype, example.device
+        # What belongs on the meta device is computed on the CPU.
+        self._dtype, self._device = example.dtype, example.device if example.is_cuda else "cpu"
         self._shape = [*map(expression_of, example.shape)]
         self._strides = [*map(expression_of, example.stride())]
         self._offset = expression_of(example.storage_offset())
@@ -68,9 +69,9 @@ class Layout:
         """`values` has those of `expressions`."""
         shape, strides = [values[size] for size in self._shape], [values[stride] for stride in self._strides]
         if offset := values[self._offset]:
-            storage = torch.empty(offset + span(shape, strides), dtype=self._dtype, device="cpu")
+            storage = torch.empty(offset + span(shape, strides), dtype=self._dtype, device=self._device)
             return storage.as_strided(shape, strides, offset)
-        return torch.empty_strided(shape, strides, dtype=self._dtype, device="cpu")
+        return torch.empty_strided(shape, strides, dtype=self._dtype, device=self._device)
 
     def copy(self, ordered: torch.Tensor) -> torch.Tensor:
         """For a shape that only the run could tell. `ordered` has its axes in `order`."""

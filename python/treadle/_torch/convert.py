@@ -156,7 +156,7 @@ def to_constant(tensor: torch.Tensor, name: str) -> Any:
     if is_float8(tensor.dtype):
         return constant(tensor.detach().bfloat16(), name=name)
     # A storage that NumPy has seen can never be resized again, so it gets another over the same memory.
-    return constant(torch.from_dlpack(tensor.detach().resolve_conj().resolve_neg()), name=name)
+    return constant(torch.from_dlpack(tensor.detach().resolve_conj().resolve_neg().cpu()), name=name)
 
 
 def _require_data(node: Node) -> None:
@@ -217,8 +217,8 @@ class Conversion:
             self._symbols.setdefault(example.node.expr, value)
             self._labels.setdefault(str(example.node.expr), name)
             return value
-        if example.device.type != "cpu":
-            raise Error(f'input "{name}" must be on the CPU, not on {example.device}')
+        if example.device.type not in ("cpu", "cuda"):
+            raise Error(f'input "{name}" must be on the CPU or on CUDA, not on {example.device}')
         dims = [size.node.expr if isinstance(size, torch.SymInt) else size for size in example.shape]
         dims = [int(size) if isinstance(size, int) or size.is_number else size for size in dims]
         names = [size if isinstance(size, int) else symbol_names.get(str(size), str(size)) for size in dims]
@@ -323,6 +323,10 @@ class Conversion:
         finally:
             self._checks, self._symbols = outer
 
+    def is_on_cuda(self) -> bool:
+        """Whether any of the tensors so far is."""
+        return any(getattr(x, "is_cuda", False) for x in pytree.tree_leaves([n.meta.get("val") for n in self.values]))
+
     def graph(self, outputs: dict[str, Any]) -> Graph:
         """A complex output has its parts on a last axis, as a complex input has."""
         results = {}
@@ -330,7 +334,9 @@ class Conversion:
             with open_step("output", name):
                 x = x.pairs() if isinstance(x, Complex) else sparse.as_dense(x)
                 results[name] = x if isinstance(x, Tensor) else creation.full((), number(integers.narrowed(x)))
-        return Graph._wrap(Graph._assemble(self.inputs, results, self._checks, {}))
+        graph = Graph._wrap(Graph._assemble(self.inputs, results, self._checks, {}))
+        graph._is_on_cuda = self.is_on_cuda()
+        return graph
 
     def _resolve(self, value: object, narrows: bool) -> Any:
         if isinstance(value, tuple | list):

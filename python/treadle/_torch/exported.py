@@ -197,13 +197,17 @@ def _input_leaf(node: Node, checks_layout: bool) -> Leaf:
     return Leaf(node.name, order=tuple(order), offset=example_of(example.storage_offset()))
 
 
-def _output_leaf(name: str, argument: object, node: Node) -> Leaf:
+def _output_leaf(name: str, argument: object, node: Node, is_on_cuda: bool) -> Leaf:
     if isinstance(argument, ConstantArgument):
         return Leaf(None, argument.value)
     if not isinstance(argument, TensorArgument):
         return Leaf(name, is_number=True)
     device = node.meta["val"].device
-    return Leaf(name, device=None if device.type == "cpu" else str(device), is_complex=node.meta["val"].is_complex())
+    return Leaf(
+        name,
+        device=None if device.type == "cpu" and not is_on_cuda else str(device),
+        is_complex=node.meta["val"].is_complex(),
+    )
 
 
 def convert(trace: Trace, symbol_names: dict[str, str]) -> tuple[Conversion, list[Leaf], list[Any]]:
@@ -240,7 +244,7 @@ def graph_with_state(trace: Trace, conversion: Conversion, names: list[str | Non
     graph = conversion.graph({name: result for name, result in outputs if name})
     for spec, _ in placeholders(trace.program):
         if spec.kind == InputKind.BUFFER and spec.target in written:
-            first = weight_of(trace.program, spec).detach().contiguous().flatten().view(torch.uint8)
+            first = weight_of(trace.program, spec).detach().cpu().contiguous().flatten().view(torch.uint8)
             graph._state += ((spec.target, f"{spec.target}.next", first.numpy().tobytes() if first.any() else b""),)
     return graph
 
@@ -248,8 +252,9 @@ def graph_with_state(trace: Trace, conversion: Conversion, names: list[str | Non
 def graph_of(trace: Trace, conversion: Conversion, leaves: list[Leaf], results: list[Any]) -> Graph:
     program, first = trace.program, len(written_buffers(trace.program))
     specs, nodes = program.graph_signature.output_specs[first:], program.graph.output_node().args[0][first:]
+    is_on_cuda = conversion.is_on_cuda()
     outputs = [
-        _output_leaf("output" if len(specs) == 1 else f"output_{i}", spec.arg, node)
+        _output_leaf("output" if len(specs) == 1 else f"output_{i}", spec.arg, node, is_on_cuda)
         for i, (spec, node) in enumerate(zip(specs, nodes, strict=True))
     ]
     graph = graph_with_state(trace, conversion, [leaf.name for leaf in outputs], results)

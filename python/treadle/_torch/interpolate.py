@@ -31,7 +31,9 @@ _LINEAR = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"]
 _CUBIC = ["upsample_bicubic2d"]
 # Each with the number of its filter in src/ops/resize.h.
 _ANTIALIASED = {"_upsample_bilinear2d_aa": 1, "_upsample_bicubic2d_aa": 2, "_upsample_lanczos2d_aa": 3}
-_OPS = [getattr(torch.ops.aten, name) for name in (*_NEAREST, *_NEAREST_EXACT, *_LINEAR, *_CUBIC, *_ANTIALIASED)]
+_NAMES = (*_NEAREST, *_NEAREST_EXACT, *_LINEAR, *_CUBIC, *_ANTIALIASED)
+# PyTorch 2.11 has no Lanczos filter.
+_OPS = [getattr(torch.ops.aten, name) for name in _NAMES if hasattr(torch.ops.aten, name)]
 
 _CUBIC_SLOPE = -0.75
 # Up to this sum of the result's height and width, PyTorch takes its channels-last kernel for any layout.

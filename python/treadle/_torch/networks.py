@@ -12,7 +12,7 @@ from treadle._graphs.expr import Expr, to_index, to_shape
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.compute import ReduceAxis, compute, reduce_axis
 from treadle._ops import boxes, creation, elementwise, indexing, layers, movement, products, reduction
-from treadle._torch.table import as_tensor, converts, fixed, number, widened
+from treadle._torch.table import as_tensor, converts, fixed, number, require, widened
 
 converts("mm bmm")(products.matmul)
 
@@ -219,6 +219,29 @@ def _flash_attention(
     q: Tensor, k: Tensor, v: Tensor, chance: float, is_causal: bool, mask: Tensor | None, scale: float | Expr | None
 ) -> tuple[Tensor, None]:
     return _attention(q, k, v, mask, chance, is_causal, scale, True), None
+
+
+# On CUDA, PyTorch picks one of these three while it traces. Their other results serve the backward pass.
+
+
+@converts("_scaled_dot_product_efficient_attention")
+def _efficient_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: bool, *rest: Any) -> list[Any]:
+    chance, is_causal, scale = rest
+    return [_attention(q, k, v, mask, chance, is_causal, scale, True), *[None] * 3]
+
+
+@converts("_scaled_dot_product_cudnn_attention")
+def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: bool, *rest: Any) -> list[Any]:
+    chance, is_causal, _, scale = rest
+    return [_attention(q, k, v, mask, chance, is_causal, scale, True), *[None] * 8]
+
+
+@converts("_scaled_dot_product_flash_attention.default")
+def _cuda_flash_attention(q: Tensor, k: Tensor, v: Tensor, chance: float, is_causal: bool, *rest: Any) -> list[Any]:
+    if is_causal:
+        # Its mask ends at the last key, where that of the others starts at the first.
+        require(q.shape[2] == k.shape[2], "causal flash attention needs as many queries as keys")
+    return [_attention(q, k, v, None, chance, is_causal, rest[-1], True), *[None] * 8]
 
 
 @converts("torchvision.deform_conv2d")

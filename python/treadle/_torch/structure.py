@@ -46,7 +46,7 @@ class Leaf:
     name: str | None
     value: Any = None
     is_number: bool = False
-    device: str | None = None  # Where a result goes, if that is not the CPU.
+    device: str | None = None  # Where a result goes, unless the whole trace was on the CPU.
     order: tuple[int, ...] | None = None  # Of an input's axes in memory, if the module calls `as_strided`.
     offset: int = 0  # Then also where the input starts in its storage.
     is_complex: bool = False  # Of a result, which the model gives with its parts on a last axis.

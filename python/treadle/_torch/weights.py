@@ -15,6 +15,9 @@ from treadle._torch.memory import is_view
 
 aten = torch.ops.aten
 
+# The first does not end the sharing of a lazy clone, but PyTorch 2.11 lacks it.
+_address_of = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+
 _LOOKUPS = (aten.embedding.default, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.linear.default)
 _GROUPED_PRODUCTS = ("aten._grouped_mm.", "transformers.grouped_mm_fallback.")
@@ -50,5 +53,5 @@ def fingerprint(weights: Iterable[tuple[str, torch.Tensor]], threads: int) -> in
     """A hash of these tensors' contents. Their shapes and strides are left to TorchDynamo's guards."""
     parts = [(name, part) for name, weight in weights for part in _dense_parts(weight)]
     return _runtime.checksum_of_ranges(
-        [(part.const_data_ptr(), stored_bytes(part, f'"{name}"')) for name, part in parts], threads
+        [(_address_of(part), stored_bytes(part, f'"{name}"')) for name, part in parts], threads
     )

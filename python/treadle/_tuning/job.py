@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle._compile import graph_of
+from treadle._compile import as_graph, graph_of
+from treadle._compiling.graphs import with_target_of
 from treadle._compiling.options import Options
-from treadle._model import Model, Resources
+from treadle._model import Model, Resources, require_mapping
 from treadle._native import native
+from treadle._running.arrays import to_host
+from treadle._running.devices import is_on_gpu
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,13 @@ class Job:
         is_builder = (
             callable(self.source) and not hasattr(self.source, "outputs") and not hasattr(self.source, "state_dict")
         )
-        graph = graph_of(self.source() if is_builder else self.source, self.options.pins())
-        options, _ = self.options.for_compiler()
+        source = as_graph(self.source() if is_builder else self.source)
+        graph = graph_of(source, self.options.pins())
+        options, _ = with_target_of(source, self.options).for_compiler()
         arrays: list[object] = []
         if self.inputs is not None:
+            require_mapping(self.inputs, "the inputs")
             image, functions = graph.compile(options)
-            _, arrays = Model(image, functions, Resources())._prepare(self.inputs, 0)
+            on_host = {name: to_host(x, name) if is_on_gpu(x) else x for name, x in self.inputs.items()}
+            _, arrays = Model(image, functions, Resources())._prepare(on_host, 0)
         return native.Bench(graph, options, self.options.resources().threads, arrays, self.timeout)

@@ -39,7 +39,7 @@ def tune(
     *,
     budget: float | str = "5m",
     inputs: Mapping[str, Any] | None = None,
-    target: str = "native",
+    target: str | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",

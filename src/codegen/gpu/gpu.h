@@ -2,8 +2,10 @@
 
 // From lowered launches to source in CUDA C++ or OpenCL C, and from the first of those to machine code.
 
+#include <set>
 #include <span>
 
+#include "codegen/gpu/toolkit.h"
 #include "ir/launch.h"
 #include "support/device.h"
 
@@ -16,8 +18,7 @@ std::string generate_source(std::span<const Launch> launches, DeviceKind dialect
 /// NVIDIA's compiler, loaded from a toolkit.
 class Nvrtc {
  public:
-  /// Tries CUDA_HOME or CUDA_PATH, if one is set, and else `homes` and the usual place. Finding none is an `Error`.
-  explicit Nvrtc(const std::vector<std::string>& homes);
+  explicit Nvrtc(Toolkit toolkit);
 
   struct Output {
     std::string cubin;
@@ -27,11 +28,15 @@ class Nvrtc {
   Output compile(const std::string& source, int architecture) const;
   /// Tells one toolkit from another.
   std::string version() const;
+  /// For messages.
+  std::string name() const;
+  /// Those that it compiles for, as in 80 for sm_80.
+  std::set<int> architectures() const;
 
  private:
   struct Api;
   std::shared_ptr<const Api> api_;
-  std::string home_;
+  Toolkit toolkit_;
 };
 
 }  // namespace treadle

@@ -1,32 +1,16 @@
-#include <glob.h>
-
 #include "codegen/gpu/gpu.h"
 #include "support/dynamic_library.h"
-#include "support/file.h"
 #include "support/fork_guard.h"
 #include "support/text.h"
 
 namespace treadle {
-namespace {
-
-/// The last path that fits a pattern, or none.
-std::string find_path(const std::string& home, const char* pattern) {
-  std::string escaped;
-  for (const char c : home)
-    escaped += std::string(std::string_view("\\*?[]{},").find(c) != std::string_view::npos, '\\') + c;
-  glob_t found{};
-  const bool any = glob((escaped + pattern).c_str(), GLOB_BRACE, nullptr, &found) == 0;
-  std::string path = any ? found.gl_pathv[found.gl_pathc - 1] : "";
-  globfree(&found);
-  return path;
-}
-
-}  // namespace
 
 /// As in nvrtc.h.
 struct Nvrtc::Api {
   using Program = void*;
   int (*version)(int*, int*);
+  int (*count_architectures)(int*);
+  int (*list_architectures)(int*);
   const char* (*error_string)(int);
   int (*create)(Program*, const char*, const char*, int, const char* const*, const char* const*);
   int (*destroy)(Program*);
@@ -49,41 +33,37 @@ struct Nvrtc::Api {
   }
 };
 
-Nvrtc::Nvrtc(const std::vector<std::string>& homes) {
-  std::vector<std::string> tried = homes;
-  tried.emplace_back("/usr/local/cuda");
-  for (const char* name : {"CUDA_PATH", "CUDA_HOME"}) {
-    if (!environment(name).empty()) tried = {environment(name)};
+Nvrtc::Nvrtc(Toolkit toolkit) : toolkit_(std::move(toolkit)) {
+  // NVRTC asks for its other half by name, and so finds it only if it is loaded or on the search path.
+  if (!toolkit_.builtins.empty()) dlopen(toolkit_.builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* library = dlopen(toolkit_.nvrtc.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) fail("cannot load NVRTC: {}", dlerror());
+  const auto api = std::make_shared<Api>();
+  const auto find = [&](const std::string& name, auto*& function) {
+    find_function(library, "NVRTC", name.c_str(), function);
+  };
+  find("nvrtcVersion", api->version);
+  find("nvrtcGetNumSupportedArchs", api->count_architectures);
+  find("nvrtcGetSupportedArchs", api->list_architectures);
+  find("nvrtcGetErrorString", api->error_string);
+  find("nvrtcCreateProgram", api->create);
+  find("nvrtcDestroyProgram", api->destroy);
+  find("nvrtcCompileProgram", api->compile);
+  for (const auto& [name, text] : {std::pair("ProgramLog", &api->log), {"CUBIN", &api->cubin}, {"PTX", &api->ptx}}) {
+    find(fmt::format("nvrtcGet{}Size", name), text->size);
+    find(fmt::format("nvrtcGet{}", name), text->get);
   }
-  for (const std::string& home : tried) {
-    const std::string path = find_path(home, "/{lib,lib64}/libnvrtc.so.1[2-9]");
-    if (path.empty()) continue;
-    // NVRTC asks for its other half by name, and so finds it only if it is loaded or on the search path.
-    if (const std::string builtins = find_path(home, "/{lib,lib64}/libnvrtc-builtins.so.*"); !builtins.empty())
-      dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (!library) fail("cannot load NVRTC: {}", dlerror());
-    const auto api = std::make_shared<Api>();
-    const auto find = [&](const std::string& name, auto*& function) {
-      find_function(library, "NVRTC", name.c_str(), function);
-    };
-    find("nvrtcVersion", api->version);
-    find("nvrtcGetErrorString", api->error_string);
-    find("nvrtcCreateProgram", api->create);
-    find("nvrtcDestroyProgram", api->destroy);
-    find("nvrtcCompileProgram", api->compile);
-    for (const auto& [name, text] : {std::pair("ProgramLog", &api->log), {"CUBIN", &api->cubin}, {"PTX", &api->ptx}}) {
-      find(fmt::format("nvrtcGet{}Size", name), text->size);
-      find(fmt::format("nvrtcGet{}", name), text->get);
-    }
-    api_ = api;
-    home_ = home;
-    return;
-  }
-  fail(
-      "compiling for CUDA needs NVRTC 12 or later, which is not in {}; install treadle[cuda], or set CUDA_HOME to a "
-      "toolkit",
-      join(tried));
+  api_ = api;
+}
+
+std::string Nvrtc::name() const { return fmt::format("NVRTC {} in {}", version(), toolkit_.home); }
+
+std::set<int> Nvrtc::architectures() const {
+  int count = 0;
+  api_->check(api_->count_architectures(&count));
+  std::vector<int> all(count);
+  api_->check(api_->list_architectures(all.data()));
+  return {all.begin(), all.end()};
 }
 
 std::string Nvrtc::version() const {
@@ -95,12 +75,20 @@ std::string Nvrtc::version() const {
 
 Nvrtc::Output Nvrtc::compile(const std::string& source, int architecture) const {
   // Only the IR decides what is fused into an FMA.
-  const std::string options[] = {fmt::format("--gpu-architecture=sm_{}", architecture),
-                                 "--std=c++17",
-                                 "--fmad=false",
-                                 "-w",
-                                 "--include-path=" + home_ + "/include/cccl",
-                                 "--include-path=" + home_ + "/include"};
+  std::vector<std::string> options = {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17",
+                                      "--fmad=false", "-w"};
+  // CUB includes the runtime's headers too.
+  const bool needs_cub = source.find("#include <cub/") != std::string::npos;
+  const bool needs_headers = source.find("#include <") != std::string::npos;
+  if ((needs_cub && toolkit_.cub.empty()) || (needs_headers && toolkit_.headers.empty())) {
+    fail(
+        "the model needs {}, which neither {} nor another toolkit has; install treadle[cuda], or set CUDA_HOME to a "
+        "whole toolkit",
+        toolkit_.headers.empty() ? "CUDA's headers" : "CUB's headers", name());
+  }
+  for (const std::string& folder : {toolkit_.cub, toolkit_.headers}) {
+    if (!folder.empty()) options.push_back("--include-path=" + folder);
+  }
   std::vector<const char*> words;
   for (const std::string& option : options) words.push_back(option.c_str());
   const ForkGuard guard;
@@ -109,7 +97,7 @@ Nvrtc::Output Nvrtc::compile(const std::string& source, int architecture) const 
   const std::shared_ptr<void> owner(program, [this](Api::Program own) { api_->destroy(&own); });
   if (api_->compile(program, static_cast<int>(words.size()), words.data()) != 0) {
     const std::string log = api_->read(api_->log, program);
-    fail("NVRTC {} in {} cannot compile for sm_{}: {}", version(), home_, architecture,
+    fail("{} cannot compile for sm_{}: {}", name(), architecture,
          log.substr(0, std::min<size_t>(log.find('\0'), 1000)));
   }
   return {api_->read(api_->cubin, program), api_->read(api_->ptx, program)};

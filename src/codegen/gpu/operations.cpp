@@ -14,80 +14,6 @@ namespace {
 
 bool fits_int32(Interval range) { return range.low > INT32_MIN && range.high < INT32_MAX; }
 
-constexpr std::string_view kCudaPrelude = R"(typedef long long i64;
-typedef unsigned long long u64;
-typedef double f64;
-#define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
-#define BUFFER(type, name, unaliased) type* unaliased name
-#define OPEN(type, name)
-#define RESTRICT __restrict__
-#define GLOBAL
-#define LOCAL
-#define SHARED(declaration) __shared__ __align__(16) declaration
-#define BLOCK blockIdx.x
-#define THREAD threadIdx.x
-#define BARRIER __syncthreads()
-#define bits_of_f32 __float_as_uint
-#define f32_of_bits __uint_as_float
-#define bits_of_f64(x) ((u64)__double_as_longlong(x))
-#define f64_of_bits(x) __longlong_as_double((i64)(x))
-#define count_bits __popcll
-#define swap32 atomicCAS
-#define swap64 atomicCAS
-#define atomic_add atomicAdd
-#define atomic_min atomicMin
-#define atomic_max atomicMax
-)";
-
-constexpr std::string_view kCudaHalves = R"(#include <cuda_fp16.h>
-#define from_half(x) __half2float(__ushort_as_half(x))
-#define to_half(x) __half_as_ushort(__float2half_rn(x))
-)";
-
-constexpr std::string_view kOpenClPrelude = R"(#pragma OPENCL FP_CONTRACT OFF
-typedef long i64;
-typedef unsigned long u64;
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-typedef double f64;
-#else
-#define f64 float64_which_this_device_lacks
-#endif
-#ifdef cl_khr_int64_base_atomics
-#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
-#endif
-#define KERNEL(threads, resident) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
-#define BUFFER(type, name, unaliased) __global char* unaliased name##_base, u64 name##_offset
-#define OPEN(type, name) __global type* name = (__global type*)(name##_base + name##_offset)
-#define RESTRICT restrict
-#define GLOBAL __global
-#define LOCAL __local
-#define SHARED(declaration) __local declaration __attribute__((aligned(16)))
-#define BLOCK get_group_id(0)
-#define THREAD get_local_id(0)
-#define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define bits_of_f32(x) as_uint(x)
-#define f32_of_bits(x) as_float((u32)(x))
-#define bits_of_f64(x) as_ulong(x)
-#define f64_of_bits(x) as_double((u64)(x))
-#define count_bits popcount
-#define swap32 atomic_cmpxchg
-#define swap64 atom_cmpxchg
-)";
-
-constexpr std::string_view kOpenClHalves = R"(float from_half(u16 x) { return vload_half(0, (const half*)&x); }
-u16 to_half(float x) { u16 bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
-)";
-
-constexpr std::string_view kSharedPrelude = R"(typedef signed char i8;
-typedef unsigned char u8;
-typedef short i16;
-typedef unsigned short u16;
-typedef int i32;
-typedef unsigned int u32;
-typedef float f32;
-)";
-
 std::string converted(std::string_view type, const std::string& text) { return fmt::format("(({}){})", type, text); }
 
 std::string infix(Op op, const std::string& a, const std::string& b) {
@@ -171,16 +97,30 @@ class Speller {
     if (e_->op == Op::Cast) return cast_to(e_->dtype);
     if (e_->op == Op::Bitcast) return same_bits();
     if (e_->op == Op::Select) return as_result(fmt::format("({} ? {} : {})", x(0), x(1), x(2)));
-    if (is_comparison(e_->op)) return infix(e_->op, x(0), x(1));
+    if (is_comparison(e_->op)) return compared(e_->op, x(0), x(1));
     if (e_->op == Op::Min || e_->op == Op::Max) {
       name_operands();
-      const std::string is_nan = is_float(operand_) ? fmt::format(" || {0} != {0}", x(1)) : "";
-      return as_result(fmt::format("({1} {2} {0}{3} ? {1} : {0})", x(0), x(1), e_->op == Op::Min ? '<' : '>', is_nan));
+      const std::string wins = e_->op == Op::Min ? compared(Op::Lt, x(1), x(0)) : compared(Op::Lt, x(0), x(1));
+      const std::string is_nan = is_float(operand_) ? " || " + compared(Op::Ne, x(1), x(1)) : "";
+      return as_result(fmt::format("({}{} ? {} : {})", wins, is_nan, x(1), x(0)));
     }
     return is_float(operand_) ? on_floats() : as_result(on_integers());
   }
 
+  // A device may lack float64, so the prelude has macros for all that is done with it.
+
+  std::string compared(Op op, const std::string& a, const std::string& b) const {
+    return operand_ == DType::F64 ? fmt::format("compare_f64({}, {}, {})", a, syntax::text_of(op), b) : infix(op, a, b);
+  }
+
+  /// Of a float that is in the range of the integer.
+  std::string truncated(DType to) const {
+    if (operand_ != DType::F64) return converted(c_type(to), x(0));
+    return converted(c_type(to), fmt::format("{}_of_f64({})", to == DType::U64 ? "u64" : "i64", x(0)));
+  }
+
   std::string function(std::string_view name) const {
+    if (operand_ == DType::F64) return fmt::format("F64({})", name);
     return std::string(name) + (dialect_ == DeviceKind::Cuda && operand_ == DType::F32 ? "f" : "");
   }
 
@@ -193,22 +133,36 @@ class Speller {
   std::string cast_to(DType to) {
     if (operand_ == DType::F16) return fmt::format("from_half({})", x(0));
     if (to == DType::F16) return fmt::format("to_half({})", x(0));
-    if (to == DType::Bool) return fmt::format("({} != 0)", x(0));
+    if (to == DType::Bool) return compared(Op::Ne, x(0), "0");
+    if (to == DType::F64)
+      return fmt::format("f64_of_{}({})",
+                         is_float(operand_)       ? "f32"
+                         : operand_ == DType::U64 ? "u64"
+                                                  : "i64",
+                         args_[0].text);
+    if (to == DType::F32 && operand_ == DType::F64) return fmt::format("f32_of_f64({})", x(0));
     if (!is_float(operand_) || is_float(to)) return as_result(args_[0].text);
     name_operands();
     const DType via = size_of(to) == 8 || to == DType::U32 ? DType::I64 : DType::I32;
     const auto real = [&](double value) { return c_constant(number(operand_, value)).text; };
-    std::string text =
-        fmt::format("({}({}) < {} ? {} : {})", function("fabs"), x(0), real(via == DType::I64 ? 0x1p63 : 0x1p31),
-                    converted(c_type(via), x(0)), c_constant(Expr(via, lowest(via))).text);
-    if (to == DType::U64)
-      text = fmt::format("({0} >= {1} && {0} < {2} ? (u64){0} : (u64){3})", x(0), real(0x1p63), real(0x1p64), text);
+    const std::string fits =
+        compared(Op::Lt, fmt::format("{}({})", function("fabs"), x(0)), real(via == DType::I64 ? 0x1p63 : 0x1p31));
+    std::string text = fmt::format("({} ? {} : {})", fits, truncated(via), c_constant(Expr(via, lowest(via))).text);
+    if (to == DType::U64) {
+      text = fmt::format("({} && {} ? {} : (u64){})", compared(Op::Le, real(0x1p63), x(0)),
+                         compared(Op::Lt, x(0), real(0x1p64)), truncated(to), text);
+    }
     return as_result(text);
   }
 
   std::string on_floats() const {
-    if (e_->op == Op::Neg) return fmt::format("(-{})", x(0));
-    if (e_->op >= Op::Add && e_->op <= Op::Div) return infix(e_->op, x(0), x(1));
+    const bool is_double = operand_ == DType::F64;
+    if (e_->op == Op::Neg) return fmt::format("{}{})", is_double ? "negate_f64(" : "(-", x(0));
+    if (e_->op >= Op::Add && e_->op <= Op::Div) {
+      constexpr std::string_view kVerbs[] = {"add", "subtract", "multiply", "divide"};
+      const std::string_view verb = kVerbs[static_cast<int>(e_->op) - static_cast<int>(Op::Add)];
+      return is_double ? fmt::format("{}_f64({}, {})", verb, x(0), x(1)) : infix(e_->op, x(0), x(1));
+    }
     if (e_->op > Op::Fma) bug("a GPU has no code for {}", syntax::text_of(e_->op));
     const std::string_view name = e_->op == Op::Abs        ? "fabs"
                                   : e_->op == Op::Round    ? "rint"
@@ -280,15 +234,6 @@ class Speller {
 
 }  // namespace
 
-std::string prelude(DeviceKind dialect, bool uses_halves, bool uses_cub) {
-  const bool is_cuda = dialect == DeviceKind::Cuda;
-  return fmt::format("{}{}{}{}", uses_cub ? "#include <cub/block/block_scan.cuh>\n" : "", kSharedPrelude,
-                     is_cuda ? kCudaPrelude : kOpenClPrelude,
-                     !uses_halves ? ""
-                     : is_cuda    ? kCudaHalves
-                                  : kOpenClHalves);
-}
-
 std::string_view c_type(DType dtype) {
   constexpr std::string_view kNames[] = {"",    "bool", "i8",  "i16", "i32", "i64", "u8",
                                          "u16", "u32",  "u64", "u16", "u16", "f32", "f64"};
@@ -302,8 +247,7 @@ CValue c_constant(const Expr& e) {
   if (dtype == DType::I64 && fits_int32(Interval::point(e->value.i)))
     return {e->value.i < 0 ? fmt::format("({})", e->value.i) : std::to_string(e->value.i), true};
   const bool is_real = dtype == DType::F32 || dtype == DType::F64;
-  if (is_real && std::isfinite(e->value.f))
-    return {fmt::format("({:a}{})", e->value.f, dtype == DType::F32 ? "f" : "")};
+  if (dtype == DType::F32 && std::isfinite(e->value.f)) return {fmt::format("({:a}f)", e->value.f)};
   uint64_t bits = 0;
   write_scalar(dtype, &bits, 0, e->value);
   const std::string digits = fmt::format("{:#x}u{}", bits, size_of(dtype) == 8 ? "l" : "");

@@ -7,8 +7,6 @@
 
 namespace treadle {
 
-std::string prelude(DeviceKind dialect, bool uses_halves, bool uses_cub);
-
 /// Of a value. In memory a bool is a byte.
 std::string_view c_type(DType dtype);
 

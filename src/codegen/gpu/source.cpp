@@ -6,6 +6,7 @@
 
 #include "codegen/gpu/gpu.h"
 #include "codegen/gpu/operations.h"
+#include "codegen/gpu/prelude.h"
 #include "ir/syntax.h"
 #include "ir/visit.h"
 #include "runtime/abi.h"
@@ -201,6 +202,7 @@ class FunctionWriter {
       case StmtKind::Block: return braces("", [&] { write_all(s); });
       case StmtKind::For:
         if (s->loop_kind == LoopKind::Scanned) return write_scan(s);
+        if (s->loop_kind == LoopKind::Vectorized) return write_vector_copy(s);
         return binds_threads(s->loop_kind) && exit_.empty() ? write_region(s) : write_loop(s);
       case StmtKind::If:
         for (size_t arm = 0; arm < s->body.size(); ++arm) {
@@ -304,6 +306,32 @@ class FunctionWriter {
            body);
   }
 
+  /// Callers' arrays and rows of any length may start anywhere, so the address itself says whether a vector is aligned.
+  void write_vector_copy(const Stmt& loop) {
+    const Stmt copy = statements_of(loop->body[0]).back();
+    const Expr& source = copy->args[0];
+    const bool loads = memory_.at(copy->buffer).space.empty();
+    const Buffer& far = loads ? source->buffer : copy->buffer;
+    const std::string& own = memory_.at(loads ? copy->buffer : source->buffer).name;
+    const int64_t lanes = loop->args[0]->value.i;
+    const int64_t alignment = std::min<int64_t>(lanes * size_of(far->dtype), 16);
+    const auto each_lane = [&](const char* there) {
+      line("#pragma unroll");
+      line("for (i32 i = 0; i < {}; ++i) {}[i] = {}[i];", lanes, loads ? own : there, loads ? there : own);
+    };
+    braces("", [&] {
+      const std::string start = element(far, Substitution(loop->var, 0)(loads ? source[0] : copy->args[1]));
+      line("typedef struct ALIGNED({}) {{ {} at[{}]; }} Vector;", alignment, memory_type(far->dtype), lanes);
+      line("GLOBAL {}{}* start = &{};", loads ? "const " : "", memory_type(far->dtype), start);
+      braces(fmt::format("if (ADDRESS(start) % {} == 0)", alignment), [&] {
+        line("{};", loads ? "const Vector whole = *(GLOBAL const Vector*)start" : "Vector whole");
+        each_lane("whole.at");
+        if (!loads) line("*(GLOBAL Vector*)start = whole;");
+      });
+      braces("else", [&] { each_lane("start"); });
+    });
+  }
+
   /// The loop's first iteration, on arrays of two elements, is the operator.
   void write_scan(const Stmt& loop) {
     if (!is_int(loop->args[0], launch_.thread_count() - 1)) bug("a scan does not span its block");
@@ -341,6 +369,13 @@ class FunctionWriter {
     const bool is_native = is_float(dtype) ? dialect_ == DeviceKind::Cuda && s->op == Op::Add : size_of(dtype) == 4;
     if (is_native && !space.empty())
       return line("atomic_{}(&{}, {});", s->op == Op::Add ? "add" : syntax::text_of(s->op), place, term.text);
+    if (is_integer(dtype) && s->op == Op::Add && !space.empty()) {
+      // Not every device has 64-bit atomics. The halves are added apart, and the carry goes with the second.
+      const std::string halves = fmt::format("({}u32*)&{}", space, place);
+      const CValue sum =
+          define("sum", DType::U32, {fmt::format("atomic_add({0}, (u32){1}) + (u32){1}", halves, term.text)});
+      return line("atomic_add({0} + 1, (u32)((u64){1} >> 32) + ({2} < (u32){1}));", halves, term.text, sum.text);
+    }
     // With a variable for each operand, the IR spells the operation.
     const DType word = size_of(dtype) == 4 ? DType::U32 : DType::U64;
     const Expr held = variable("held", word, Sort::Data);
@@ -372,15 +407,17 @@ class FunctionWriter {
 }  // namespace
 
 std::string generate_source(std::span<const Launch> launches, DeviceKind dialect) {
-  bool uses_halves = false;
-  bool uses_cub = false;
+  Needs needs;
   std::string functions;
   for (const Launch& launch : launches) {
-    visit_exprs(launch.kernel.body, [&](const Expr& e) { uses_halves |= e->dtype == DType::F16; });
-    uses_cub |= has_scan(launch);
+    visit_exprs(launch.kernel.body, [&](const Expr& e) {
+      needs.halves |= e->dtype == DType::F16;
+      needs.doubles |= e->dtype == DType::F64;
+    });
+    needs.cub |= has_scan(launch);
     functions += FunctionWriter(launch, dialect).run();
   }
-  return prelude(dialect, uses_halves, uses_cub) + functions;
+  return prelude(dialect, needs) + functions;
 }
 
 }  // namespace treadle

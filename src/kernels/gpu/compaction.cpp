@@ -59,12 +59,14 @@ void generate_pack_mask(Builder& b, const routines::PackMask& routine, const Tar
   b.when(size > 0, [&] { scan_tiles(b, scan, target); }, [&] { b.store(counts, {0}, 0); });
 }
 
-void generate_compaction(Builder& b, const routines::Compact& routine, const Target& target) {
+void generate_compaction(Builder& b, const routines::Compact& routine, const Target& target, Choices& choices) {
   const Buffer halves = halves_of(b, routine.words);
   const Buffer& counts = routine.counts->buffer;
   std::vector<Buffer> runs;
   for (const Expr& start : routine.results) runs.push_back(b.view("run", start->buffer->dtype, {kMaxSize}, start));
   const auto sum = Reducer::of(Op::Add, DType::I32);
+  // So many loads are under way before the first store.
+  const int64_t batch = choices.pick("loads_in_flight", {4, 8, 16}, 8);
   each_block(b, ceil_div(count_of(routine.axes), kMaskChunkBits), [&](const Expr& chunk) {
     const Buffer bits = b.alloc("bits", DType::U32, {kThreads});
     const Tuples ends(b, "ends", *sum, {kThreads});
@@ -75,23 +77,21 @@ void generate_compaction(Builder& b, const routines::Compact& routine, const Tar
     scan_block(b, ends, *sum, target);
     each_thread(b, kThreads, [&](const Expr& t) {
       const Expr first = b.index("first", load(counts, {chunk}));
-      // Several loads are under way before the first store.
-      constexpr int64_t kBatch = 8;
-      b.loop("part", kBits / kBatch, LoopMark::Serial, [&](const Expr& part) {
-        const auto item = [&](const Expr& i) { return (part * kBatch + i) * kThreads + t; };
+      b.loop("part", kBits / batch, LoopMark::Serial, [&](const Expr& part) {
+        const auto item = [&](const Expr& i) { return (part * batch + i) * kThreads + t; };
         const auto from_here = [&](const Expr& i) {
           return load(bits, {item(i) / kBits}) >> cast(DType::U32, t % kBits);
         };
         for (size_t m = 0; m < runs.size(); ++m) {
-          const Buffer values = b.alloc("values", runs[m]->dtype, {kBatch});
-          unrolled(b, kBatch, [&](const Expr& i) {
+          const Buffer values = b.alloc("values", runs[m]->dtype, {batch});
+          unrolled(b, batch, [&](const Expr& i) {
             b.when(ne(from_here(i) & 1, 0), [&] {
               b.store(
                   values, {i},
                   at_position(routine.axes, b.let("position", chunk * kMaskChunkBits + item(i)))(routine.values[m]));
             });
           });
-          unrolled(b, kBatch, [&](const Expr& i) {
+          unrolled(b, batch, [&](const Expr& i) {
             const Expr place = cast(DType::I64, ends({item(i) / kBits})[0] - count_bits(from_here(i)));
             b.add(if_then(ne(from_here(i) & 1, 0), store(runs[m], {first + place}, load(values, {i}))));
           });

@@ -10,6 +10,7 @@
 #include "kernels/gpu/tile.h"
 #include "kernels/match/strides.h"
 #include "support/bytes.h"
+#include "support/error.h"
 
 namespace treadle::gpu {
 namespace {
@@ -21,7 +22,7 @@ constexpr int64_t kFewestColumns = 8;
 constexpr int64_t kProcessors = 108;
 
 /// The shape with the fewest instructions on the busiest processor. This model is reasoned, and not fitted to timings.
-TileShape choose_shape(const Contraction& c) {
+TileShape choose_shape(const Contraction& c, Choices& choices) {
   constexpr TileShape kShapes[] = {{16, 4, 4, 16}, {8, 4, 4, 8}, {8, 2, 2, 16}, {16, 2, 2, 16}, {16, 8, 8, 8}};
   const auto cost = [&](const TileShape& s) {
     const int64_t blocks =
@@ -29,7 +30,22 @@ TileShape choose_shape(const Contraction& c) {
     return ceil_divide(blocks, kProcessors) * ((s.own_rows * s.own_columns) + (2 * (s.own_rows + s.own_columns)));
   };
   // The last has too many sums for the registers if they are wide.
-  return std::ranges::min(std::span(kShapes).first(std::size(kShapes) - (size_of(c.sums->dtype) == 8)), {}, cost);
+  const bool is_wide = size_of(c.sums->dtype) == 8;
+  const auto shapes = std::span(kShapes).first(std::size(kShapes) - is_wide);
+  std::vector<std::string> names;
+  for (const TileShape& s : shapes) names.push_back(fmt::format("{}x{}", s.rows(), s.columns()));
+  const std::string& usual = names[std::ranges::min_element(shapes, {}, cost) - shapes.begin()];
+  TileShape shape = shapes[std::ranges::find(names, choices.pick_named("tile", names, usual)) - names.begin()];
+  // Each thread fetches whole elements of both slices, and those fit any GPU's shared memory.
+  constexpr int64_t kSliceBytes = 20 << 10;
+  std::vector<int64_t> slices;
+  for (const int64_t slice : {8, 16, 32}) {
+    if (std::min(shape.rows(), shape.columns()) * slice % kThreads == 0 &&
+        (shape.rows() + shape.columns()) * slice * (is_wide ? 8 : 4) <= kSliceBytes)
+      slices.push_back(slice);
+  }
+  shape.slice = choices.pick("k_slice", slices, shape.slice);
+  return shape;
 }
 
 /// Lays a constant right factor out with its columns innermost.
@@ -74,7 +90,7 @@ void finish(Builder& b, const Buffer& sums, const TileShape& shape,
 }  // namespace
 
 std::optional<Implementation> generate_contraction(const StagedKernel& staged, const ConstantOf& constant_of,
-                                                   const Target& target) {
+                                                   const Target& target, Choices& choices) {
   auto c = match_contraction(staged, constant_of);
   const Expr rows = c ? Facts().simplify(count_of(c->rows)) : 0;
   if (as_int(rows).value_or(kFewestRows) < kFewestRows ||
@@ -82,7 +98,7 @@ std::optional<Implementation> generate_contraction(const StagedKernel& staged, c
     return std::nullopt;
   std::vector<Preparation> preparations;
   if (auto packing = pack(*c, target)) preparations.push_back(std::move(*packing));
-  const TileShape shape = choose_shape(*c);
+  const TileShape shape = choose_shape(*c, choices);
   const Expr& columns = c->column.extent;
   const std::vector<Loop> loops = {c->rows.back(), c->column, c->reduced.back()};
 

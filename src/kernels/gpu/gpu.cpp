@@ -40,7 +40,7 @@ bool fits_gpu(const Kernel& kernel, const Target& target) {
 }
 
 std::optional<Implementation> implement_for_gpu(const StagedKernel& staged, const ConstantOf& constant_of,
-                                                const Target& target) {
+                                                const Target& target, Choices& choices) {
   if (std::ranges::any_of(staged.stages, [](const Stage& stage) { return has_effects(code_of(stage)); }))
     return std::nullopt;
   const auto generate = [&]() -> std::optional<Implementation> {
@@ -49,19 +49,23 @@ std::optional<Implementation> implement_for_gpu(const StagedKernel& staged, cons
     if (const auto* mask = stage.as<routines::PackMask>()) {
       gpu::generate_pack_mask(b, *mask, target);
     } else if (const auto* compact = stage.as<routines::Compact>()) {
-      gpu::generate_compaction(b, *compact, target);
+      gpu::generate_compaction(b, *compact, target, choices);
     } else if (stage.as<routines::Scan>()) {
-      gpu::generate_scan(b, stage, target);
+      gpu::generate_scan(b, stage, target, choices);
+    } else if (const auto* rank = stage.as<routines::Rank>()) {
+      gpu::generate_rank(b, *rank, choices);
+    } else if (const auto* suppress = stage.as<routines::Suppress>()) {
+      gpu::generate_suppression(b, *suppress);
     } else if (const auto* attention = stage.as<routines::Attention>()) {
       gpu::generate_attention(b, *attention);
     } else if (stage.as<routines::SparseRow>()) {
-      gpu::generate_sparse_product(b, staged);
+      gpu::generate_sparse_product(b, staged, target, choices);
     } else if (stage.routine) {
       return std::nullopt;
-    } else if (auto contraction = gpu::generate_contraction(staged, constant_of, target)) {
+    } else if (auto contraction = gpu::generate_contraction(staged, constant_of, target, choices)) {
       return contraction;
     } else {
-      b.add(gpu_default_schedule(staged));
+      b.add(gpu_default_schedule(staged, target, choices));
       if (has_long_serial_part(b.finish())) return std::nullopt;
     }
     return {{kernel_for(staged, b.finish())}};

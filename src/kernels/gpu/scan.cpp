@@ -17,19 +17,20 @@ constexpr int64_t kShortLine = 64;
 constexpr int64_t kManyLines = 2048;
 
 /// The elements of a thread. An odd count keeps the runs in different banks.
-int64_t run_length(const Reducer& reducer, const Expr& length) {
+int64_t run_length(const Reducer& reducer, const Expr& length, Choices& choices) {
   int64_t bytes = 0;
   for (const Expr& member : reducer.left) bytes += std::max(size_of(member->dtype), 4);
-  return (std::clamp<int64_t>(ceil_divide(as_int(length).value_or(kMaxSize), kThreads) | 1, 1,
-                              std::max<int64_t>(60 / bytes, 1)) -
-          1) |
-         1;
+  const int64_t enough = ceil_divide(as_int(length).value_or(kMaxSize), kThreads) | 1;
+  const auto run_of = [&](int64_t room) { return (std::clamp<int64_t>(room / bytes, 1, enough) - 1) | 1; };
+  std::vector<int64_t> options = {run_of(28), run_of(44), run_of(60), run_of(76), run_of(92)};
+  options.erase(std::ranges::unique(options).begin(), options.end());
+  return choices.pick("scan_run", options, run_of(60));
 }
 
 void scan_by_tiles(Builder& b, const routines::Scan& routine, const std::vector<Loop>& lines, const Loop& step,
-                   const Target& target) {
+                   const Target& target, Choices& choices) {
   const Reducer& reducer = *routine.reducer;
-  const int64_t run = run_length(reducer, step.extent);
+  const int64_t run = run_length(reducer, step.extent, choices);
   const int64_t size = run * kThreads;
   const auto at = [&](const Expr& line, const Expr& position) {
     Substitution place = at_position(lines, line);
@@ -88,7 +89,7 @@ void scan_by_tiles(Builder& b, const routines::Scan& routine, const std::vector<
 
 }  // namespace
 
-void generate_scan(Builder& b, const Stage& stage, const Target& target) {
+void generate_scan(Builder& b, const Stage& stage, const Target& target, Choices& choices) {
   const routines::Scan& routine = *stage.as<routines::Scan>();
   std::vector<Loop> lines = routine.axes;
   const auto serial = std::ranges::find(lines, LoopMark::Serial, &Loop::mark);
@@ -100,7 +101,7 @@ void generate_scan(Builder& b, const Stage& stage, const Target& target) {
   const Expr by_lines = Facts().simplify((step.extent <= kShortLine) |
                                          ((side_by_side >= 32) & (count_of(lines) >= kManyLines)) | has_check);
   const auto tiled = [&] {
-    if (!is_int(by_lines, 1)) scan_by_tiles(b, routine, lines, step, target);
+    if (!is_int(by_lines, 1)) scan_by_tiles(b, routine, lines, step, target, choices);
   };
   b.when(by_lines, [&] { b.add(spread(stage.loops, stage.body)); }, tiled);
 }

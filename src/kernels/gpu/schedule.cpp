@@ -30,12 +30,13 @@ std::span<const Loop> inner_loops(const Stage& stage, size_t depth) { return std
 
 class RowWriter {
  public:
-  RowWriter(const StagedKernel& staged, size_t depth) : stages_(staged.stages), rows_(stages_[0].loops), depth_(depth) {
+  RowWriter(const StagedKernel& staged, size_t depth, Choices& choices)
+      : stages_(staged.stages), rows_(stages_[0].loops), depth_(depth) {
     rows_.resize(depth);
     for (Stage& stage : stages_) {
       for (const Expr& guard : stage.guards) stage.body = if_then(guard, stage.body);
     }
-    choose_lanes();
+    choose_lanes(choices);
     for (const Buffer& temporary : staged.temporaries) localize(temporary);
   }
 
@@ -57,7 +58,7 @@ class RowWriter {
   }
 
  private:
-  void choose_lanes() {
+  void choose_lanes(Choices& choices) {
     int64_t length = 1;
     bool is_ragged = false;
     for (const Stage& stage : stages_) {
@@ -73,6 +74,12 @@ class RowWriter {
       lanes_ = is_sparse ? 32 : length <= 8 ? 1 : power_of_two(length / 4, kThreads);
     } else if (!is_ragged && length >= 64 && estimate(count_of(rows_)) < 32 << 10) {
       lanes_ = kThreads / power_of_two(rows, rows < 4096 ? 8 : 32);
+    }
+    if (lanes_ > 1) {
+      std::vector<int64_t> options;
+      for (int64_t lanes = std::max<int64_t>(lanes_ / 8, 2); lanes <= std::min(lanes_ * 4, kThreads); lanes *= 2)
+        options.push_back(lanes);
+      lanes_ = choices.pick("row_lanes", options, lanes_);
     }
     slots_ = lanes_ == 1 ? 1 : std::clamp<int64_t>(rows, 1, kThreads / lanes_);
   }
@@ -209,15 +216,16 @@ class RowWriter {
   Builder b_;
 };
 
-Stmt write_rows(const Stage& stage) {
+Stmt write_rows(const Stage& stage, Choices& choices) {
   const size_t depth = count_spreadable(stage.loops);
-  return depth == stage.loops.size() && !stage.init ? spread(stage) : RowWriter({.stages = {stage}}, depth).run();
+  return depth == stage.loops.size() && !stage.init ? spread(stage, choices)
+                                                    : RowWriter({.stages = {stage}}, depth, choices).run();
 }
 
 /// Blocks reduce pieces of each row, and a second launch their results.
-Stmt write_in_pieces(const Stage& stage) {
+Stmt write_in_pieces(const Stage& stage, Choices& choices) {
   const std::vector<Loop> reduction = loops_marked(stage, LoopMark::Reduction);
-  if (!stage.reducer || reduction.empty()) return write_rows(stage);
+  if (!stage.reducer || reduction.empty()) return write_rows(stage, choices);
   Schedule s({.stages = {stage}});
   Expr whole = reduction[0].var;
   for (const Loop& loop : std::span(reduction).subspan(1)) whole = s.fuse(whole, loop.var);
@@ -227,14 +235,14 @@ Stmt write_in_pieces(const Stage& stage) {
   s.reorder(order);
   Stmts code;
   for (const Buffer& temporary : s.kernel().temporaries) code.push_back(alloc(temporary));
-  for (const Stage& part : s.kernel().stages) code.push_back(write_rows(part));
+  for (const Stage& part : s.kernel().stages) code.push_back(write_rows(part, choices));
   return block(code);
 }
 
 /// A stage with serial loops, or with loops in its body.
-Stmt write_in_order(Stage stage) {
+Stmt write_in_order(Stage stage, const Target& target) {
   if (has_loop(stage.body, is_bound)) return nest(stage);
-  if (const auto scatter = generate_scatter(stage)) return *scatter;
+  if (const auto scatter = generate_scatter(stage, target)) return *scatter;
   const size_t depth = count_spreadable(stage.loops);
   const std::vector<Loop> outer(stage.loops.begin(), stage.loops.begin() + static_cast<ptrdiff_t>(depth));
   stage.loops.erase(stage.loops.begin(), stage.loops.begin() + static_cast<ptrdiff_t>(depth));
@@ -253,10 +261,12 @@ Stmt write_in_order(Stage stage) {
   return b.finish();
 }
 
-Stmt stage_by_stage(const StagedKernel& staged, const std::function<Stmt(const Stage&)>& write) {
+Stmt stage_by_stage(const StagedKernel& staged, Stmt (*write)(const Stage&, Choices&), const Target& target,
+                    Choices& choices) {
   Stmts code;
   for (const Buffer& temporary : staged.temporaries) code.push_back(alloc(temporary));
-  for (const Stage& stage : staged.stages) code.push_back(is_free(stage) ? write(stage) : write_in_order(stage));
+  for (const Stage& stage : staged.stages)
+    code.push_back(is_free(stage) ? write(stage, choices) : write_in_order(stage, target));
   return block(code);
 }
 
@@ -281,10 +291,10 @@ Stmt spread_top_loops(const Stmt& code) {
   return loops.empty() ? code : gpu::spread(loops, body);
 }
 
-Stmt gpu_default_schedule(const StagedKernel& staged) {
+Stmt gpu_default_schedule(const StagedKernel& staged, const Target& target, Choices& choices) {
   using namespace gpu;
-  if (!std::ranges::all_of(staged.stages, is_free)) return stage_by_stage(staged, write_rows);
-  if (staged.stages.size() == 1 && !staged.stages[0].init) return stage_by_stage(staged, write_rows);
+  if (!std::ranges::all_of(staged.stages, is_free) || (staged.stages.size() == 1 && !staged.stages[0].init))
+    return stage_by_stage(staged, write_rows, target, choices);
   Schedule shared(staged);
   const size_t depth = std::min(share_outer_loops(shared), count_spreadable(staged.stages[0].loops));
   Expr longest = 0;
@@ -295,8 +305,9 @@ Stmt gpu_default_schedule(const StagedKernel& staged) {
   }
   const Expr rows = count_of(std::span(staged.stages[0].loops).first(depth));
   const Expr cuts_rows = is_known ? Facts().simplify((rows < kFewRows) & (longest > kLongRow)) : false;
-  return if_then(cuts_rows, is_int(cuts_rows, 0) ? Stmt() : stage_by_stage(staged, write_in_pieces),
-                 is_int(cuts_rows, 1) ? Stmt() : RowWriter(shared.kernel(), depth).run());
+  const Stmt whole = is_int(cuts_rows, 1) ? Stmt() : RowWriter(shared.kernel(), depth, choices).run();
+  return if_then(cuts_rows, is_int(cuts_rows, 0) ? Stmt() : stage_by_stage(staged, write_in_pieces, target, choices),
+                 whole);
 }
 
 }  // namespace treadle

@@ -19,7 +19,7 @@ constexpr int64_t kFewestTokens = 8;
 
 using Dense = std::function<Expr(const Expr& token, const Expr& column)>;
 
-Dense with_tokens_innermost(Builder& b, const SparseProduct& p) {
+Dense with_tokens_innermost(Builder& b, const SparseProduct& p, Choices& choices) {
   std::vector<Loop> loops = p.reduced;
   loops.insert(loops.end(), p.tokens.begin(), p.tokens.end());
   for (Loop& loop : loops) loop.mark = LoopMark::Independent;
@@ -27,21 +27,22 @@ Dense with_tokens_innermost(Builder& b, const SparseProduct& p) {
   Expr element = p.dense;
   if (!offsets.empty() && estimate_stride(offsets.back(), p.tokens.back()) > 1) {
     element = load(b.alloc("packed", p.dense->dtype, extents_of(loops)), vars_of(loops));
-    b.add(spread(Stage{"packed", loops, {}, store(element->buffer, element->args, p.dense)}));
+    b.add(spread(Stage{"packed", loops, {}, store(element->buffer, element->args, p.dense)}, choices));
   }
   return [&p, element](const Expr& token, const Expr& column) {
     return at_position(p.reduced, column)(at_position(p.tokens, token)(element));
   };
 }
 
-void multiply(Builder& b, const SparseProduct& p, const BlockRows& matrix) {
+void multiply(Builder& b, const SparseProduct& p, const BlockRows& matrix, Choices& choices) {
   // The rows of a block share their loads of the dense factor.
   int64_t height = std::min<int64_t>(matrix.height, 8);
   while (matrix.height % height != 0) --height;
-  const int64_t own_tokens = height > 2 ? 2 : 4;
+  const int64_t own_tokens =
+      height > 2 ? choices.pick("own_tokens", {1, 2}, 2) : choices.pick("own_tokens", {1, 2, 4, 8}, 4);
   const int64_t features = kWarps * height;
   const int64_t tokens = kLanes * own_tokens;
-  const Dense dense = with_tokens_innermost(b, p);
+  const Dense dense = with_tokens_innermost(b, p, choices);
   const DType dtype = p.sums->dtype;
   each_block(b, {ceil_div(p.token_count(), tokens), ceil_div(p.feature.extent, features)}, [&](const Exprs& tile) {
     const Buffer leaving = b.alloc("leaving", dtype, {features, tokens + 1});
@@ -87,14 +88,14 @@ void multiply(Builder& b, const SparseProduct& p, const BlockRows& matrix) {
 
 }  // namespace
 
-void generate_sparse_product(Builder& b, const StagedKernel& staged) {
+void generate_sparse_product(Builder& b, const StagedKernel& staged, const Target& target, Choices& choices) {
   const auto sum = match_sum_of_products(staged);
   const auto found = sum ? match_sparse_tensor(staged, *sum) : std::nullopt;
   const Expr has_many = found ? Facts().simplify(found->first.token_count() >= kFewestTokens) : false;
   const auto by_tokens = [&] {
-    if (found) multiply(b, found->first, found->second);
+    if (found) multiply(b, found->first, found->second, choices);
   };
-  b.when(has_many, by_tokens, [&] { b.add(gpu_default_schedule(staged)); });
+  b.when(has_many, by_tokens, [&] { b.add(gpu_default_schedule(staged, target, choices)); });
 }
 
 }  // namespace treadle::gpu

@@ -19,6 +19,8 @@ struct Site {
   void* context = nullptr;
   void* stream = nullptr;  ///< The caller's. Without one, a queue makes its own.
   uint64_t stream_id = 0;  ///< Unlike a handle, it never stands for a second stream.
+  /// Whether the stream records its work into a CUDA graph, and does not run it. The id is then that of the capture.
+  bool is_capturing = false;
 
   bool operator==(const Site&) const = default;
 };
@@ -43,12 +45,12 @@ class Queue {
   virtual void launch(size_t kernel, int64_t blocks, const int64_t* arguments) = 0;
   /// Makes sure that the work starts, and if `waits`, that it has ended.
   virtual void submit(bool waits) = 0;
-  /// A function that waits for all the work so far. Any thread may call it, even after the queue is gone.
+  /// A function that waits for all that has been submitted. Any thread may call it, even after the queue is gone.
   virtual std::function<void()> waiter() const = 0;
 };
 
 /// A model's kernels and weights in one context.
-class GpuProgram {
+class GpuProgram : public std::enable_shared_from_this<GpuProgram> {
  public:
   explicit GpuProgram(std::vector<GpuKernel> all) : kernels(std::move(all)) {}
   GpuProgram(const GpuProgram&) = delete;
@@ -59,7 +61,9 @@ class GpuProgram {
   virtual std::unique_ptr<Queue> open(const Site& site) = 0;
 
   std::vector<GpuKernel> kernels;
-  Bytes weights;
+  std::vector<Bytes> weights;  ///< At least one allocation.
+  std::vector<void*> pieces;   ///< Where each piece of the model's weights is in them.
+  void* for_code = nullptr;    ///< What `abi::Table::device_weights` gives.
 };
 
 // `array` is one of the call's arrays that is on the GPU, if there is any.
@@ -68,8 +72,11 @@ Site locate_opencl(const TensorView* array, void* stream);
 std::shared_ptr<GpuProgram> load_cuda(const Site& site, const Signature& signature);
 std::shared_ptr<GpuProgram> load_opencl(const Site& site, const Signature& signature);
 
-/// Returns once all streams of a GPU have ended the work that they have now.
-void wait_for_cuda(int ordinal);
+/// Raises an `Error` if the call is being captured. `cause` is what it does that a graph could not repeat.
+void require_uncaptured(const Site& site, std::string_view cause);
+
+/// As in 13000 for CUDA 13.0, or 0 if there is no driver.
+int cuda_driver_version();
 
 /// Those of this machine's GPUs, as in 80 for sm_80. There are none if CUDA does not work here.
 std::vector<int> cuda_architectures();

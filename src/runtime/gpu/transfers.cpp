@@ -17,7 +17,7 @@ Transfers::Transfers(const Signature& signature, Context& context, Recycler& rec
       gpu_(context.gpu()),
       recycler_(recycler),
       inputs_(inputs),
-      out_(out),
+      out_(out.begin(), out.end()),
       has_stream_(has_stream),
       results_(signature.outputs.size()) {
   pointers_.reserve(inputs.size());
@@ -35,11 +35,22 @@ const TensorView* Transfers::given_for(size_t output) const {
   return output < out_.size() && out_[output] ? &*out_[output] : nullptr;
 }
 
+void Transfers::ask_for(size_t output, const int64_t* shape, const ResultAllocator& allocate, size_t number) {
+  const TensorInfo& info = signature_.outputs[output];
+  if (!stays_on_gpu_ || gpu_->site.device.kind != DeviceKind::Cuda || given_for(output)) return;
+  TensorView array{info.dtype, {shape, shape + info.shape.size()}, {}, nullptr, gpu_->site.device};
+  context_.claim(array.bytes());
+  array.data = allocate(number, array.shape);
+  out_.resize(signature_.outputs.size());
+  out_[output] = array;
+}
+
 void* Transfers::in_place(const TensorView& array) {
   if (!gpu_) return array.data;
   // An empty array may have no memory at all.
-  if (array.bytes() == 0) return gpu_->program->weights.data();
-  crosses_streams_ |= await_result(array, gpu_->site);
+  if (array.bytes() == 0) return gpu_->program->weights[0].data();
+  // The inputs of a graph have to outlive it in any case.
+  crosses_streams_ |= await_result(array, gpu_->site) && !gpu_->site.is_capturing;
   return held_.emplace_back(gpu_->queue->borrow(array)).data();
 }
 
@@ -89,7 +100,7 @@ void Transfers::deliver(Tensor& result, const TensorView* given) {
     if (given) return;
     result.bytes = {{std::make_shared<Bytes>(computed), static_cast<char*>(gpu_->queue->handle_of(computed.data()))},
                     size};
-    if (has_stream_) result.bytes = track_result(result.bytes, gpu_->site, *gpu_->queue);
+    if (has_stream_ && !gpu_->site.is_capturing) result.bytes = track_result(result.bytes, gpu_->site, *gpu_->queue);
     return;
   }
   if (gpu_) {

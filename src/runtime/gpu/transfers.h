@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/context.h"
+#include "runtime/model.h"
 
 namespace treadle {
 
@@ -15,6 +15,9 @@ class Transfers {
   const void* const* inputs() const { return pointers_.data(); }
   /// The size of the copies that were made of them.
   int64_t copied_bytes() const { return copied_bytes_; }
+  /// If an output is to stay on a CUDA GPU, gets its memory from the caller, who knows it by `number`. From then on it
+  /// counts as one of `out`.
+  void ask_for(size_t output, const int64_t* shape, const ResultAllocator& allocate, size_t number);
   /// See `Call::output`.
   std::span<char> output(int64_t number, const int64_t* shape);
   /// Results are on the GPU if an input is. One that went into `out` has no elements.
@@ -31,7 +34,7 @@ class Transfers {
   GpuContext* gpu_;
   Recycler& recycler_;
   std::span<const TensorView> inputs_;
-  std::span<const std::optional<TensorView>> out_;
+  std::vector<std::optional<TensorView>> out_;
   bool has_stream_;
   bool stays_on_gpu_ = false;
   /// Whether the call uses a result of another stream, which may reuse that memory once the caller drops it.

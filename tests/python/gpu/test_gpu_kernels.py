@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import devices
 import gpu_samples
 import numpy as np
 import pytest
@@ -62,11 +63,35 @@ def test_each_shape_of_tile(shape, gpu):
 
 
 def test_the_profile_says_what_ran_on_the_cpu(gpu):
-    model = compiled(lambda x: td.cumsum(td.sort(td.exp(x))), ("float32", ["n"]), target=gpu)
-    x = normal(1000)
-    assert_close(model(x), np.cumsum(np.sort(np.exp(x))))
-    devices = [row.device for row in model.profile({"x0": x}, runs=1)]
+    def add_up(x, places):
+        return td.cumsum(td.scatter_elements(np.zeros(10, "f4"), places, x, reduction="add"))
+
+    model = compiled(add_up, ("float32", ["n"]), ("int64", ["n"]), target=gpu)
+    x, places = normal(1000), np.arange(1000) % 10
+    assert_close(model(x, places), np.cumsum(x.reshape(100, 10).sum(axis=0)))
+    devices = [row.device for row in model.profile({"x0": x, "x1": places}, runs=1)]
     assert (devices.count("cpu"), devices[-1]) == (1, gpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "uint8"])
+def test_vectors_at_any_length_and_alignment(dtype, gpu):
+    device, x, y = devices.device_for(gpu), td.input("x", ("n", "m"), dtype), td.input("y", ("n", "m"), dtype)
+    graph = td.Graph([x, y], {"z": x * y + x})
+    model, size = td.compile(graph, target=gpu), np.dtype(dtype).itemsize
+    assert devices.source_of(graph, gpu).count("} Vector;") == 3
+    for shape, offset in [((3, 111), 0), ((1, 1), 0), ((5, 256), size), ((0, 4), 0)]:
+        a, b = (np.abs(normal(*shape) * scale).round().astype(dtype) for scale in (3, 4))
+        z = device.put(a, offset)
+        model.run({"x": device.put(a, 2 * offset), "y": device.put(b)}, out={"z": z})
+        assert_equal(device.get(z), a * b + a)
+
+
+def test_vectors_beside_a_broadcast_and_a_guarded_load(gpu):
+    x, bias = td.input("x", ("n", 24)), td.input("bias", (24,))
+    shifted = td.compute(x.shape, lambda i, j: td.where(i > 0, x[i - 1, j], 0.0) + bias[j])
+    graph, values = td.Graph([x, bias], [shifted]), normal(7, 24)
+    assert devices.source_of(graph, gpu).count("} Vector;") == 2
+    assert_equal(td.compile(graph, target=gpu)(values, values[0]), np.r_[values[:1] * 0, values[:-1]] + values[0])
 
 
 def test_a_shape_from_data_reads_back_one_number(gpu):

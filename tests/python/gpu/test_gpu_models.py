@@ -16,6 +16,7 @@ import tdl
 import torch
 import torchvision
 import treadle as td
+from treadle._running.devices import cuda_homes
 
 from support import assert_close, normal, tokens
 
@@ -126,6 +127,18 @@ def test_every_kernel_compiles_to_cubins_with_no_spills(name):
             if re.search("matmul|conv|attention|cumsum|scan|mask|compact|max", kernel)
         }
         assert set(hot.values()) == {0}, hot
+
+
+def test_a_toolkit_with_only_a_part_is_completed_or_passed_over(tmp_path, monkeypatch):
+    """PyTorch's has NVRTC, and no CUB."""
+    whole, partial = cuda_homes(), tmp_path / "partial"
+    partial.mkdir()
+    (partial / "lib").symlink_to(f"{whole[0]}/lib")
+    x = td.input("x", ("n",))
+    for home, others in [(tmp_path, whole), (partial, whole), ("", [str(partial), *whole])]:
+        monkeypatch.setenv("CUDA_HOME", str(home))
+        monkeypatch.setattr("treadle._compiling.options.cuda_homes", others.copy)
+        assert repr(td.compile(td.Graph([x], [td.cumsum(x)]), target="cuda+sm_80")).endswith("+cuda>")
 
 
 def test_a_spill_would_show():

@@ -3,22 +3,20 @@
 import gc
 import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int64
 
 import devices
 import numpy as np
 import pytest
-import torch
 import treadle as td
 from conftest import GPU
+from deployed import IS_X86, ROOT
+from devices import failure_in_new_process
 
 from support import assert_close, assert_equal, compiled, normal
 
 WEIGHT = normal(24, 40)
-IS_EMULATED = "tests/cuda" in os.environ.get("CUDA_HOME", "")
 
 
 def layer(target, **options):
@@ -45,9 +43,8 @@ def device(model):
 def test_host_arrays_of_any_layout_are_copied(model):
     for x in (normal(9, 24), normal(24, 50).T, normal(0, 24), normal(20, 48)[::-1, ::2]):
         check(x, *model(x))
-    x, y = torch.tensor(normal(7, 24)), np.zeros((40, 7), "f4").T
-    check(x.numpy(), *(result.numpy() for result in model(x)))
-    check(x.numpy(), y, model.run({"x": x.numpy()}, out={"y": y})["kept"])
+    x, y = normal(7, 24), np.zeros((40, 7), "f4").T
+    check(x, y, model.run({"x": x}, out={"y": y})["kept"])
 
 
 @pytest.mark.parametrize("offset", [0, 4, 256])
@@ -124,6 +121,13 @@ def test_saving_loading_and_pickling(model, tmp_path):
         check(x := normal(6, 24), *loaded(x))
 
 
+@pytest.mark.skipif(not IS_X86, reason="its host code is for x86-64")
+def test_a_saved_model_whose_code_takes_its_weights_as_one_piece():
+    x, weight = np.arange(12, dtype="f4").reshape(3, 4), np.arange(32, dtype="f4").reshape(4, 8)
+    model = td.load(ROOT / "tests" / "formats" / "2-table-4-opencl.tdl")
+    assert_equal(model(x), np.cumsum(x @ weight + np.arange(8, dtype="f4"), axis=1))
+
+
 def test_arrays_that_cannot_be_used_are_refused(model, device):
     x = normal(6, 24)
     strided, elsewhere = device.put(x), device.put(x)
@@ -151,7 +155,7 @@ def test_a_failed_check_names_its_value_and_the_next_call_works(gpu):
     x, rows = normal(9, 70), np.arange(500) % 9
     with pytest.raises(td.Error, match=r"index 12345678901 .*out of range"):
         model(x, np.where(np.arange(500) == 321, 12345678901, rows))
-    assert_close(model(x, rows), torch.softmax(torch.tensor(x[rows]), 1).numpy())
+    assert_close(model(x, rows), np.exp(x[rows]) / np.exp(x[rows]).sum(axis=1, keepdims=True))
 
 
 def test_running_out_of_device_memory(gpu):
@@ -161,19 +165,6 @@ def test_running_out_of_device_memory(gpu):
     assert_equal(model(np.ones(2, "f4")), np.full((2, 2), 2, "f4"))
     with pytest.raises(td.Error, match=r"out of memory: .* limit is 10000"):
         layer(gpu, memory_limit=10000)(normal(90, 24))
-
-
-def failure_in_new_process(target, statement="model([1.0])", **environment):
-    program = f"""if True:
-        import os, treadle as td
-        x = td.input("x", (1,))
-        try:
-            model = td.compile(td.Graph([x], [x + 1]), target="{target}")
-            {statement}
-        except td.Error as error:
-            print(error, flush=True)
-    """
-    return subprocess.check_output([sys.executable, "-c", program], text=True, env=os.environ | environment)
 
 
 def test_no_device(gpu, tmp_path):
@@ -186,7 +177,7 @@ def test_no_driver(gpu, tmp_path):
     for name in ("libcuda.so.1", "libOpenCL.so.1"):
         (tmp_path / name).touch()
     message = "there is no NVIDIA driver" if gpu == "cuda" else "OpenCL, which is not installed"
-    assert message in failure_in_new_process(gpu, LD_LIBRARY_PATH=str(tmp_path))
+    assert message in failure_in_new_process(gpu, LD_LIBRARY_PATH=f"{tmp_path}:{os.getenv('LD_LIBRARY_PATH', '')}")
 
 
 def test_a_forked_process_is_refused(gpu):
@@ -195,10 +186,7 @@ def test_a_forked_process_is_refused(gpu):
     )
 
 
-def test_a_missing_toolkit_or_an_unknown_device_is_named(tmp_path):
-    assert f"which is not in {tmp_path}; install treadle[cuda]" in failure_in_new_process(
-        "cuda", CUDA_HOME=str(tmp_path)
-    )
+def test_an_unknown_opencl_device_is_named():
     assert 'is "abacus", but the devices are "' in failure_in_new_process("opencl", TREADLE_OPENCL_DEVICE="abacus")
 
 
@@ -248,14 +236,3 @@ if GPU == "cuda":
         del model
         gc.collect()
         assert device.free_bytes() >= before
-
-
-if GPU == "cuda" and not IS_EMULATED:
-
-    def test_pytorchs_cuda_tensors_on_their_current_stream(model):
-        x = normal(24, 300).T
-        for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
-            with torch.cuda.stream(stream):
-                results = model(torch.tensor(x.T).cuda().T)
-                assert all(result.is_cuda for result in results)
-                check(x, *(result.cpu().numpy() for result in results))

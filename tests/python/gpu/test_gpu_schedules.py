@@ -1,9 +1,9 @@
 """Users' own GPU kernels: bound loops, shared memory and atomics."""
 
+import devices
 import numpy as np
 import pytest
 import treadle as td
-from treadle import _compiler
 
 from support import assert_close, assert_equal, normal
 
@@ -37,16 +37,10 @@ def test_tiles_in_shared_memory_and_sums_in_registers(gpu):
     a, b = normal(37, 50), normal(50, 70)
     assert_close(run(matmul(), gpu, a, b, schedule=lambda s: (tiled(s), traces.append(s.trace.to_json()))), a @ b)
     assert_close(run(matmul(), gpu, a[:1], b, schedule=td.Trace.from_json(traces[0])), a[:1] @ b)
-    options = _compiler.Options(gpu, lambda s: _scheduled(s, tiled), [], [], {})
-    body = matmul()._graph.show(options, "gpu").partition("\nKERNEL(256,")[2]
+    body = devices.source_of(matmul(), gpu, schedule=tiled).partition("\nKERNEL(256,")[2]
     assert (body.count("SHARED("), body.count("BARRIER;")) == (2, 2)
     with pytest.raises(td.Error, match=r"step 5 of the trace: .* the target is a CPU"):
         td.compile(matmul(), schedule=td.Trace.from_json(traces[0]))
-
-
-def _scheduled(native, function):
-    function(schedule := td.Schedule(native, True))
-    return schedule._schedule
 
 
 @pytest.mark.parametrize("seed", range(24))

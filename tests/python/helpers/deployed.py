@@ -94,7 +94,7 @@ class EmulatedModel:
     def call(self, arrays):
         return None
 
-    def run(self, inputs, out, timeout, stream, cancellation):
+    def run(self, inputs, out, timeout, stream, cancellation, allocator):
         assert timeout is None
         assert not stream
         for given, (name, dtype, *_) in zip(inputs, self._image.inputs, strict=True):

@@ -1,11 +1,17 @@
 """A caller's own arrays and streams on a GPU, made through ctypes. They meet Treadle only through DLPack."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import subprocess
+import sys
 from ctypes import POINTER, byref, c_int, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
 
 import numpy as np
+from treadle._compiling.options import Options
 
+IS_EMULATED = "tests/cuda" in os.environ.get("CUDA_HOME", "")
 CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 
 
@@ -79,8 +85,9 @@ class Cuda(Gpu):
 
     def call(self, name, *arguments):
         assert self._driver.cuCtxPushCurrent_v2(self._context) == 0
-        assert getattr(self._driver, name)(*arguments) == 0, name
+        status = getattr(self._driver, name)(*arguments)
         assert self._driver.cuCtxPopCurrent_v2(byref(c_void_p())) == 0
+        assert status == 0, name
 
     def count(self):
         self.call("cuDeviceGetCount", byref(count := c_int()))
@@ -109,6 +116,26 @@ class Cuda(Gpu):
 
     def wait(self, stream):
         self.call("cuStreamSynchronize", c_void_p(stream))
+
+    @contextlib.contextmanager
+    def capturing(self, stream):
+        """In the strictest mode. Afterwards, what it gives holds the handle of the graph, ready to launch."""
+        executable, graph = c_void_p(), c_void_p()
+        self.call("cuStreamBeginCapture_v2", c_void_p(stream), 0)
+        try:
+            yield executable
+        finally:
+            self.call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+            self.call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+            self.call("cuGraphDestroy", graph)
+
+    def replay(self, executable):
+        self.call("cuGraphLaunch", executable, c_void_p(self.stream))
+        self.wait(self.stream)
+
+    def overwrite(self, array, values):
+        self.copy(array.managed, values, True, self.stream)
+        self.wait(self.stream)
 
 
 class OpenCl(Gpu):
@@ -143,6 +170,28 @@ class OpenCl(Gpu):
 
     def wait(self, stream):
         assert self._api.clFinish(c_void_p(stream)) == 0
+
+
+def source_of(graph, target, **options):
+    return graph._graph.show(Options(target, **options).for_compiler()[0], "gpu")
+
+
+def devices_used(model, *arrays):
+    feeds = {info.name: array for info, array in zip(model.inputs, arrays, strict=True)}
+    return {row.device for row in model.profile(feeds, runs=1)}
+
+
+def failure_in_new_process(target, statement="model([1.0])", **environment):
+    program = f"""if True:
+        import os, treadle as td
+        x = td.input("x", (1,))
+        try:
+            model = td.compile(td.Graph([x], [x + 1]), target="{target}")
+            {statement}
+        except td.Error as error:
+            print(error, flush=True)
+    """
+    return subprocess.check_output([sys.executable, "-c", program], text=True, env=os.environ | environment)
 
 
 @functools.cache

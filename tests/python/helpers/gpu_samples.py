@@ -3,7 +3,6 @@
 import sys
 
 import numpy as np
-import scipy.sparse
 import treadle as td
 
 
@@ -17,8 +16,8 @@ def attention(q, k, v):
 
 def sparse_product(block):
     kept = np.kron(normal(40 // block[0], 24 // block[1]) > 0.5, np.ones(block, "f4"))
-    matrix = scipy.sparse.bsr_array(kept * normal(40, 24), blocksize=block)
-    return lambda x: td.maximum(x @ td.sparse.constant(matrix.tocsr() if block == (1, 1) else matrix).T, 0)
+    matrix = kept * normal(40, 24)
+    return lambda x: td.maximum(x @ td.sparse.constant(matrix, block=None if block == (1, 1) else block).T, 0)
 
 
 def affine(f, g):
@@ -26,11 +25,19 @@ def affine(f, g):
 
 
 ROIS = np.array([[0, 1, 1, 7, 6], [0, 0, 2, 3, 9]], "f4")
+
+
+def boxes(count):
+    corners = np.abs(normal(count, 2, 2)) * np.float32([[3], [2]])
+    return np.cumsum(corners, axis=1).reshape(count, 4)
+
+
 PLACES = (np.arange(700) * 7 % 50).astype("i8")
 
 # Each is a function and its arguments.
 SAMPLES = {
     "elementwise": (lambda x: td.tanh(x) * x + 1, normal(3, 200)),
+    "vectors": (lambda x, bias: x * 2 + bias, normal(1024, 64), normal(64)),
     "transpose": (lambda x: td.transpose(x, (1, 0)), normal(45, 70)),
     "gather": (lambda x, i: x[i], normal(50, 3), PLACES),
     "scatter": (lambda x, i, u: td.scatter_elements(x, i, u, axis=0), normal(50), PLACES, normal(700)),
@@ -53,6 +60,10 @@ SAMPLES = {
     "scan of pairs": (lambda a, b: td.associative_scan(affine, (a, b))[1], np.tanh(normal(4000)), normal(4000)),
     "masked_select": (lambda x: td.masked_select(x, x > 0), normal(17000)),
     "nonzero": (lambda x: td.nonzero(x > 1), normal(90, 100)),
+    "short sort": (lambda x: td.argsort(td.round(x)), normal(9, 7)),
+    "sort": (lambda x: td.argsort(td.round(x * 9)), normal(2100)),
+    "topk": (lambda x: td.topk(x, 5)[1], normal(2, 300)),
+    "nms": (lambda boxes, scores: td.vision.nms(boxes, scores, 0.3), boxes(280), normal(280)),
     "csr": (sparse_product((1, 1)), normal(35, 24)),
     "csr, one token": (sparse_product((1, 1)), normal(1, 24)),
     "bsr": (sparse_product((4, 2)), normal(35, 24)),

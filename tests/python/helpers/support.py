@@ -1,16 +1,20 @@
 """Small ONNX models, and the oracles to hold them to."""
 
+import contextlib
 import resource
 
 import numpy as np
-import onnxruntime
 import treadle as td
 
 import onnx
 from onnx import helper, numpy_helper
 
-onnxruntime.disable_telemetry_events()
-onnxruntime.set_default_logger_severity(3)
+# The GPU kit runs the tests that can do without it.
+with contextlib.suppress(ModuleNotFoundError):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(3)
 
 
 def node(op, inputs, outputs="y", **attributes):
@@ -59,6 +63,8 @@ def normal(*shape, dtype="float32"):
 
 
 def session_of(source):
+    import onnxruntime
+
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     return onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
 

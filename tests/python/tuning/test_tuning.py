@@ -304,7 +304,6 @@ def test_misuse(path, tmp_path):
         (lambda: tune(path, "slow", timeout=0), "timeout must be a positive number"),
         (lambda: tune(path, "slow", inputs=None), 'needs the size of dimension "n"; give a sample input, or pin it'),
         (lambda: tune(path, "slow", inputs={"z": X}), 'the model has no input "z"'),
-        (lambda: tune(path, "slow", target="opencl"), "tuning is for CPU targets"),
         (lambda: td.tune(calling, path), 'calls the Python function "print", so it cannot be tuned'),
         (lambda: td.lower(graph(), schedule=lambda s: s.choose("a", [])), "at least one"),
         (lambda: td.lower(graph(), schedule=lambda s: s.choose("a", [print])), "a number, a string or a tuple"),
