@@ -12,7 +12,8 @@ RUNTIME_ONLY := -G Ninja -DTREADLE_COMPILER=OFF -DTREADLE_TESTS=ON
 INSTALLED := treadle treadle_compiler treadle_runtime treadle_runtime_static
 FUZZERS ?= onnx tdl npy ir
 SECONDS_EACH ?= 600
-GPU_TESTS := kernels runtime schedules
+GPU_TESTS := cuda cuda_torch features kernels runtime schedules sorting
+KIT_PYTHON ?= python3.12
 EMULATED_CUDA := CUDA_HOME="$(CURDIR)/build/tests/cuda" LD_LIBRARY_PATH="$(CURDIR)/build/tests/cuda"
 
 # Trust the system's certificates, as pip does.
@@ -22,7 +23,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Some containers set this. Each of the tests' many processes would then compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-wide bench-gpu zoo clean
+.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-wide bench-gpu gpu-kit zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -131,6 +132,16 @@ bench-wide: build .venv/test.done
 
 bench-gpu: build .venv/nvcc.done
 	$(BIN)/python bench/gpu.py
+
+# A folder that checks and times Treadle on a GPU machine. It has Treadle for Python 3.12, with LLVM linked in.
+gpu-kit: .venv/system.done
+	tools/install-packages.sh wheel
+	$(BIN)/uv venv --quiet --allow-existing --python $(KIT_PYTHON) build-kit/venv
+	$(BIN)/uv pip install --quiet --python build-kit/venv --group build
+	$(BIN)/uv pip install --quiet --python build-kit/venv --group kit --target build-kit/packages
+	cmake -S . -B build-kit -G Ninja -DTREADLE_STATIC_LLVM=ON -DPython_EXECUTABLE="$(CURDIR)/build-kit/venv/bin/python"
+	cmake --build build-kit --target _runtime _compiler
+	$(BIN)/python tools/pack_gpu_kit.py build-kit dist/gpu-kit
 
 zoo: build .venv/test.done
 	tools/install-packages.sh test
