@@ -124,7 +124,7 @@ def test_saving_loading_and_pickling(model, tmp_path):
 @pytest.mark.skipif(not IS_X86, reason="its host code is for x86-64")
 def test_a_saved_model_whose_code_takes_its_weights_as_one_piece():
     x, weight = np.arange(12, dtype="f4").reshape(3, 4), np.arange(32, dtype="f4").reshape(4, 8)
-    model = td.load(ROOT / "tests" / "formats" / "2-table-4-opencl.tdl")
+    model = td.load(ROOT / "tests" / "formats" / "1-table-4-opencl.tdl")
     assert_equal(model(x), np.cumsum(x @ weight + np.arange(8, dtype="f4"), axis=1))
 
 
