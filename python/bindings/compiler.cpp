@@ -80,10 +80,8 @@ NB_MODULE(_compiler, m) {
            "precision"_a = "float32", "weights"_a = "", "cuda_homes"_a = std::vector<std::string>())
       .def_rw("padding", &CompileOptions::padding)
       .def_rw("finds_state", &CompileOptions::finds_state)
-      .def("add_state",
-           [](CompileOptions& self, const std::string& input, const std::string& output, const nb::bytes& initial) {
-             self.state.push_back({input, output, as_string(initial)});
-           })
+      .def("add_state", [](CompileOptions& self, const std::string& input, const std::string& output,
+                           const nb::bytes& initial) { self.state.push_back({input, output, as_string(initial)}); })
       .def("use_records", [](CompileOptions& self, const nb::bytes& path) { use_records(self, as_string(path)); });
 
   nb::class_<Graph>(m, "Graph")
@@ -109,8 +107,7 @@ NB_MODULE(_compiler, m) {
   m.def("cache_key", [](const CompileOptions& options, const std::string& source) {
     return Cache::from_environment().is_enabled() ? cache_key(options, source) : "";
   });
-  m.def(
-      "find_in_cache", [](const std::string& key) { return Cache::from_environment().find(key); }, Unlocked());
+  m.def("find_in_cache", [](const std::string& key) { return Cache::from_environment().find(key); }, Unlocked());
   m.def(
       "store_in_cache", [](const std::string& key, const Image& image) { Cache::from_environment().store(key, image); },
       Unlocked());

@@ -35,7 +35,7 @@ bool is_draft(const fs::path& path) { return path.native().ends_with(kDraftSuffi
 
 /// An entry holds native code, so it counts only if no one else can have written it.
 bool is_trusted(int descriptor) {
-  struct stat status {};
+  struct stat status{};
   return fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) &&
          (status.st_uid == geteuid() || status.st_uid == 0) && !(status.st_mode & (S_IWGRP | S_IWOTH));
 }
@@ -137,7 +137,7 @@ void Cache::make_private() const {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_, error)) {
     if (!is_entry(entry.path()) && !is_draft(entry.path())) continue;
     const Descriptor file(open(entry.path().c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
-    struct stat status {};
+    struct stat status{};
     if (fstat(file.get(), &status) != 0 || status.st_uid != geteuid() || !(status.st_mode & (S_IRWXG | S_IRWXO)))
       continue;
     // One that others could write may hold anything by now.

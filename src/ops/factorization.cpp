@@ -61,9 +61,8 @@ class MatrixCode : public Builder {
   /// Subtracts a multiple of row `from` from row `to`, from column `first` on.
   void subtract_row(const Value& x, const Expr& to, const Expr& factor, const Expr& from, const Expr& first) {
     const Expr held = let("factor", factor);
-    across(first, x.shape().back(), [&](const Expr& j) {
-      set(at(x, {to, j}), at(x, {to, j}) - held * at(x, {from, j}));
-    });
+    across(first, x.shape().back(),
+           [&](const Expr& j) { set(at(x, {to, j}), at(x, {to, j}) - held * at(x, {from, j})); });
   }
 
   void divide_row(const Value& x, const Expr& row, const Expr& divisor, const Expr& first) {
@@ -122,9 +121,8 @@ Value solve_triangular(GraphBuilder& g, const Value& a, const Value& b, bool is_
   const auto row_of = [&](const Expr& step) { return is_upper ? n - 1 - step : step; };
   code.range("step", 0, n, [&](const Expr& step) {
     const Expr i = row_of(step);
-    code.range("earlier", 0, step, [&](const Expr& k) {
-      code.subtract_row(y, i, code.at(a, {i, row_of(k)}), row_of(k), 0);
-    });
+    code.range("earlier", 0, step,
+               [&](const Expr& k) { code.subtract_row(y, i, code.at(a, {i, row_of(k)}), row_of(k), 0); });
     if (!has_unit_diagonal) code.divide_row(y, i, code.at(a, {i, i}), 0);
   });
   return code.add_to(g, "solve_triangular", {y})[0];
@@ -177,9 +175,8 @@ Values qr(GraphBuilder& g, const Value& x, const Expr& columns) {
       const Expr norm = b.let("norm", root(b.sum(k, b.rows, square)) * unit);
       const Expr diagonal = b.let("diagonal", select(bitcast(DType::I64, head) < 0, norm, -norm));
       b.store(scales, {k}, (diagonal - head) / diagonal);
-      b.range("row", k + 1, b.rows, [&](const Expr& i) {
-        b.set(b.at(r, {i, k}), b.at(r, {i, k}) / (head - diagonal));
-      });
+      b.range("row", k + 1, b.rows,
+              [&](const Expr& i) { b.set(b.at(r, {i, k}), b.at(r, {i, k}) / (head - diagonal)); });
       b.set(b.at(r, {k, k}), diagonal);
       reflect(r, k, k + 1);
     });

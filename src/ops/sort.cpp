@@ -37,8 +37,7 @@ std::function<Expr(const Expr&)> sort_positions(Builder& b, const Expr& size,
         const Expr takes_left =
             b.let("takes_left", if_else((left < middle) & (right < end), left_is_less, left < middle));
         b.store(runs, {1 - side, k}, load(runs, {side, select(takes_left, left, right)}));
-        b.when(
-            takes_left, [&] { b.set(left, left + 1); }, [&] { b.set(right, right + 1); });
+        b.when(takes_left, [&] { b.set(left, left + 1); }, [&] { b.set(right, right + 1); });
       });
     });
     b.set(passes, passes + 1);
@@ -151,8 +150,8 @@ Values topk(GraphBuilder& g, const Value& x, const Expr& k, int64_t axis, bool l
   require_comparable(x);
   const int along = normalize_axis(axis, x.rank());
   g.require((k >= 0) & (k <= x.shape()[along]), "cannot take {} elements from axis {} of {}", {k, along, x.shape()});
-  const Value order = rank_keys(
-      g, x.shape(), along, k, [&](Indices i) { return sort_key(x(i), largest); }, [&](Indices) { return k; });
+  const Value order =
+      rank_keys(g, x.shape(), along, k, [&](Indices i) { return sort_key(x(i), largest); }, [&](Indices) { return k; });
   return {g.compute("take", order.shape(), [&](Indices i) { return x(replaced(i, along, order(i))); }), order};
 }
 

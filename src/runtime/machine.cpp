@@ -96,7 +96,7 @@ std::optional<int64_t> cgroup_memory_limit(const std::string& membership, const 
 int64_t usable_memory() {
   const ForkGuard guard;
   static const int64_t bytes = [] {
-    struct sysinfo system {};
+    struct sysinfo system{};
     const auto all = sysinfo(&system) == 0
                          ? static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit)
                          : INT64_MAX;

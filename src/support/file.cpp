@@ -57,7 +57,7 @@ std::string real_path(const std::string& path) {
 
 FileReader::FileReader(std::string path, int flags)
     : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | flags)) {
-  struct stat status {};
+  struct stat status{};
   if (file_.get() < 0 || fstat(file_.get(), &status) != 0) fail("{}: cannot open the file: {}", path_, errno_text());
   if (S_ISDIR(status.st_mode)) fail("{}: this is a directory, not a file", path_);
   if (S_ISREG(status.st_mode)) size_ = status.st_size;
@@ -114,7 +114,7 @@ bool write_all(int descriptor, std::string_view bytes) {
 
 void write_file(const std::string& path, const std::vector<std::string_view>& parts, Durability durability,
                 unsigned permissions) {
-  struct stat old {};
+  struct stat old{};
   const bool exists = stat(path.c_str(), &old) == 0;
   const auto write_parts = [&](const Descriptor& file) {
     return file.get() >= 0 && std::ranges::all_of(parts, [&](auto part) { return write_all(file.get(), part); });

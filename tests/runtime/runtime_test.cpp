@@ -81,9 +81,8 @@ TEST(Cpus, NodesCountCoresAndStartWithTheNearest) {
     files[folder + "/node" + std::to_string(cpu % 4 / 2) + "/cpulist"] = "";
     files[folder + "/topology/thread_siblings_list"] = std::to_string(cpu % 4) + "," + std::to_string((cpu % 4) + 4);
   }
-  const std::vector<NumaNode> nodes = read_given(files, [](const std::string&, const std::string& root) {
-    return numa_nodes({0, 2, 3, 4, 6}, 3, root);
-  });
+  const std::vector<NumaNode> nodes = read_given(
+      files, [](const std::string&, const std::string& root) { return numa_nodes({0, 2, 3, 4, 6}, 3, root); });
   ASSERT_EQ(nodes.size(), 2);
   EXPECT_EQ(std::pair(nodes[0].cpus, nodes[0].cores), std::pair(std::vector{2, 3, 6}, 2));
   EXPECT_EQ(std::pair(nodes[1].cpus, nodes[1].cores), std::pair(std::vector{0, 4}, 1));

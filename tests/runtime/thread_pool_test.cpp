@@ -30,8 +30,7 @@ template <class Runner>
 void expect_each_iteration_once(Runner& runner, int rounds = 600) {
   for (int round = 0; round < rounds; ++round) {
     std::vector<int> visits(round * 7 % 300);
-    for_each(
-        runner, std::ssize(visits), [&](int64_t i) { ++visits[i]; }, round % 5);
+    for_each(runner, std::ssize(visits), [&](int64_t i) { ++visits[i]; }, round % 5);
     ASSERT_EQ(visits, std::vector<int>(visits.size(), 1));
   }
 }

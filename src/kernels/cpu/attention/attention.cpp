@@ -169,9 +169,8 @@ class AttentionWriter {
               b_.loop("vector", qk_tile_.vectors, LoopMark::Serial, [&](const Expr& vector) {
                 Exprs rows;
                 for (int lane = 0; lane < lanes_; ++lane) rows.push_back(key(vector * lanes_ + lane));
-                transpose_rows(b_, rows, a_.head_dim, [&](const Expr& d) {
-                  return run_at(keys_, {panel, d, vector * lanes_}, lanes_);
-                });
+                transpose_rows(b_, rows, a_.head_dim,
+                               [&](const Expr& d) { return run_at(keys_, {panel, d, vector * lanes_}, lanes_); });
               });
             },
             [&] {
@@ -309,8 +308,7 @@ class AttentionWriter {
         const Substitution at({a_.query.var, a_.value_dim.var}, {first_ + place[0], place[1]});
         b_.set(at(a_.result), a_.normalized(sum, inverse));
       };
-      b_.when(
-          is_last_chunk, [&] { for_each_row(divide); }, [&] { for_each_row(keep); });
+      b_.when(is_last_chunk, [&] { for_each_row(divide); }, [&] { for_each_row(keep); });
     });
   }
 
@@ -369,9 +367,7 @@ void generate_attention(Builder& b, const routines::Attention& routine, const St
   const MatrixInstruction* int16 = IntegerProducts::instruction_for(routine, precision, target);
   const Expr& queries = routine.query.extent;
   const auto by_tiles = [&] { AttentionWriter(b, routine, int16 ? *int16 : kFma, target, choices).run(); };
-  if (!suits_few_queries(routine, target))
-    return b.when(
-        queries <= 2, [&] { b.add(query_by_query); }, by_tiles);
+  if (!suits_few_queries(routine, target)) return b.when(queries <= 2, [&] { b.add(query_by_query); }, by_tiles);
   // Packing a key costs as much as 4 queries do, and a tile has at least 8 rows.
   b.when((queries <= 2) | ((queries <= 12) & (routine.key.extent >= queries * 8)),
          [&] { generate_few_queries(b, routine, query_by_query, target); }, by_tiles);

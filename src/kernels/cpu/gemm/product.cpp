@@ -71,9 +71,8 @@ class TileWriter {
   /// Adds the sums of a block to those of the blocks before it.
   void add_block(const PanelPass& pass, const RowTile& tile) {
     const auto for_each_sum = [&](const std::function<void(const Exprs&)>& body) {
-      b_.loop("i", tile.height, LoopKind::Plain, [&](const Expr& i) {
-        b_.loop("j", width_, LoopKind::Vectorized, [&](const Expr& j) { body({i, j}); });
-      });
+      b_.loop("i", tile.height, LoopKind::Plain,
+              [&](const Expr& i) { b_.loop("j", width_, LoopKind::Vectorized, [&](const Expr& j) { body({i, j}); }); });
     };
     const auto start = [&](const Exprs& at) {
       b_.store(tile.sums, at, load(tile.block_sums, at));
@@ -85,8 +84,7 @@ class TileWriter {
       b_.store(tile.sums, at, next.total);
       b_.store(tile.rests, at, next.rest);
     };
-    b_.when(
-        eq(pass.block_index, 0), [&] { for_each_sum(start); }, [&] { for_each_sum(add); });
+    b_.when(eq(pass.block_index, 0), [&] { for_each_sum(start); }, [&] { for_each_sum(add); });
   }
 
   void multiply_by_height(const PanelPass& pass, const RowTile& tile, std::span<const int64_t> heights) {
@@ -284,9 +282,8 @@ class TileWriter {
       const Expr row = b_.let("row", tile.first_row + i);
       if (m_.scaling) redo_non_finite(pass, tile.sums, i, row, width);
       const Stmt epilogue = for_row(p_.epilogue, row);
-      b_.loop("j", width, LoopKind::Vectorized, [&](const Expr& j) {
-        b_.add(at_column(epilogue, load(tile.sums, {i, j}), panel * width_ + j));
-      });
+      b_.loop("j", width, LoopKind::Vectorized,
+              [&](const Expr& j) { b_.add(at_column(epilogue, load(tile.sums, {i, j}), panel * width_ + j)); });
     });
   }
 

@@ -16,7 +16,7 @@ struct Product {
   Panels panels{c, arithmetic, tiling};
   Loop row{variable("row"), Facts().simplify(count_of(c.rows))};  ///< All the row loops as one.
   Substitution row_axes = at_position(c.rows, row.var);
-  RowOffsets offsets{c, row, tiling.block_tiles* tiling.tile.rows};
+  RowOffsets offsets{c, row, tiling.block_tiles * tiling.tile.rows};
   // In terms of `row`, inside a task.
   Expr a;
   Stmt epilogue;
