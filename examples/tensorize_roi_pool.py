@@ -31,7 +31,7 @@ def roi_pool(data: td.Tensor, rois: td.Tensor) -> Any:
         is_empty = (bottom <= top) | (right <= left)
         return td.max(data[image.astype("int32"), rh, rw, c], axis=[rh, rw], init=td.where(is_empty, 0, -np.inf))
 
-    return td.compute((ROIS, BINS, BINS, CHANNELS), element, name="pooled")
+    return td.compute((ROIS, BINS, BINS, data.shape[3]), element, name="pooled")
 
 
 def build_library(folder: Path) -> Path:
@@ -52,24 +52,23 @@ def tensorize_with(library: Path) -> Callable[[td.Schedule], None]:
     def schedule(s: td.Schedule) -> None:
         _roi, _ph, _pw, c, rh, rw = s.loops("pooled")
         co, ci = s.split(c, 32)
-        rwo, rwi = s.split(rw, 1)
-        s.reorder(rh, rwo, co, rwi, ci)
-        s.tensorize(rwi, merge)
+        s.reorder(rh, rw, co, ci)
+        s.tensorize(ci, merge)  # Channels past the last multiple of 32 run as a plain loop.
 
     return schedule
 
 
-def make_graph(pool: Callable[[td.Tensor, td.Tensor], Any] = roi_pool) -> td.Graph:
-    data, rois = td.input("data", (1, HEIGHT, WIDTH, CHANNELS), "float16"), td.input("rois", (ROIS, 5), "float16")
+def make_graph(pool: Callable[[td.Tensor, td.Tensor], Any] = roi_pool, channels: int | str = CHANNELS) -> td.Graph:
+    data, rois = td.input("data", (1, HEIGHT, WIDTH, channels), "float16"), td.input("rois", (ROIS, 5), "float16")
     return td.Graph([data, rois], {"pooled": pool(data, rois)})
 
 
-def make_inputs() -> tuple[Any, Any]:
+def make_inputs(channels: int = CHANNELS) -> tuple[Any, Any]:
     """Odd coordinates are ties once they are scaled, and some regions lie partly or wholly outside the image."""
     rng = np.random.default_rng(0)
     corners = rng.integers(-20, 70, (ROIS, 2))
     rois = np.column_stack([np.zeros(ROIS), corners, corners + rng.integers(-2, 30, (ROIS, 2))])
-    return rng.standard_normal((1, HEIGHT, WIDTH, CHANNELS)).astype("float16"), rois.astype("float16")
+    return rng.standard_normal((1, HEIGHT, WIDTH, channels)).astype("float16"), rois.astype("float16")
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def lowered(name: str) -> str:
     """The case's loops, or the error that refuses it."""
     case = cases[name]
     try:
-        return str(td.lower(case.source(), **case.options))
+        return td.lower(case.source(), **case.options).text(exact=True)
     except td.Error as error:
         return f"error: {error}\n"
 

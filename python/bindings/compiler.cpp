@@ -4,6 +4,7 @@
 
 #include "cli/cli.h"
 #include "driver/cache.h"
+#include "driver/loops.h"
 #include "driver/sources.h"
 #include "target/fleet.h"
 #include "target/target.h"
@@ -97,6 +98,7 @@ NB_MODULE(_compiler, m) {
       .def_rw("metadata", &Graph::metadata)
       .def("pin", pin)
       .def("compile", compile_graph)
+      .def("lower", &lower_to_loops)
       .def("show", [](const Graph& graph, const CompileOptions& options,
                       const std::string& stage) { return to_python(show(graph, options, stage)); })
       .def("interpret", run_interpreter);

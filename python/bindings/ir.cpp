@@ -3,6 +3,7 @@
 #include "arith/facts.h"
 #include "compiler.h"
 #include "ir/printer.h"
+#include "ir/readable.h"
 #include "ir/syntax.h"
 #include "ir/verifier.h"
 #include "ir/visit.h"
@@ -116,7 +117,7 @@ void bind_statements(nb::module_& m) {
       .def_prop_ro("body", [](const StmtHandle& s) { return s.pointer->body; })
       .def_prop_ro("loop_kind",
                    [](const StmtHandle& s) { return syntax::kLoopKinds[static_cast<int>(s.pointer->loop_kind)]; })
-      .def("__str__", [](const StmtHandle& s) { return to_python(str(s.pointer)); });
+      .def("__str__", [](const StmtHandle& s) { return to_python(readable(s.pointer, true)); });
   m.def("block", block);
   m.def("for_loop",
         [](const Expr& var, const Expr& extent, std::string_view mark, std::string_view kind, const Stmt& body) {
@@ -143,6 +144,7 @@ void bind_statements(nb::module_& m) {
       .def_prop_ro("body", [](const Kernel& k) { return k.body; })
       .def_prop_ro("attributes", [](const Kernel& k) { return k.attributes; })
       .def("with_body", with_body)
+      .def("readable", [](const Kernel& k, bool shows_checks) { return to_python(readable(k, shows_checks)); })
       .def("__str__", [](const Kernel& k) { return to_python(str(k)); });
 }
 

@@ -11,6 +11,7 @@ from treadle._compiling.graphs import compile_graph, options_for
 from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Schedules, StatePairs, Targets, pins_of
 from treadle._error import Error
 from treadle._graphs.graph import Graph
+from treadle._kernels.kernel import Kernel
 from treadle._model import Model, State
 from treadle._native import native
 from treadle._onnx import custom_ops
@@ -27,11 +28,15 @@ Source: TypeAlias = "OnnxModel | torch.export.ExportedProgram | Graph"
 class Lowered:
     """A model's kernels and host program, as loops. Print it."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, kernels: list[native.Kernel]) -> None:
+        self._kernels = [Kernel(kernel) for kernel in kernels]
+
+    def text(self, *, checks: bool = False, exact: bool = False) -> str:
+        """The loops as `print` shows them. `checks` adds the run-time checks; `exact` gives the IR unabridged."""
+        return "\n".join(kernel.text(checks=checks, exact=exact) for kernel in self._kernels)
 
     def __repr__(self) -> str:
-        return self._text
+        return self.text()
 
 
 def as_graph(source: Source) -> Graph | OnnxModel:
@@ -162,4 +167,4 @@ def lower(
         target, dims, shapes, precision, weights, threads, memory_limit, schedule, passes, hooks, tuning, padding, state
     )
     imported = as_graph(source)
-    return Lowered(graph_of(imported, options.pins()).show(options_for(imported, options), "loops"))
+    return Lowered(graph_of(imported, options.pins()).lower(options_for(imported, options)))

@@ -8,9 +8,11 @@
 #include "driver/evaluator.h"
 #include "driver/gpu_code.h"
 #include "driver/host.h"
+#include "driver/loops.h"
 #include "driver/pipeline.h"
 #include "driver/sources.h"
 #include "ir/printer.h"
+#include "ir/readable.h"
 #include "lower/lower.h"
 #include "passes/hooks.h"
 #include "runtime/machine.h"
@@ -205,21 +207,30 @@ std::vector<std::string> explain(const Graph& graph, const CompileOptions& optio
   return fused_plan(interface_of(graph, options), options).remarks;
 }
 
+std::vector<Kernel> lower_to_loops(const Graph& source, const CompileOptions& options) {
+  const Target target = find_target(options.target);
+  const Interface interface = interface_of(source, options);
+  return write_module(interface.graph, complete(fused_plan(interface, options), target, options), target,
+                      options.watcher)
+      .kernels;
+}
+
 std::string show(const Graph& source, const CompileOptions& options, std::string_view stage) {
   if (std::ranges::count(kStages, stage) == 0) fail("unknown stage {}; the stages are {}", quote(stage), join(kStages));
   const Target target = find_target(options.target);
   if (stage == "graph") return str(with_hooks(source, options.hooks));
+  if (stage == "loops")
+    return join(lower_to_loops(source, options), [](const Kernel& kernel) { return readable(kernel, true); }, "\n");
   const Interface interface = interface_of(source, options);
   Plan plan = fused_plan(interface, options);
   if (stage == "fused") return str(plan.program);
   if (stage == "gpu" && !target.has_gpu()) fail("the stage gpu needs the target cuda or opencl");
   Module module = write_module(interface.graph, complete(std::move(plan), target, options), target, options.watcher);
-  const std::vector<Launch> launches = stage == "loops" ? std::vector<Launch>() : take_launches(module, target);
+  const std::vector<Launch> launches = take_launches(module, target);
   if (stage == "gpu") return generate_source(launches, target.device);
   return join(
       module.kernels,
       [&](const Kernel& kernel) {
-        if (stage == "loops") return str(kernel);
         return generate_code(lower(kernel, target), target, stage == "llvm" ? CodeFormat::Llvm : CodeFormat::Assembly);
       },
       "\n");

@@ -8,6 +8,7 @@
 #include "ir/visit.h"
 #include "schedule/partition.h"
 #include "schedule/schedule.h"
+#include "schedule/tail.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -184,6 +185,20 @@ Stmt build_level(std::vector<Stage>& stages, size_t first, size_t end, size_t de
   return block(stmts);
 }
 
+/// Puts `code` in place of the stage's loops from position `first` on. Where a guard cuts that tile short, as at the
+/// end of a split that does not divide, the loops run instead.
+void replace_tile(Stage& stage, size_t first, const Stmt& code) {
+  const auto tile = std::span(stage.loops).subspan(first);
+  const auto cuts_tile = [&](const Expr& guard) { return uses_any(guard, vars_of(tile)); };
+  std::vector<Stage> tail = {stage};
+  std::erase_if(tail[0].guards, std::not_fn(cuts_tile));
+  std::erase_if(stage.guards, cuts_tile);
+  Expr is_whole = true;
+  for (const Expr& guard : tail[0].guards) is_whole = is_whole & holds_throughout(guard, tile);
+  stage.body = if_then(is_whole, code, build_level(tail, 0, 1, first, {}));
+  stage.loops.resize(first);
+}
+
 }  // namespace
 
 Stmt atomic_form(const Stage& stage) {
@@ -227,11 +242,12 @@ Kernel Schedule::build() const {
                                         [&] { return match_intrinsic(*use.intrinsic, stage, first, true); });
     if (const auto init = std::ranges::find(stages, init_name(name), &Stage::name); code.reset) {
       // The init's loops are those of the stage without its reductions.
-      init->body = Substitution(vars_of(loops_marked(stage, LoopMark::Independent)), vars_of(init->loops))(code.reset);
-      init->loops.resize(init->loops.size() - loops_marked(use.intrinsic->description, LoopMark::Independent).size());
+      const Substitution to_init(vars_of(loops_marked(stage, LoopMark::Independent)), vars_of(init->loops));
+      const auto replaced =
+          std::ranges::count(std::span(stage.loops).subspan(first), LoopMark::Independent, &Loop::mark);
+      replace_tile(*init, init->loops.size() - static_cast<size_t>(replaced), to_init(code.reset));
     }
-    stage.body = code.update;
-    stage.loops.resize(first);
+    replace_tile(stage, first, code.update);
   }
 
   const Stmt body = simplify(build_level(stages, 0, stages.size(), 0, placements));

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "arith/facts.h"
-#include "ir/printer.h"
+#include "ir/readable.h"
 #include "ir/visit.h"
+#include "schedule/tail.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -26,8 +27,9 @@ class Matcher {
     match_loops(LoopMark::Reduction);
     match_loops(LoopMark::Serial);
     for (const Expr& guard : stage_.guards) {
-      if (uses_any(guard, vars_))
-        mismatch(fmt::format("a split does not divide its loop, which leaves the guard {}", str(guard)));
+      if (!holds_throughout(guard, scope_.loops))
+        mismatch(fmt::format("the guard {} does not tell whole tiles from partial ones; fuse before you split",
+                             brief(guard)));
     }
     const Stage expected = to_stage_(intrinsic_.description);
     if (expected.body->kind != StmtKind::Store || stage_.body->kind != StmtKind::Store)
@@ -56,13 +58,29 @@ class Matcher {
 
   [[noreturn]] void mismatch(const std::string& reason) const {
     const Stage& own = intrinsic_.description;
-    fail("{}\nexpected:\n{}found:\n{}", reason, Printer().print(nest(own.loops, own.body), 2),
-         Printer().print(nest(scope_.loops, scope_.body), 2));
+    fail("{}\nexpected:\n{}found:\n{}", reason, readable(nest(own.loops, own.body), false, 2),
+         readable(nest(scope_.loops, scope_.body), false, 2));
+  }
+
+  /// The description's loops, without those of one iteration for which the stage has no loop. Their variables are 0.
+  std::vector<Loop> loops_to_match(const std::vector<Loop>& described, const std::vector<Loop>& found) {
+    std::vector<Loop> kept;
+    size_t count = described.size();
+    for (const Loop& loop : described) {
+      const bool has_partner = kept.size() < found.size() && is_int(found[kept.size()].extent, 1);
+      if (count > found.size() && is_int(loop.extent, 1) && !has_partner) {
+        to_stage_.set(loop.var, 0);
+        --count;
+      } else {
+        kept.push_back(loop);
+      }
+    }
+    return kept;
   }
 
   void match_loops(LoopMark mark) {
-    const std::vector<Loop> expected = loops_marked(intrinsic_.description, mark);
     const std::vector<Loop> found = loops_marked(scope_, mark);
+    const std::vector<Loop> expected = loops_to_match(loops_marked(intrinsic_.description, mark), found);
     const char* kind = mark == LoopMark::Independent ? "independent"
                        : mark == LoopMark::Reduction ? "reduction"
                                                      : "serial";
@@ -73,8 +91,8 @@ class Matcher {
       if (wanted->op == Op::Var && wanted.is(expected[i].extent) && !uses_any(found[i].extent, vars_)) {
         to_stage_.set(wanted, found[i].extent);
       } else if (!facts_.proves_equal(wanted, found[i].extent)) {
-        mismatch(fmt::format("loop {} has the extent {}, not {}", quote(found[i].var->text), str(found[i].extent),
-                             str(wanted)));
+        mismatch(fmt::format("loop {} has the extent {}, not {}", quote(found[i].var->text), brief(found[i].extent),
+                             brief(wanted)));
       }
       if (found[i].kind != LoopKind::Plain)
         mismatch(fmt::format("loop {} is parallel, vectorized or unrolled", quote(found[i].var->text)));
@@ -114,15 +132,16 @@ class Matcher {
       if (!strides)
         strides = solve_strides(facts_.inside(scope_.loops).simplify(expected->args),
                                 facts_.inside(scope_.loops).simplify(offset));
-      if (!strides) return refuse(fmt::format("{} does not move through memory as {} does", str(found), str(expected)));
+      if (!strides)
+        return refuse(fmt::format("{} does not move through memory as {} does", brief(found), brief(expected)));
       const Substitution at_start(vars_, Exprs(vars_.size(), 0));
       Expr back = 0;
       for (size_t axis = 0; axis < strides->size(); ++axis) back = back + at_start(expected[axis]) * (*strides)[axis];
       if (!is_int(facts_.simplify(back), 0))
-        return refuse(fmt::format("{} must start at its first element", str(expected)));
+        return refuse(fmt::format("{} must start at its first element", brief(expected)));
       region = {address(found->buffer, facts_.simplify(at_start(found->args))), facts_.simplify(*strides)};
     } else if (!expected->args.empty() || uses_any(found, vars_) || found->has_call) {
-      return refuse(fmt::format("{} stands where the intrinsic has {}", str(found), str(expected)));
+      return refuse(fmt::format("{} stands where the intrinsic has {}", brief(found), brief(expected)));
     }
     std::optional<Region>& known =
         regions_[std::ranges::find(intrinsic_.buffers, expected->buffer) - intrinsic_.buffers.begin()];
@@ -135,11 +154,11 @@ class Matcher {
 
   bool match(const Expr& expected, const Expr& found) {
     if (expected->dtype != found->dtype)
-      return refuse(fmt::format("{} is {}, not {}", str(found), str(found->dtype), str(expected->dtype)));
+      return refuse(fmt::format("{} is {}, not {}", brief(found), str(found->dtype), str(expected->dtype)));
     if (expected->op == Op::Load) return match_operand(expected, found);
     if (expected->op != found->op || expected->args.size() != found->args.size() || found->op == Op::Call ||
         (found->args.empty() && !same(expected, found))) {
-      return refuse(fmt::format("{} stands where the intrinsic has {}", str(found), str(expected)));
+      return refuse(fmt::format("{} stands where the intrinsic has {}", brief(found), brief(expected)));
     }
     const auto before = regions_;
     if (std::ranges::equal(expected->args, found->args, [&](const Expr& a, const Expr& b) { return match(a, b); }))
@@ -170,7 +189,7 @@ class Matcher {
       if (is_int(size, 1)) continue;
       if (!uses(code, view->strides[axis]) && !facts_.proves_equal(stride, dense)) {
         fail("axis {} of {} has the stride {}, not {}, and the intrinsic takes its pointer without its strides", axis,
-             quote(view->name), str(stride), str(dense));
+             quote(view->name), brief(stride), brief(dense));
       }
       dense = stride * size;
     }

@@ -50,7 +50,8 @@ def kernels():
         yield f"kernel k(n: size, a: int32[n] strides(1)) {{ let v = a[ramp<4>(n, 1)] eval {value} }}".encode()
     x, w = td.input("x", ("n", 20)), np.ones((20, 9), "f4")
     for y in (td.nn.softmax(x @ w), td.cumsum(x, 1), td.nonzero(x), td.sort(x), x.T, td.argmax(x, 1)):
-        yield from re.findall(rb"^kernel .*?^}", str(td.lower(td.Graph([x], [y]))).encode(), re.DOTALL | re.MULTILINE)
+        text = td.lower(td.Graph([x], [y])).text(exact=True)
+        yield from re.findall(rb"^kernel .*?^}", text.encode(), re.DOTALL | re.MULTILINE)
 
 
 if __name__ == "__main__":

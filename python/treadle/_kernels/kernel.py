@@ -75,8 +75,12 @@ class Kernel:
                 )
             )
 
+    def text(self, *, checks: bool = False, exact: bool = False) -> str:
+        """The loops as `print` shows them. `checks` adds the run-time checks; `exact` gives the IR unabridged."""
+        return str(self._kernel) if exact else self._kernel.readable(bool(checks))
+
     def __repr__(self) -> str:
-        return str(self._kernel)
+        return self.text()
 
 
 def partition_loops(kernel: Kernel) -> Kernel:

@@ -14,6 +14,7 @@ from treadle._graphs.expr import Expr, from_size, loop_variable, to_index
 from treadle._graphs.step import decode_attributes
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.intrinsic import Intrinsic
+from treadle._kernels.kernel import Kernel
 from treadle._kernels.trace import Trace
 from treadle._native import native
 
@@ -221,8 +222,12 @@ class Schedule:
                 except (TypeError, KeyError, ValueError, IndexError):
                     raise Error(f"step {number} of the trace is not valid: {step}") from None
 
+    def text(self, *, checks: bool = False, exact: bool = False) -> str:
+        """The loops as `print` shows them. `checks` adds the run-time checks; `exact` gives the IR unabridged."""
+        return Kernel(self._schedule.build()).text(checks=checks, exact=exact)
+
     def __repr__(self) -> str:
-        return str(self._schedule.build())
+        return self.text()
 
     @contextmanager
     def _atomically(self) -> Iterator[None]:

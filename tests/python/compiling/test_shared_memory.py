@@ -143,7 +143,7 @@ def test_many_columns_or_rows(count, axis):
     whole = normal(21, count) if axis else normal(count, 21)
     assert_equal(td.compile(source)(*np.split(whole, count, axis)), whole)
     # No kernel chooses among all the parts, and the runs of a long concatenation share their code.
-    assert str(td.lower(source)).count("if_else") < 64
+    assert td.lower(source).text(exact=True).count("if_else") < 64
 
 
 def test_many_parts_with_lengths_of_their_own():
@@ -153,5 +153,7 @@ def test_many_parts_with_lengths_of_their_own():
 
 
 def test_ten_times_the_parts_take_ten_times_the_code():
-    few, many = (len(str(td.lower(concatenation({f"x{i}": (f"n{i}",) for i in range(n)}, 0)))) for n in (16, 160))
+    few, many = (
+        len(td.lower(concatenation({f"x{i}": (f"n{i}",) for i in range(n)}, 0)).text(exact=True)) for n in (16, 160)
+    )
     assert many < 15 * few

@@ -177,8 +177,80 @@ def test_a_mismatch_shows_both_sides():
         check(tensorized(outer_product(by_loops), columns=4))
     with pytest.raises(td.Error, match="is float64, not float32"):
         td.lower(matmul("float64"), schedule=tensorized(outer_product(by_loops)))
-    with pytest.raises(td.Error, match="does not divide"):
-        check(tensorized(outer_product(lambda *views: None, columns=5), columns=5))
+
+
+@pytest.mark.parametrize("reset", [None, lambda out: [out[i].store(0) for i in range(4)] and None])
+@pytest.mark.parametrize("stage", [False, True])
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_partial_tiles_run_as_loops(reset, stage, is_symbolic, monkeypatch):
+    monkeypatch.setenv("TREADLE_POISON", "1")
+    tiles = []
+
+    def multiply(out, a, b):
+        tiles.append(out.shape)
+        out += a @ b
+
+    m, n, depth = ("m", "n", "depth") if is_symbolic else (9, 21, 5)
+    a, b, k = td.input("a", (m, depth)), td.input("b", (depth, n)), td.reduce_axis(depth, name="k")
+    c = td.compute((m, n), lambda i, j: td.sum(a[i, k] * b[k, j], axis=k), name="c")
+    graph = td.Graph([a, b], [td.compute((m, n), lambda i, j: c[i, j] + 1, name="d")])
+    intrinsic = outer_product(lambda *views: td.call(multiply, *views), reset)
+    model = td.compile(graph, schedule=tensorized(intrinsic, stage=stage))
+    for m, n, depth in [(9, 21, 5), *[(8, 16, 4), (3, 7, 1), (4, 15, 3), (5, 8, 0)] * is_symbolic]:
+        tiles.clear()
+        a, b = normal(m, depth), normal(depth, n) + 1
+        assert_close(model(a, b), a @ b + 1)
+        assert len(tiles) == (m // 4) * (n // 8) * (depth // 2)
+
+
+def test_the_tail_of_a_loaded_extent():
+    part, j = td.input("part", (4,)), td.reduce_axis(4)
+    add = td.Intrinsic(
+        "add",
+        td.compute((1,), lambda i: td.sum(part[j], axis=j)),
+        update=lambda out, part: td.call(lambda out, part: np.add(out, part.sum() + 100, out=out), out, part),
+    )
+    x, ends = td.input("x", (11,)), td.input("ends", ("n",), "int64")
+
+    def prefix(i):
+        k = td.reduce_axis(0, ends[i], name="k")
+        return td.sum(x[k], axis=k)
+
+    graph = td.Graph([x, ends], [td.compute(ends.shape, prefix, name="y")])
+    model = td.compile(graph, schedule={"y": lambda s: s.tensorize(s.split("k", 4)[1], add)})
+    # The intrinsic adds 100 to mark each whole tile.
+    assert model(np.ones(11, "f4"), np.arange(12)).tolist() == [n + n // 4 * 100 for n in range(12)]
+
+
+def test_a_guard_that_is_not_linear_in_the_tile_is_refused():
+    def schedule(s):
+        s.tensorize(s.split(s.fuse(s.split("i", 5)[1], "j"), 8)[1], copy)
+
+    x, part = td.input("x", (12, 3)), td.input("part", (8,))
+    copy = td.Intrinsic("copy", td.compute((8,), lambda i: part[i] * 2), update=lambda out, part: None)
+    with pytest.raises(td.Error, match="does not tell whole tiles from partial ones"):
+        td.lower(td.Graph([x], [td.compute(x.shape, lambda i, j: x[i, j] * 2)]), schedule=schedule)
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_a_loop_of_one_iteration_in_the_description_is_optional(splits):
+    def update(out, a, b):
+        out[0].store(out[0].load() + b[0].load() * a[0, 0])
+
+    def schedule(s):
+        i, j, k = s.loops("c")
+        jo, ji = s.split(j, 8)
+        if splits:
+            (_, ii), (ko, ki) = s.split(i, 1), s.split(k, 1)
+            s.reorder(jo, ko, ii, ki, ji)
+        else:
+            s.reorder(k, ji)
+        s.tensorize(ii if splits else ji, row)
+
+    a, b, k = td.input("a", (1, 1)), td.input("b", (1, 8)), td.reduce_axis(1)
+    description = td.compute((1, 8), lambda i, j: td.sum(a[i, k] * b[k, j], axis=k))
+    row = td.Intrinsic("row", description, update=update, reset=lambda out: out[0].store(0))
+    assert "view" in check(schedule)
 
 
 def test_a_pointer_without_its_strides_needs_a_dense_region():

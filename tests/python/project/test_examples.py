@@ -41,20 +41,24 @@ def test_demo(offline, tmp_path):
 
 
 @pytest.mark.parametrize("built_in", [False, True])
-def test_tensorized_roi_pooling(built_in, tmp_path):
+@pytest.mark.parametrize(("channels", "counts"), [(256, [256]), (40, [40]), ("channels", [1, 31, 32, 40, 95])])
+def test_tensorized_roi_pooling(built_in, channels, counts, tmp_path):
     example = tensorize_roi_pool
     library = example.build_library(tmp_path)
     pool = (lambda x, rois: td.vision.roi_pool(x, rois, 4, 0.5, layout="NHWC")) if built_in else example.roi_pool
-    model = td.compile(example.make_graph(pool), schedule={"pooled": example.tensorize_with(library)})
-    data, rois = example.make_inputs()
-    expected = torchvision.ops.roi_pool(
-        torch.tensor(data).float().permute(0, 3, 1, 2), torch.tensor(rois).float(), 4, 0.5
-    )
-    is_empty = (expected == 0).all(dim=1)
-    assert is_empty.flatten(1).all(dim=1).any()
-    assert not is_empty.all()
-    assert_equal(model(data, rois), expected.permute(0, 2, 3, 1).half().numpy())
-    assert ctypes.c_int64.in_dll(ctypes.CDLL(library), "merge_max_calls").value > 1000
+    model = td.compile(example.make_graph(pool, channels), schedule={"pooled": example.tensorize_with(library)})
+    calls = ctypes.c_int64.in_dll(ctypes.CDLL(library), "merge_max_calls")
+    for count in counts:
+        data, rois = example.make_inputs(count)
+        expected = torchvision.ops.roi_pool(
+            torch.tensor(data).float().permute(0, 3, 1, 2), torch.tensor(rois).float(), 4, 0.5
+        )
+        is_empty = (expected == 0).all(dim=1)
+        assert is_empty.flatten(1).all(dim=1).any()
+        assert not is_empty.all()
+        calls.value = 0
+        assert_equal(model(data, rois), expected.permute(0, 2, 3, 1).half().numpy())
+        assert calls.value > 1000 * (count // 32) if count >= 32 else calls.value == 0
 
 
 def test_the_tag_changes_the_loops_and_not_the_result():
