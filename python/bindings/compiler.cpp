@@ -83,6 +83,10 @@ NB_MODULE(_compiler, m) {
       .def_rw("finds_state", &CompileOptions::finds_state)
       .def("add_state", [](CompileOptions& self, const std::string& input, const std::string& output,
                            const nb::bytes& initial) { self.state.push_back({input, output, as_string(initial)}); })
+      .def("add_final_stores",
+           [](CompileOptions& self, const std::string& tensor, const std::function<Expr(Expr, Exprs)>& change) {
+             self.final_stores.push_back({tensor, change});
+           })
       .def("use_records", [](CompileOptions& self, const nb::bytes& path) { use_records(self, as_string(path)); });
 
   nb::class_<Graph>(m, "Graph")

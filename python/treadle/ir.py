@@ -3,6 +3,7 @@
 from treadle._graphs.expr import Call, Const, Expr, Var
 from treadle._graphs.view import Load, View
 from treadle._kernels.builder import alloc, atomic, build, let, loop, otherwise, when
+from treadle._kernels.final_stores import final_stores
 from treadle._kernels.kernel import Kernel, partition_loops, peel_loop
 from treadle._kernels.stmt import Block, Evaluate, For, If, Let, Stmt, Store, emit
 from treadle._ops.elementwise import bitcast
@@ -27,6 +28,7 @@ __all__ = [
     "bitcast",
     "build",
     "emit",
+    "final_stores",
     "let",
     "loop",
     "otherwise",

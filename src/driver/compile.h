@@ -7,6 +7,7 @@
 #include "onnx/import.h"
 #include "plan/passes.h"
 #include "runtime/format/image.h"
+#include "schedule/final_stores.h"
 
 namespace treadle {
 
@@ -43,6 +44,7 @@ struct CompileOptions {
   /// it wants that.
   std::shared_ptr<const Callee> watcher;
   Note note;
+  std::vector<FinalStores> final_stores;  ///< Each of another tensor.
 };
 
 /// Sets `winners` from a file of tuning records.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "driver/final_stores.h"
 #include "ir/printer.h"
 #include "passes/carried.h"
 #include "passes/hooks.h"
@@ -113,7 +114,7 @@ void find_length(Interface& interface) {
 }  // namespace
 
 Interface interface_of(const Graph& source, const CompileOptions& options) {
-  Interface interface{with_hooks(source, options.hooks)};
+  Interface interface = place_final_stores(with_hooks(source, options.hooks), options);
   Graph& graph = interface.graph;
   const std::vector<StatePair> pairs = pairs_of(graph, options);
   Values pasts;

@@ -12,6 +12,7 @@ struct Interface {
   std::vector<StateInfo> states;  ///< With only the names of their tensors, and none in place yet.
   size_t carried = 0;             ///< So many of the first may be updated in place.
   size_t state_outputs = 0;
+  std::vector<FinalStores> scheduled_stores;  ///< Those that the graph lacks, since they go into scheduled kernels.
 };
 
 Interface interface_of(const Graph& source, const CompileOptions& options);

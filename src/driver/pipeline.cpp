@@ -1,6 +1,7 @@
 #include "driver/pipeline.h"
 
 #include "driver/evaluator.h"
+#include "driver/final_stores.h"
 #include "driver/tuned.h"
 #include "passes/carried.h"
 #include "passes/passes.h"
@@ -96,6 +97,7 @@ Plan fused_plan(const Interface& interface, const CompileOptions& options) {
   Plan plan = fuse(graph, static_cast<bool>(options.schedule));
   plan.remarks = std::move(remarks);
   if (options.schedule) plan = with_schedules(std::move(plan), options);
+  plan = add_final_stages(std::move(plan), interface.scheduled_stores);
   if (!target.has_gpu()) {
     plan = update_in_place(std::move(plan), interface.carried);
     plan = fuse_tiles(std::move(plan), target);

@@ -18,9 +18,12 @@ Implementation complete_schedule(Schedule schedule, const ConstantOf& constant_o
     const Stmt code = code_of(whole.stages[i]);
     const Kernel alone = default_schedule({whole.name, free_buffers(code), {}, {whole.stages[i]}}, target);
     const std::vector<Access> writes = writes_of(whole.stages[i].body);
+    const auto writes_result = [&](const Stage& stage) {
+      return std::ranges::count(writes_of(stage.body), writes[0].buffer, &Access::buffer) > 0;
+    };
     const bool is_fixed =
         writes.size() == 1 && std::ranges::count(whole.temporaries, writes[0].buffer) > 0 && alone.scalars.empty() &&
-        !has_effects(code) &&
+        !has_effects(code) && std::ranges::count_if(whole.stages, writes_result) == 1 &&
         std::ranges::all_of(alone.buffers, [&](const Buffer& b) { return b == writes[0].buffer || constant_of(b); });
     if (is_fixed) schedule.expose(preparations.emplace_back(Preparation{alone, writes[0].buffer}).result);
     schedule.replace_stage(i, is_fixed     ? Stmt()

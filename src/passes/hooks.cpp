@@ -45,17 +45,6 @@ Value hook(GraphBuilder& g, const Value& x, Callee callee, bool may_change) {
   return may_change ? copy : x;
 }
 
-/// The names that are closest to `wanted` by their common beginning and end.
-std::vector<std::string> closest(const std::string& wanted, const std::set<std::string>& names) {
-  std::vector<std::string> sorted(names.begin(), names.end());
-  std::ranges::stable_sort(sorted, std::greater(), [&](const std::string& name) {
-    return (std::ranges::mismatch(wanted, name).in1 - wanted.begin()) +
-           (std::mismatch(wanted.rbegin(), wanted.rend(), name.rbegin(), name.rend()).first - wanted.rbegin());
-  });
-  sorted.resize(std::min<size_t>(sorted.size(), 8));
-  return sorted;
-}
-
 void find_constants(const Graph& graph, Values& found) {
   const auto note = [&](const Value& value) {
     if (value.constant && std::ranges::count(found, value.buffer, &Value::buffer) == 0) found.push_back(value);
@@ -83,13 +72,30 @@ void find_inlined(const Graph& graph, const Values& constants, std::set<std::str
 
 }  // namespace
 
+std::vector<std::string> closest_names(const std::string& wanted, const std::set<std::string>& names) {
+  std::vector<std::string> sorted(names.begin(), names.end());
+  std::ranges::stable_sort(sorted, std::greater(), [&](const std::string& name) {
+    return (std::ranges::mismatch(wanted, name).in1 - wanted.begin()) +
+           (std::mismatch(wanted.rbegin(), wanted.rend(), name.rbegin(), name.rend()).first - wanted.rbegin());
+  });
+  sorted.resize(std::min<size_t>(sorted.size(), 8));
+  return sorted;
+}
+
+std::set<std::string> unchangeable_tensors(const Graph& graph) {
+  Values constants;
+  find_constants(graph, constants);
+  std::set<std::string> names;
+  find_inlined(graph, constants, names);
+  find_unchecked_indices(graph, names);
+  return names;
+}
+
 Graph with_hooks(const Graph& graph, const std::map<std::string, std::shared_ptr<const Callee>>& hooks) {
   if (hooks.empty()) return graph;
   Values sources = graph.inputs;
   find_constants(graph, sources);
-  std::set<std::string> fixed;
-  find_inlined(graph, sources, fixed);
-  find_unchecked_indices(graph, fixed);
+  const std::set<std::string> fixed = unchangeable_tensors(graph);
 
   GraphBuilder g;
   Replay replay(g);
@@ -109,7 +115,7 @@ Graph with_hooks(const Graph& graph, const std::map<std::string, std::shared_ptr
       fail(
           "hooks: the model computes no tensor {}; the closest names are {}. Scalar constants, and small tensors that "
           "follow from shapes, are a part of the ops that use them; to hook one, make it an input",
-          quote(name), join(closest(name, seen), quote));
+          quote(name), join(closest_names(name, seen), quote));
   }
 
   std::vector<Output> outputs;

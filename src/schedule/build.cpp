@@ -103,8 +103,12 @@ std::optional<Placement> place_temporary(const Buffer& buffer, std::vector<Stage
   Placement place{buffer, users.front(), users.back(), span[0].loops.size()};
   for (const Stage& stage : span) place.depth = std::min(place.depth, shared_loops(stage, span[0]));
   // What a call does with an address is not known.
-  if (place.depth == 0 || std::ranges::any_of(span, [](const Stage& stage) { return has_effects(stage.body); }))
-    return place;
+  bool is_passed = false;
+  for (const Stage& stage : span) {
+    if (has_effects(stage.body))
+      visit_exprs(stage.body, [&](const Expr& e) { is_passed |= e->op == Op::Address && e->buffer == buffer; });
+  }
+  if (place.depth == 0 || is_passed) return place;
 
   Exprs starts;
   Exprs shape;

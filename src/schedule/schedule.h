@@ -75,6 +75,8 @@ class Schedule {
 
   /// Replaces a stage by code that computes the same, or with null, removes it.
   void replace_stage(size_t stage, const Stmt& code);
+  /// Adds a stage before the one at `position`, with no check.
+  void insert_stage(size_t position, Stage stage);
   /// Makes a temporary an argument of the kernel.
   void expose(const Buffer& temporary);
 

@@ -486,6 +486,14 @@ void Schedule::replace_stage(size_t stage, const Stmt& code) {
   old = {old.name, {}, {}, block({code})};
 }
 
+void Schedule::insert_stage(size_t position, Stage stage) {
+  auto& stages = kernel_.stages;
+  stage.name = unused_name(stage.name);
+  if (std::ranges::any_of(stages, [&](const Stage& other) { return shared_loops(other, stage) > 0; }))
+    touched_.insert(stage.name);
+  stages.insert(stages.begin() + static_cast<ptrdiff_t>(position), std::move(stage));
+}
+
 void Schedule::expose(const Buffer& temporary) {
   std::erase(kernel_.temporaries, temporary);
   kernel_.buffers.push_back(temporary);

@@ -13,6 +13,7 @@ from treadle._error import Error, as_integer, as_path
 from treadle._graphs.expr import kernel_scope
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.calls import callee_of
+from treadle._kernels.final_stores import FinalStores
 from treadle._kernels.kernel import Kernel
 from treadle._kernels.schedule import Schedule
 from treadle._model import Resources
@@ -23,7 +24,7 @@ Path: TypeAlias = str | os.PathLike[str]
 ScheduleFunction: TypeAlias = Callable[[Schedule], object]
 Schedules: TypeAlias = ScheduleFunction | Mapping[Any, ScheduleFunction] | None
 Targets: TypeAlias = str | Sequence[str]
-Passes: TypeAlias = Iterable[Callable[[Kernel], Kernel]]
+Passes: TypeAlias = Iterable[Callable[[Kernel], Kernel] | FinalStores]
 StatePairs: TypeAlias = Mapping[str, str] | str | None
 Hooks: TypeAlias = Mapping[Any, Callable[[NDArray[Any]], object] | str] | None
 
@@ -130,13 +131,22 @@ class Options:
 
         if not isinstance(self.passes, Iterable):
             raise Error(f"passes must be a list of functions, not {self.passes!r}")
-        passes = [_pass(function) for function in self.passes]
+        passes, final_stores = [], {}
+        for each in self.passes:
+            if not isinstance(each, FinalStores):
+                passes.append(_pass(each))
+            elif each.tensor in final_stores:
+                raise Error(f'more than one pass asks for the final stores of "{each.tensor}"; join their functions')
+            else:
+                final_stores[each.tensor] = each.change
         hooks = _by_name({} if self.hooks is None else self.hooks, "hooks", str)
         callees = {name: callee_of(function, False) for name, function in hooks.items()}
 
         weights = "" if self.weights is None else str(self.weights) or '""'
         homes = cuda_homes() if "cuda" in target else []
         options = native.Options(target, scheduler, list(by_name), passes, callees, str(self.precision), weights, homes)
+        for tensor, change in final_stores.items():
+            options.add_final_stores(tensor, change)
         if self.padding is not None and not isinstance(self.padding, str):
             raise Error(f'padding must be the name of an input, such as "attention_mask", not {self.padding!r}')
         options.padding = self.padding
@@ -148,4 +158,4 @@ class Options:
             options.add_state(past, present, b"")
         if self.tuning is not None:
             options.use_records(as_path(self.tuning))
-        return options, bool(scheduler or passes or callees)
+        return options, bool(scheduler or passes or final_stores or callees)
