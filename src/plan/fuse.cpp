@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <unordered_set>
 #include <utility>
 
+#include "graph/uses.h"
 #include "ir/sharing.h"
 #include "plan/grouping.h"
 #include "plan/passes.h"
@@ -22,6 +24,25 @@ Value add_copy(std::vector<Node>& nodes, const Value& value, const std::string& 
   nodes.push_back(
       {"copy", {value}, {copy}, Compute{.axes = axes, .value = value(vars_of(axes)), .order = order}, {copy.name()}});
   return copy;
+}
+
+/// Takes an op's attributes off the nodes that only prepare its operands, such as a convolution's padding. Those may
+/// become kernels of their own, or join the kernel of an earlier op.
+Graph with_untagged_operands(Graph graph) {
+  const Uses uses(graph);
+  std::unordered_set<const Node*> preparing;
+  for (Node& node : graph.nodes | std::views::reverse) {
+    if (node.attributes.empty() || !node.has(Trait::Elementwise) || uses.is_output(node.outputs[0])) continue;
+    const auto is_prepared_for = [&](const Node* reader) {
+      return reader->origin.serial == node.origin.serial && !reader->has(Trait::Hook) &&
+             (preparing.contains(reader) || (reader->attributes == node.attributes &&
+                                             (node.has(Trait::Padding) || !reader->has(Trait::Elementwise))));
+    };
+    if (!std::ranges::all_of(uses.consumers(node.outputs[0]), is_prepared_for)) continue;
+    preparing.insert(&node);
+    node.attributes.clear();
+  }
+  return graph;
 }
 
 /// A loop carries row-major values, so it starts from such copies.
@@ -67,7 +88,7 @@ struct Draft : KernelStep {
 class ProgramWriter {
  public:
   ProgramWriter(const Graph& graph, bool for_schedules, Storage& storage, Plan& plan)
-      : graph_(with_own_outputs(with_own_initial_values(graph))),
+      : graph_(with_own_outputs(with_own_initial_values(with_untagged_operands(graph)))),
         layouts_(choose_layouts(graph_)),
         for_schedules_(for_schedules),
         storage_(storage),

@@ -11,12 +11,14 @@ from treadle import _runtime
 from treadle._error import Error, quoted
 from treadle._graphs import sparse
 from treadle._graphs.apply import apply_op
+from treadle._graphs.attributes import decode_attributes
 from treadle._graphs.expr import to_expr, to_shape
 from treadle._graphs.sparse import to_sparse
-from treadle._graphs.step import Step, assemble, decode_attributes, open_step
+from treadle._graphs.step import Step, assemble, open_step
 from treadle._graphs.tensor import Tensor, input, to_tensor, use
 from treadle._model import CallStructure, bare
 from treadle._native import native
+from treadle._running.sparse_arrays import require_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,8 @@ def _bind(step: Step, replay: native.Replay, values: list[native.Value], argumen
         ]
         if len(values[0].sparse_shape) != matrix.ndim or str(tuple(wanted)) != str(matrix.shape):
             raise Error(f'{matrix!r} does not have the shape of "{values[0].buffer.name.removesuffix(".data")}"')
+        if matrix is not argument:
+            require_dtype(argument, matrix.dtype, values[0].buffer.dtype)
         indices = [part.astype(values[1].buffer.dtype) for part in (matrix.indices, matrix.indptr)]
         parts = [matrix.data, *indices, apply_op("full", to_shape((*matrix.shape, 0)), to_expr(False))]
     for old, part in zip(values, parts, strict=False):

@@ -7,20 +7,15 @@ steps that some outputs need into one graph.
 from __future__ import annotations
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from treadle._error import Error
 from treadle._native import native
 
 _serials = itertools.count()
 _open: ContextVar[Step | None] = ContextVar("open_step", default=None)
-
-# Attributes are strings in the compiler. This marks one that holds another value, as JSON.
-_ENCODED = "\x01"
 
 
 class Step:
@@ -88,16 +83,3 @@ def assemble(
         if step.tag:
             builder.tag(replay.value(step.tag[0]), step.tag[1])
     return builder.finish([(name, replay.value(value)) for name, value in outputs], metadata)
-
-
-def encode_attributes(attributes: Mapping[str, object]) -> dict[str, str]:
-    try:
-        return {
-            key: value if isinstance(value, str) else _ENCODED + json.dumps(value) for key, value in attributes.items()
-        }
-    except (TypeError, ValueError) as error:
-        raise Error(f"an attribute must be a string, or a value that JSON can hold: {error}") from None
-
-
-def decode_attributes(attributes: Mapping[str, str]) -> dict[str, Any]:
-    return {key: json.loads(text[1:]) if text.startswith(_ENCODED) else text for key, text in attributes.items()}

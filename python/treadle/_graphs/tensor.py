@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from treadle import _dtypes
 from treadle._dtypes import DTypeLike
 from treadle._error import Error
+from treadle._graphs.attributes import encode_attributes
 from treadle._graphs.expr import VARIES, Expr, Shape, Size, from_size, in_kernel, natives, to_shape
 from treadle._graphs.methods import Operators, call_method
-from treadle._graphs.step import Step, encode_attributes, open_step
+from treadle._graphs.step import Step, open_step
 from treadle._graphs.view import View
 from treadle._native import native
 from treadle._running.arrays import numpy_dtype, to_input, torch_to_numpy

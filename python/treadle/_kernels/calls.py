@@ -10,7 +10,7 @@ from typing import TypeAlias
 from treadle import _dtypes
 from treadle._dtypes import DTypeLike
 from treadle._error import Error, as_integer, as_path
-from treadle._graphs.expr import VARIES, Expr, Scalar, natives, to_expr, wrap
+from treadle._graphs.expr import VARIES, Expr, Scalar, is_number, natives, to_expr, wrap
 from treadle._graphs.tensor import Tensor
 from treadle._graphs.view import View
 from treadle._native import native
@@ -57,7 +57,7 @@ class CFunction:
         exprs = []
         for number, arg in enumerate(args):
             place, declared = f'call: argument {number} of "{self._name}"', self._args[number] if self._args else None
-            if declared is None and type(arg) is float:
+            if declared is None and _is_python_float(arg):
                 raise Error(
                     f"{place} is the Python float {arg}, which could be C's float or its double; declare the types, "
                     f'as in CFunction(..., args=["float64"], result="float64"), or pass np.float32({arg})'
@@ -107,8 +107,12 @@ def callee_of(function: Function, returns_value: bool) -> native.Callee:
     )
 
 
+def _is_python_float(value: object) -> bool:
+    return is_number(value) and isinstance(value, float)
+
+
 def _for_python(arg: Scalar, view: object) -> Expr:
-    expr = view._as_argument() if isinstance(view, View) else to_expr(arg, "float64" if type(arg) is float else None)
+    expr = view._as_argument() if isinstance(view, View) else to_expr(arg, "float64" if _is_python_float(arg) else None)
     if expr.dtype == "pointer" or expr._expr.lanes > 1:
         raise Error("call: Python takes scalars and views, not pointers or vectors")
     return expr

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle._error import Error, as_integer
+from treadle._graphs.attributes import decode_attributes
 from treadle._graphs.expr import VARIES, Expr, kernel_scope, to_expr, wrap
-from treadle._graphs.step import decode_attributes
 from treadle._graphs.view import View
 from treadle._kernels.stmt import Code, For, Stmt, to_stmt, wrap_stmt
 from treadle._native import native

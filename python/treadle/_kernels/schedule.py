@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from treadle._error import Error, as_integer, quoted
+from treadle._graphs.attributes import decode_attributes
 from treadle._graphs.expr import Expr, from_size, loop_variable, to_index
-from treadle._graphs.step import decode_attributes
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.intrinsic import Intrinsic
 from treadle._kernels.kernel import Kernel

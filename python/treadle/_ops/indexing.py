@@ -125,7 +125,12 @@ def size_from(value: Size | Tensor) -> Expr:
 
 def _operand(item: Any) -> Any:
     """Integers and slices stay as they are."""
-    if item is None or item is Ellipsis or isinstance(item, slice | Expr) or type(item) is int:
+    if (
+        item is None
+        or item is Ellipsis
+        or isinstance(item, slice | Expr)
+        or (isinstance(item, int) and not isinstance(item, bool))
+    ):
         return item
     return _indices(item)
 

@@ -152,6 +152,16 @@ def to_compressed(value: Any, block: Block) -> Compressed:
     return _compress(dense[dense != 0], np.nonzero(dense), dense.shape, block)
 
 
+def require_dtype(value: object, given: str, declared: str) -> None:
+    """For the matrix that stands for a sparse input. SciPy's default is float64, and Treadle's is float32."""
+    if given != declared:
+        conversion = f"to(torch.{declared})" if is_torch(value) else f'astype("{declared}")'
+        raise Error(
+            f"expected dtype {declared}, but got {given}; convert the matrix with .{conversion}, "
+            f'or declare the input with td.sparse.input(..., dtype="{given}")'
+        )
+
+
 def as_indices(array: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
     if array.dtype == dtype:
         return array

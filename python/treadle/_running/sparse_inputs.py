@@ -24,11 +24,12 @@ class SparseInput:
     parts: tuple[TensorInfo, ...]  # Its data, indices and indptr, and with symbols, an empty array to bind them.
 
     def as_they_are(self, value: Any) -> tuple[Any, ...]:
-        """The arrays of a SciPy matrix that has this format and shape, or else nothing."""
+        """The arrays of a SciPy matrix that has this format, shape and dtype, or else nothing."""
         fits = (
             len(self.parts) == 3
             and getattr(value, "format", None) == self.info.format
             and value.shape == self.info.shape
+            and value.dtype == self.info.dtype
         )
         if not fits:
             return ()
@@ -41,6 +42,7 @@ class SparseInput:
         try:
             matrix = sparse_arrays.to_compressed(value, info.block)
             shape = self._shape_of(matrix.shape if np.ndim(value) == 2 else tuple(value.shape))
+            sparse_arrays.require_dtype(value, matrix.data.dtype.name, info.dtype.name)
             pointers = [
                 sparse_arrays.as_indices(a, self.parts[1].dtype, n)
                 for a, n in [(matrix.indices, "indices"), (matrix.indptr, "indptr")]

@@ -191,6 +191,21 @@ def test_a_broken_matrix_is_an_error(options):
             model(normal(20, 5), wrong)
 
 
+@pytest.mark.parametrize("format", ["csr", "coo"])
+def test_scipys_default_dtype_gets_an_error_that_names_the_cure(format):
+    matrix, x, w = scipy.sparse.eye(3, format=format), np.ones(3, "f4"), td.sparse.input("w", (3, 3))
+    graph = td.Graph([w], [w @ x])
+    model = td.compile(graph)
+    for call in (model, graph, lambda m: model.run({"w": m})):
+        with pytest.raises(
+            td.Error, match=r'got float64; convert the matrix with .astype\("float32"\).*dtype="float64"'
+        ):
+            call(matrix)
+    assert model(matrix.astype("float32")).tolist() == [1, 1, 1]
+    wide = td.sparse.input("w", (3, 3), dtype="float64")
+    assert td.compile(td.Graph([wide], [wide @ x]))(matrix).tolist() == [1, 1, 1]
+
+
 def test_symbolic_sizes_saving_and_calling(tmp_path):
     x, w = td.input("x", ("k", "m")), td.sparse.input("w", ("n", "k"))
     graph = td.Graph([w, x], [w @ x])
