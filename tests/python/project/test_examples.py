@@ -10,6 +10,7 @@ import call_python
 import chat
 import embeddings
 import fast_matmul
+import fault_campaign
 import fault_injection
 import graph_network
 import masked_select
@@ -134,6 +135,16 @@ def test_transcription(capsys, tmp_path):
 def test_fault_injection(capsys):
     fault_injection.main(str(models.resnet50()))
     assert float(re.search(r"up to (\S+)\.$", capsys.readouterr().out)[1]) > 0
+
+
+@pytest.mark.slow
+def test_fault_campaign(capsys):
+    torch.manual_seed(0)
+    fault_campaign.campaign(torchvision.models.resnet18().eval(), torch.randn(1, 3, 64, 64), 40)
+    summary, _, *rows = capsys.readouterr().out.splitlines()
+    masked, *visible = np.array([row.split()[-4:] for row in rows], int).sum(0)
+    assert summary == "40 flips in 20 tensors, on one compile."
+    assert 0 < sum(visible) == 40 - masked < 40
 
 
 @pytest.mark.parametrize("count", range(1, len(fast_matmul.STEPS) + 1))
