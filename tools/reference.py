@@ -16,8 +16,11 @@ from treadle import onnx_backend
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 OPENING = """# Python reference
 
-Every public name. All others may change. `tools/reference.py` writes this page from the code, and `help()` has more.
-The C API is documented in [treadle.h](../include/treadle/treadle.h).
+This page lists every public name; all others may change. `tools/reference.py` writes it from the docstrings, and
+`help()` shows them whole. The C API is documented in [treadle.h](../include/treadle/treadle.h).
+
+Elementwise functions, such as `add` and `exp`, take tensors or scalar expressions. Tensors broadcast as in NumPy, and
+dtypes promote as in PyTorch.
 """
 
 
@@ -29,17 +32,24 @@ def parameters(function: Any) -> str:
     return re.sub(r"<[^>]*>", "...", text).replace("(/, ", "(")
 
 
+def description(name: str, value: Any) -> str:
+    """The first paragraph of its docstring, which it must have."""
+    summary = " ".join(inspect.cleandoc(value.__doc__ or "").partition("\n\n")[0].split())
+    # Without a docstring, a dataclass gets its signature for one, and in Python 3.10 an enum gets a stock phrase.
+    if summary in ("", "An enumeration.") or summary.startswith(f"{name}("):
+        raise ValueError(f"the public name {getattr(value, '__qualname__', name)} needs a docstring")
+    return summary
+
+
 def entry(name: str, value: Any, indent: str = "") -> str:
     if isinstance(value, enum.EnumMeta):
-        return f"- `{name}`: {value.__doc__} Its members are {', '.join(f'`{each}`' for each in value.__members__)}."
+        listed = f" Its members are {', '.join(f'`{each}`' for each in value.__members__)}."
+        return f"- `{name}`: {description(name, value)}{listed}"
     is_made_by_users = not (inspect.isclass(value) and (value.__init__.__doc__ or "").startswith("Private"))
     is_called = (inspect.isroutine(value) and not isinstance(value, cached_property)) or (
         inspect.isclass(value) and is_made_by_users and inspect.isfunction(value.__init__)
     )
-    summary = " ".join(inspect.cleandoc(value.__doc__ or "").partition("\n\n")[0].split())
-    # A dataclass with no docstring gets its signature for one.
-    summary = "" if summary.startswith(f"{name}(") else summary
-    return f"{indent}- `{name}{parameters(value) if is_called else ''}`{': ' * bool(summary)}{summary}"
+    return f"{indent}- `{name}{parameters(value) if is_called else ''}`: {description(name, value)}"
 
 
 def members(owner: type) -> Iterator[str]:
@@ -50,7 +60,7 @@ def members(owner: type) -> Iterator[str]:
         if not name.startswith("_") and (
             callable(value) or isinstance(value, property | cached_property | classmethod)
         ):
-            yield entry(name, getattr(owner, name), "  ")
+            yield entry(name, getattr(owner, name), "    ")
 
 
 def section(module: ModuleType) -> Iterator[str]:

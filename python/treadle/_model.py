@@ -146,6 +146,7 @@ class Model:
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
+        """The name, dtype and shape of each result, in order."""
         return self._outputs
 
     @property

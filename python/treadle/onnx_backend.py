@@ -31,6 +31,7 @@ class _Prepared(BackendRep):
 
 
 def supports_device(device: str) -> bool:
+    """Whether `device` is "CPU", with or without a number after a colon."""
     return device.split(":")[0] == "CPU"
 
 
@@ -40,13 +41,14 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: object)
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-    """`options` are those of `td.compile`."""
+    """Compiles a model, and returns an object whose `run(inputs)` calls it. `options` are those of `td.compile`."""
     if not supports_device(device):
         raise Error(f'the only device is "CPU", not "{device}"')
     return _Prepared(compile(model, **options))
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    """Compiles a model as `prepare` does, runs it once, and returns its outputs."""
     return prepare(model, device, **options).run(inputs)
 
 
@@ -58,6 +60,7 @@ def run_node(
     *,
     opset_version: int | None = None,
 ) -> tuple[Any, ...]:
+    """Runs one node on arrays, and returns its outputs. The default opset is the newest that `onnx` knows."""
     helper = onnx.helper
     given = inputs.items() if isinstance(inputs, Mapping) else zip(filter(None, node.input), inputs, strict=True)
     feeds = {name: np.asarray(value) for name, value in given}

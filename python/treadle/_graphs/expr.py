@@ -57,10 +57,12 @@ class Expr(Operators):
 
     @property
     def dtype(self) -> str:
+        """The name of its type, such as "float32"."""
         return str(self._expr.dtype)
 
     @property
     def args(self) -> tuple[Expr, ...]:
+        """Its operands, in order. Those of a load are its indices."""
         return tuple(wrap(arg, [self]) for arg in self._expr.args)
 
     def same_as(self, other: Expr) -> bool:
@@ -90,10 +92,13 @@ class Var(Expr, op="var"):
 
     @property
     def name(self) -> str:
+        """The name that the printed IR shows."""
         return str(self._expr.text)
 
 
 class Const(Expr, op="const"):
+    """A number in the IR. By default, a Python float becomes float32 and an int becomes int64."""
+
     __module__ = "treadle.ir"
 
     def __init__(self, value: float, dtype: DTypeLike | None = None) -> None:
@@ -102,12 +107,13 @@ class Const(Expr, op="const"):
 
     @property
     def value(self) -> float:
+        """The number, as a Python value."""
         value: float = self._expr.value
         return value
 
 
 class Call(Expr, op="call"):
-    """Made by `td.call`."""
+    """An expression that calls a function. `td.call` makes one."""
 
     __module__ = "treadle.ir"
 

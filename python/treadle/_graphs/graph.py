@@ -137,6 +137,7 @@ class Graph:
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The results, as tensors that are computed from `inputs`."""
         return tuple(_as_list(self(*self.inputs)))
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:

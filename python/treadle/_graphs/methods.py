@@ -53,4 +53,5 @@ class Operators:
     __hash__ = object.__hash__
 
     def astype(self, dtype: object) -> Any:
+        """Converts to `dtype`, as `td.astype` does."""
         return call_method("astype", self, dtype)

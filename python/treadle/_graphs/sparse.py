@@ -36,22 +36,27 @@ class Tensor(sparse_arrays.SparseValue):
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """The shape of the dense tensor that it stands for."""
         return tuple(from_size(size._expr) for size in self._shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def dtype(self) -> str:
+        """The name of the stored elements' type."""
         return self._given[0].dtype
 
     @property
     def format(self) -> str:
+        """Either "csr" if it stores single elements, or "bsr" if it stores blocks."""
         return "bsr" if self.block else "csr"
 
     @property
     def block(self) -> Block:
+        """The height and width of a block, or `None` for CSR."""
         return self._given[0].shape[1:][:: -1 if self._is_transposed else 1] or None
 
     @property
@@ -71,11 +76,13 @@ class Tensor(sparse_arrays.SparseValue):
 
     @cached_property
     def T(self) -> Tensor:
+        """The transpose of a matrix, which is sparse too."""
         if self.ndim != 2:
             raise Error(f"only a sparse matrix can be transposed, but the shape is {self.shape}")
         return Tensor(self.name, self._shape[::-1], self._given, is_transposed=not self._is_transposed)
 
     def to_dense(self) -> dense.Tensor:
+        """An ordinary tensor with the same values, and zeros where nothing is stored."""
         if self._is_transposed:
             return self.T.to_dense().T
         return apply_op("to_dense", self._as_argument(self.dtype))

@@ -36,10 +36,12 @@ class Tensor(Operators):
 
     @property
     def name(self) -> str:
+        """The name by which schedules and hooks find it. `named` gives it another."""
         return self._name or str(self._value.buffer.name)
 
     @property
     def dtype(self) -> str:
+        """The name of its element type, such as "float32"."""
         return str(self._value.buffer.dtype)
 
     @property
@@ -49,10 +51,12 @@ class Tensor(Operators):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._value.buffer.shape)
 
     @property
     def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
         return self.transpose()
 
     def named(self, name: str) -> Tensor:
@@ -68,24 +72,31 @@ class Tensor(Operators):
         return Tensor(self._value, step, self._name)
 
     def reshape(self, *shape: Shape) -> Tensor:
+        """As `td.reshape`. The dimensions may be one tuple, or separate arguments."""
         return self._apply("reshape", shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Axes) -> Tensor:
+        """As `td.transpose`. The axes may be one tuple, or separate arguments."""
         return self._apply("transpose", (axes[0] if len(axes) == 1 else axes) or None)
 
     def flatten(self) -> Tensor:
+        """All the elements as a vector, as `td.flatten` gives them."""
         return self._apply("flatten")
 
     def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """The sum over axes, as `td.sum` gives it."""
         return self._apply("sum", axis, keepdims=keepdims)
 
     def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """The mean over axes, as `td.mean` gives it."""
         return self._apply("mean", axis, keepdims=keepdims)
 
     def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """The greatest element over axes, as `td.max` gives it."""
         return self._apply("max", axis, keepdims=keepdims)
 
     def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """The least element over axes, as `td.min` gives it."""
         return self._apply("min", axis, keepdims=keepdims)
 
     def __matmul__(self, other: object) -> Tensor:

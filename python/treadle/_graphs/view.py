@@ -39,14 +39,17 @@ class View:
 
     @property
     def name(self) -> str:
+        """The name of the buffer."""
         return str(self._buffer.name)
 
     @property
     def dtype(self) -> str:
+        """The name of the buffer's element type."""
         return str(self._buffer.dtype)
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """The size of each axis that has not been indexed away: an int, or a symbolic expression."""
         return tuple(from_size(size._expr.simplified(), self._sources | size._sources) for size in self._sizes.values())
 
     @property
@@ -64,7 +67,7 @@ class View:
         return self._element(self._lane_indices())
 
     def store(self, vector: Scalar) -> None:
-        """The reverse of `load`."""
+        """Writes a vector to the elements that `load` would read. A scalar is written to each of them."""
         indices = self._lane_indices()
         value = to_expr(vector, self.dtype)
         self._assign(
@@ -135,14 +138,16 @@ class View:
 
 
 class Load(Expr, op="load"):
-    """Made by indexing a tensor or a buffer."""
+    """An expression that reads a buffer. Indexing a tensor or a view makes one."""
 
     __module__ = "treadle.ir"
 
     @property
     def buffer(self) -> View:
+        """A view of the whole buffer that it reads."""
         return View(self._expr.buffer, self._sources)
 
     @property
     def indices(self) -> tuple[Expr, ...]:
+        """The index on each axis of the buffer."""
         return self.args

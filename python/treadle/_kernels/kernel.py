@@ -24,10 +24,12 @@ class Kernel:
 
     @property
     def name(self) -> str:
+        """The name that profiles and the printed IR show."""
         return str(self._kernel.name)
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The attributes that its ops carry, such as those from `with_attrs`."""
         return decode_attributes(self._kernel.attributes)
 
     @property
@@ -37,9 +39,11 @@ class Kernel:
 
     @property
     def body(self) -> Stmt:
+        """Its code, as one statement."""
         return wrap_stmt(self._kernel.body)
 
     def with_body(self, body: Code) -> Kernel:
+        """A copy of the kernel with other code."""
         return Kernel(self._kernel.with_body(to_stmt(body)))
 
     def find(self, kind: type[Stmt] | type[Expr]) -> list[Any]:

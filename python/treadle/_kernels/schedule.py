@@ -88,14 +88,17 @@ class Schedule:
 
     @property
     def name(self) -> str:
+        """The name of the kernel."""
         return str(self._schedule.name)
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The attributes that the kernel's ops carry, such as those from `with_attrs`."""
         return decode_attributes(self._schedule.attributes)
 
     @property
     def stages(self) -> list[str]:
+        """The names of the kernel's stages: one for each tensor that it computes."""
         return [name for name, _, _ in self._schedule.stages]
 
     @property
@@ -140,12 +143,15 @@ class Schedule:
         self._step("reorder", [self._place(loop) for loop in loops])
 
     def parallel(self, loop: Loop | str) -> None:
+        """Shares a loop's iterations among threads. They must be independent."""
         self._step("parallel", self._place(loop))
 
     def vectorize(self, loop: Loop | str) -> None:
+        """Runs a loop's iterations in the lanes of vectors."""
         self._step("vectorize", self._place(loop))
 
     def unroll(self, loop: Loop | str) -> None:
+        """Writes out a loop's body once for each iteration."""
         self._step("unroll", self._place(loop))
 
     def bind(self, loop: Loop | str, axis: str, *, atomic: bool = False) -> None:

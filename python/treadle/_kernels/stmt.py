@@ -39,12 +39,13 @@ def native_loop(var: native.Expr, extent: native.Expr, kind: str, body: native.S
 
 
 class Stmt:
-    """Immutable. Wherever one is expected, a list of them, or an expression to evaluate, will do."""
+    """An immutable statement. Wherever one is expected, a list of them, or an expression to evaluate, will do."""
 
     __module__ = "treadle.ir"
     _stmt: native.Stmt
 
     def substitute(self, var: Expr, value: Scalar) -> Stmt:
+        """A copy of the statement, with `value` in place of each use of `var`."""
         return wrap_stmt(native.substitute(self._stmt, [_variable(var)], [to_expr(value, var.dtype)._expr]))
 
     def __repr__(self) -> str:
@@ -58,6 +59,8 @@ Code: TypeAlias = "Stmt | Expr | Sequence[Code] | None"
 
 
 class Block(Stmt):
+    """Statements that run in order."""
+
     __module__ = "treadle.ir"
 
     def __init__(self, stmts: Iterable[Code] = ()) -> None:
@@ -65,6 +68,7 @@ class Block(Stmt):
 
     @property
     def stmts(self) -> tuple[Stmt, ...]:
+        """The statements, in order."""
         return tuple(map(wrap_stmt, self._stmt.body if self._stmt.kind == "block" else [self._stmt]))
 
 
@@ -78,27 +82,34 @@ class For(Stmt):
 
     @property
     def var(self) -> Expr:
+        """The loop variable."""
         return wrap(self._stmt.var, sources=[VARIES])
 
     @property
     def name(self) -> str:
+        """The name of the loop variable, by which `Kernel.loop` finds the loop."""
         return str(self._stmt.var.text)
 
     @property
     def extent(self) -> Any:
+        """The number of iterations: an int if it is fixed, and otherwise an expression."""
         extent = self._arg(0)
         return extent._expr.value if extent.op == "const" else extent
 
     @property
     def kind(self) -> str:
+        """Either "serial", "parallel", "vectorized", "unrolled", or a GPU axis such as "threadIdx.x"."""
         return self._stmt.loop_kind or "serial"
 
     @property
     def body(self) -> Stmt:
+        """The statement that each iteration runs."""
         return wrap_stmt(self._stmt.body[0])
 
 
 class If(Stmt):
+    """A statement that runs `then` if `condition` is true, and `otherwise` if it is false."""
+
     __module__ = "treadle.ir"
 
     def __init__(self, condition: Scalar, then: Code, otherwise: Code | None = None) -> None:
@@ -106,20 +117,24 @@ class If(Stmt):
 
     @property
     def condition(self) -> Expr:
+        """The expression that is tested, of dtype bool."""
         return self._arg(0)
 
     @property
     def then(self) -> Stmt:
+        """The statement that runs if the condition is true."""
         return wrap_stmt(self._stmt.body[0])
 
     @property
     def otherwise(self) -> Stmt | None:
+        """The statement that runs if the condition is false, or `None`."""
         return wrap_stmt(self._stmt.body[1]) if len(self._stmt.body) > 1 else None
 
 
 class _WithValue(Stmt):
     @property
     def value(self) -> Expr:
+        """The expression that the statement computes."""
         return self._arg(0)
 
 
@@ -133,10 +148,13 @@ class Let(_WithValue):
 
     @property
     def var(self) -> Expr:
+        """The variable that gets the value."""
         return wrap(self._stmt.var, sources=[VARIES])
 
 
 class Store(_WithValue):
+    """A statement that writes `value` to the element of `buffer` at `indices`."""
+
     __module__ = "treadle.ir"
 
     def __init__(self, buffer: View, indices: Iterable[Scalar], value: Scalar) -> None:
@@ -146,10 +164,12 @@ class Store(_WithValue):
 
     @property
     def buffer(self) -> View:
+        """A writable view of the whole buffer that it writes."""
         return View(self._stmt.buffer, is_writable=True)
 
     @property
     def indices(self) -> tuple[Expr, ...]:
+        """The index on each axis of the buffer."""
         return tuple(self._arg(i) for i in range(1, len(self._stmt.args)))
 
 

@@ -31,11 +31,13 @@ class Trace:
         self._steps = list(steps)
 
     def to_json(self) -> str:
+        """The steps as JSON text, one to a line."""
         steps = ",\n".join("  " + json.dumps(step, ensure_ascii=False) for step in self._steps)
         return f'{_OPENING}, "version": {_VERSION}, "steps": [\n{steps}\n]}}\n'
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Trace:
+        """Reads the text that `to_json` gives."""
         try:
             data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         except (ValueError, TypeError, RecursionError) as error:
@@ -47,11 +49,14 @@ class Trace:
         return cls(data["steps"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """If that fails, what was at `path` is untouched. It replaces only a trace, or a file named *.json."""
+        """Writes the steps to a JSON file. If that fails, what was at `path` is untouched. It replaces only a trace, or
+        a file named `*.json`.
+        """
         _runtime.save_text(as_path(path), self.to_json(), "a schedule trace", _OPENING, ".json")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
+        """Reads a file that `save` wrote."""
         try:
             with open(as_path(path), "rb") as file:
                 return cls.from_json(file.read())

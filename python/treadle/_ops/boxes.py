@@ -50,5 +50,5 @@ def nms(boxes: TensorLike, scores: TensorLike, iou_threshold: float) -> Tensor:
 
 
 def batched_nms(boxes: TensorLike, scores: TensorLike, idxs: TensorLike, iou_threshold: float) -> Tensor:
-    """The same, but only boxes with one label in `idxs` compete."""
+    """Non-maximum suppression, as `nms`, in which only boxes with the same label in `idxs` compete."""
     return apply_op("nms", *map(to_tensor, (boxes, scores, idxs)), float(iou_threshold), label="batched_nms")

@@ -91,8 +91,8 @@ def _elementwise(*, floats: bool = False) -> Callable[[Function], Function]:
     return decorate
 
 
-def _named(name: str, arity: int, body: Function) -> Function:
-    """`body` with a signature of its own."""
+def _named(name: str, doc: str, arity: int, body: Function) -> Function:
+    """`body` with a signature and a docstring of its own."""
 
     def unary(x: Operand, /) -> Any:
         return body(x)
@@ -102,72 +102,76 @@ def _named(name: str, arity: int, body: Function) -> Function:
 
     function: Function = unary if arity == 1 else binary
     function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
     return function
 
 
-def _primitive(name: str, op: str, *, floats: bool = False, on_bools: str | None = None) -> Function:
+def _primitive(name: str, op: str, doc: str, *, floats: bool = False, on_bools: str | None = None) -> Function:
     def body(*operands: Expr) -> Expr:
         return apply(on_bools if on_bools and operands[0].dtype == "bool" else op, *operands)
 
-    return _elementwise(floats=floats)(_named(name, 1 if op.isalpha() and op not in ("min", "max") else 2, body))
+    return _elementwise(floats=floats)(_named(name, doc, 1 if op.isalpha() and op not in ("min", "max") else 2, body))
 
 
-def _rounding(name: str) -> Function:
+def _rounding(name: str, doc: str) -> Function:
     def function(x: Expr) -> Expr:
         return apply(name, x) if x.dtype in _dtypes.FLOATS else x
 
     function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
     return _elementwise()(function)
 
 
-def _logical(name: str, op: str) -> Function:
+def _logical(name: str, op: str, doc: str) -> Function:
     def body(*operands: Operand) -> Any:
         return map_operands(
             name, [_operand(x) for x in operands], lambda xs: apply(op, *(to_expr(x, "bool") for x in xs))
         )
 
-    return _named(name, 1 if op == "not" else 2, body)
+    return _named(name, doc, 1 if op == "not" else 2, body)
 
 
-add = _primitive("add", "+", on_bools="|")
-subtract = _primitive("subtract", "-")
-multiply = _primitive("multiply", "*", on_bools="&")
-divide = _primitive("divide", "/", floats=True)
-minimum = _primitive("minimum", "min")
-maximum = _primitive("maximum", "max")
-bitwise_and = _primitive("bitwise_and", "&")
-bitwise_or = _primitive("bitwise_or", "|")
-bitwise_xor = _primitive("bitwise_xor", "^")
-left_shift = _primitive("left_shift", "<<")
-right_shift = _primitive("right_shift", ">>")
-equal = _primitive("equal", "==")
-not_equal = _primitive("not_equal", "!=")
-less = _primitive("less", "<")
-less_equal = _primitive("less_equal", "<=")
-negative = _primitive("negative", "neg")
-invert = _primitive("invert", "not")
-abs = _primitive("abs", "abs")
-sqrt = _primitive("sqrt", "sqrt", floats=True)
-exp = _primitive("exp", "exp", floats=True)
-log = _primitive("log", "log", floats=True)
-tanh = _primitive("tanh", "tanh", floats=True)
-erf = _primitive("erf", "erf", floats=True)
-sin = _primitive("sin", "sin", floats=True)
-cos = _primitive("cos", "cos", floats=True)
-floor = _rounding("floor")
-ceil = _rounding("ceil")
-round = _rounding("round")  # Ties go to the even number.
-logical_and = _logical("logical_and", "&")
-logical_or = _logical("logical_or", "|")
-logical_xor = _logical("logical_xor", "^")
-logical_not = _logical("logical_not", "not")
+add = _primitive("add", "+", "`a + b` for each pair of elements. On bools it is `or`.", on_bools="|")
+subtract = _primitive("subtract", "-", "`a - b` for each pair of elements.")
+multiply = _primitive("multiply", "*", "`a * b` for each pair of elements. On bools it is `and`.", on_bools="&")
+divide = _primitive("divide", "/", "`a / b` for each pair of elements. Integers give float32.", floats=True)
+minimum = _primitive("minimum", "min", "The lesser of each pair of elements, or NaN if either is NaN.")
+maximum = _primitive("maximum", "max", "The greater of each pair of elements, or NaN if either is NaN.")
+bitwise_and = _primitive("bitwise_and", "&", "`a & b` for each pair of integers or bools.")
+bitwise_or = _primitive("bitwise_or", "|", "`a | b` for each pair of integers or bools.")
+bitwise_xor = _primitive("bitwise_xor", "^", "`a ^ b` for each pair of integers or bools.")
+left_shift = _primitive("left_shift", "<<", "`a << b` for each pair of integers.")
+right_shift = _primitive("right_shift", ">>", "`a >> b` for each pair of integers. A signed one keeps its sign.")
+equal = _primitive("equal", "==", "`a == b` for each pair of elements, as bools.")
+not_equal = _primitive("not_equal", "!=", "`a != b` for each pair of elements, as bools.")
+less = _primitive("less", "<", "`a < b` for each pair of elements, as bools.")
+less_equal = _primitive("less_equal", "<=", "`a <= b` for each pair of elements, as bools.")
+negative = _primitive("negative", "neg", "`-x` for each element.")
+invert = _primitive("invert", "not", "`~x`: flips every bit of each integer, or negates each bool.")
+abs = _primitive("abs", "abs", "The absolute value of each element.")
+sqrt = _primitive("sqrt", "sqrt", "The square root of each element.", floats=True)
+exp = _primitive("exp", "exp", "e to the power of each element.", floats=True)
+log = _primitive("log", "log", "The natural logarithm of each element.", floats=True)
+tanh = _primitive("tanh", "tanh", "The hyperbolic tangent of each element.", floats=True)
+erf = _primitive("erf", "erf", "The Gauss error function of each element.", floats=True)
+sin = _primitive("sin", "sin", "The sine of each element, which is in radians.", floats=True)
+cos = _primitive("cos", "cos", "The cosine of each element, which is in radians.", floats=True)
+floor = _rounding("floor", "Rounds each element down to a whole number, in the same dtype.")
+ceil = _rounding("ceil", "Rounds each element up to a whole number, in the same dtype.")
+round = _rounding("round", "Rounds each element to the nearest whole number, in the same dtype. Ties go to even.")
+logical_and = _logical("logical_and", "&", "Whether both of each pair of elements are not zero.")
+logical_or = _logical("logical_or", "|", "Whether either of each pair of elements is not zero.")
+logical_xor = _logical("logical_xor", "^", "Whether exactly one of each pair of elements is not zero.")
+logical_not = _logical("logical_not", "not", "Whether each element is zero.")
 
 
 def greater(a: Operand, b: Operand) -> Any:
+    """`a > b` for each pair of elements, as bools."""
     return less(b, a)
 
 
 def greater_equal(a: Operand, b: Operand) -> Any:
+    """`a >= b` for each pair of elements, as bools."""
     return less_equal(b, a)
 
 
@@ -183,7 +187,7 @@ def _choose(condition: Expr, a: Scalar, b: Expr) -> Expr:
 
 @_elementwise()
 def remainder(a: Expr, b: Expr) -> Expr:
-    """Has the sign of `b`."""
+    """`a % b` for each pair of elements. The result has the sign of `b`, as in Python."""
     if a.dtype not in _dtypes.FLOATS:
         return apply("%", a, checked_divisor(a, b))
     return scalar_function("float_remainder", a, b)
@@ -191,6 +195,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
 
 @_elementwise()
 def floor_divide(a: Expr, b: Expr) -> Expr:
+    """`a // b` for each pair of elements, rounded toward minus infinity. Integer division by zero is an error."""
     if a.dtype not in _dtypes.FLOATS:
         return apply("/", a, checked_divisor(a, b))
     # As in NumPy: the exact multiple of `b`, not the floor of a quotient that may have rounded up.
@@ -201,40 +206,47 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 
 @_elementwise()
 def power(a: Expr, b: Expr) -> Expr:
+    """`a ** b` for each pair of elements."""
     return scalar_function("power", a, b)
 
 
 @_elementwise(floats=True)
 def sigmoid(x: Expr) -> Expr:
+    """`1 / (1 + exp(-x))` for each element."""
     return scalar_function("sigmoid", x)
 
 
 @_elementwise()
 def sign(x: Expr) -> Expr:
+    """-1, 0 or 1 for each element, by its sign."""
     return x if x.dtype == "bool" else scalar_function("sign", x)
 
 
 @_elementwise()
 def isnan(x: Expr) -> Any:
+    """Whether each element is NaN."""
     return x != x
 
 
 @_elementwise(floats=True)
 def reciprocal(x: Expr) -> Any:
+    """`1 / x` for each element. Integers give float32."""
     return 1 / x
 
 
 def isinf(x: Operand) -> Any:
+    """Whether each element is plus or minus infinity."""
     return abs(multiply(x, 1.0)) == float("inf")
 
 
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Any:
+    """Limits each element to the range from `min` to `max`. Either bound may be left out."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
 def astype(x: Operand, dtype: DTypeLike) -> Any:
-    """Floats go to integers toward zero."""
+    """Converts each element to `dtype`. Floats go to integers by rounding toward zero."""
     name = _dtypes.dtype_name(dtype)
     operand = _operand(x)
     if getattr(operand, "dtype", None) == name:
@@ -245,7 +257,9 @@ def astype(x: Operand, dtype: DTypeLike) -> Any:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Any:
-    """On scalar expressions, only the chosen side is evaluated, so the condition can guard an index."""
+    """`a` where `condition` is true, and `b` elsewhere. On scalar expressions only the chosen side is evaluated, so the
+    condition can guard an index.
+    """
     operands = [_operand(x) for x in (condition, a, b)]
     dtype = common_dtype(operands[1:])
     op = "select" if any(isinstance(x, Tensor) for x in operands) and not in_kernel() else "if_else"

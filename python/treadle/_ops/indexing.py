@@ -37,7 +37,7 @@ def along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
 
 
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
-    """A negative index counts from the end, and one out of range is an error."""
+    """The slices of an axis at `indices`. A negative index counts from the end, and one out of range is an error."""
     with open_step("take"):
         tensor, axis = along(x, axis)
         return apply_op("take_at", tensor, [_indices(indices)], [axis], axis)
@@ -75,7 +75,7 @@ def scatter_elements(
 
 
 def scatter_nd(x: TensorLike, indices: TensorLike, updates: TensorLike, *, reduction: str | None = None) -> Tensor:
-    """The same for the slices that `gather_nd` would read."""
+    """A copy of `x` with `updates` in the slices that `gather_nd` would read."""
     return _scatter("scatter_nd", x, indices, updates, reduction)
 
 

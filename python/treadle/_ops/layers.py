@@ -49,7 +49,9 @@ def conv(
     groups: int = 1,
     out_dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """`weight`, dense or sparse, is (outputs, C / groups, window...). `out_dtype` is as for `matmul`."""
+    """Convolves `x`, which is (N, C, spatial...), with a dense or sparse `weight` of (outputs, C / groups, window...).
+    `out_dtype` is as for `matmul`.
+    """
     with open_step("conv"):
         if is_sparse(weight) and groups == 1 and out_dtype is None:
             x, matrix = products.sparse_operands(x, weight)
@@ -76,6 +78,7 @@ def max_pool(
     dilation: Axes = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
+    """The maximum of each window of `x`, which is (N, C, spatial...). The default stride is the window's size."""
     x = to_tensor(x)
     return apply_op("max_pool", x, window_of(x, size, size if stride is None else stride, padding, dilation, ceil_mode))
 
@@ -89,32 +92,36 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
+    """The mean of each window of `x`, which is (N, C, spatial...). The default stride is the window's size."""
     x = to_tensor(x)
     window = window_of(x, size, size if stride is None else stride, padding, 1, ceil_mode)
     return apply_op("average_pool", x, window, bool(count_include_pad))
 
 
 def linear(x: TensorLike, weight: object, bias: TensorLike | None = None) -> Tensor:
-    """x @ weight.T + bias"""
+    """`x @ weight.T + bias`, with a dense or sparse `weight`."""
     with open_step("linear"):
         y = products.matmul(x, movement.transpose(weight))
         return y if bias is None else y + bias
 
 
 def relu(x: Operand) -> Any:
+    """`maximum(x, 0)` for each element."""
     return elementwise.maximum(x, 0)
 
 
 def gelu(x: TensorLike, *, approximate: bool = False) -> Tensor:
-    """`approximate` chooses the form with tanh."""
+    """The Gaussian error linear unit of each element. `approximate` chooses the form with tanh."""
     return apply_op("gelu", to_tensor(x), approximate not in (False, "none"))
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """`exp(x)`, divided by its sum along `axis`. Large elements do not overflow."""
     return apply_op("softmax", to_tensor(x), as_integers(axis, "the axis"))
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`. It stays finite where `softmax` underflows to 0."""
     return apply_op("log_softmax", to_tensor(x), as_integers(axis, "the axis"))
 
 
@@ -126,7 +133,7 @@ def layer_norm(
     axis: int = -1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises over the axes from `axis` on."""
+    """Normalises to mean 0 and variance 1 over the axes from `axis` on, then applies `weight` and `bias`."""
     with open_step("layer_norm"):
         x = to_tensor(x)
         scale = optional_operand(1 if weight is None else weight, x.dtype)
@@ -144,7 +151,7 @@ def batch_norm(
     *,
     eps: float = 1e-5,
 ) -> Tensor:
-    """With stored statistics."""
+    """Normalises each channel (axis 1) by a stored `mean` and `variance`, then applies `weight` and `bias`."""
     with open_step("batch_norm"):
         mean = to_tensor(mean)
         weight = creation.ones_like(mean) if weight is None else weight

@@ -16,7 +16,9 @@ from treadle._running.sparse_arrays import is_sparse
 
 
 def matmul(a: object, b: object, *, out_dtype: DTypeLike | None = None) -> Tensor:
-    """With `out_dtype`, narrow integers are summed in int32, and the result is converted."""
+    """The matrix product `a @ b`, as in NumPy. With `out_dtype`, narrow integers are summed in int32, and the result is
+    converted.
+    """
     with open_step("matmul"):
         if is_sparse(a) or is_sparse(b):
             return converted(_sparse_matmul(a, b, out_dtype), out_dtype)

@@ -42,32 +42,43 @@ def _reduce(name: str, op: str, x: Operand, axis: Over | None, keepdims: bool, i
 
 
 def sum(x: Operand, axis: Over | None = None, *, keepdims: bool = False, init: Scalar | None = None) -> Any:
-    """Of a tensor over its axes, or of an expression over `td.reduce_axis` axes. So are `prod`, `max` and `min`."""
+    """The sum of a tensor over the given axes (by default all), or of an expression over `td.reduce_axis` axes. It
+    starts from `init`. A tensor of integers or bools gives int64.
+    """
     return _reduce("sum", "+", x, axis, keepdims, init)
 
 
 def prod(x: Operand, axis: Over | None = None, *, keepdims: bool = False, init: Scalar | None = None) -> Any:
+    """The product over axes, with the arguments and dtypes of `sum`."""
     return _reduce("prod", "*", x, axis, keepdims, init)
 
 
 def max(x: Operand, axis: Over | None = None, *, keepdims: bool = False, init: Scalar | None = None) -> Any:
-    """Over nothing, it is `init`, or else the lowest value: minus infinity for floats."""
+    """The greatest element over axes, with the arguments of `sum`. Over no elements it is `init`, or else the lowest
+    value: minus infinity for floats.
+    """
     return _reduce("max", "max", x, axis, keepdims, init)
 
 
 def min(x: Operand, axis: Over | None = None, *, keepdims: bool = False, init: Scalar | None = None) -> Any:
+    """The least element over axes, with the arguments of `sum`. Over no elements it is `init`, or else the highest
+    value: infinity for floats.
+    """
     return _reduce("min", "min", x, axis, keepdims, init)
 
 
 def any(x: Operand, axis: Over | None = None, *, keepdims: bool = False) -> Any:
+    """Whether any element over the given axes (by default all) is not zero."""
     return max(elementwise.astype(x, "bool"), axis, keepdims=keepdims)
 
 
 def all(x: Operand, axis: Over | None = None, *, keepdims: bool = False) -> Any:
+    """Whether every element over the given axes (by default all) is not zero."""
     return min(elementwise.astype(x, "bool"), axis, keepdims=keepdims)
 
 
 def mean(x: TensorLike, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over the given axes, or by default over all. Integers and bools give float32."""
     with open_step("mean"):
         tensor = to_tensor(x)
         tensor = tensor if tensor.dtype in _dtypes.FLOATS else elementwise.astype(tensor, "float32")
@@ -82,10 +93,12 @@ def _arg_extremum(op: str, x: TensorLike, axis: int | None, keepdims: bool) -> T
 
 
 def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first greatest element along `axis`, or by default in the flattened tensor."""
     return _arg_extremum("max", x, axis, keepdims)
 
 
 def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first least element along `axis`, or by default in the flattened tensor."""
     return _arg_extremum("min", x, axis, keepdims)
 
 

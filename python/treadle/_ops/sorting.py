@@ -28,10 +28,12 @@ def _in_order(op: str, x: TensorLike, axis: int | None, descending: bool) -> tup
 
 
 def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The elements in order along an axis. NaN counts as greater than every number."""
     return _in_order("sort", x, axis, descending)[0]
 
 
 def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The positions that would sort an axis. Equal elements keep their order, also with `descending`."""
     return _in_order("argsort", x, axis, descending)[1]
 
 

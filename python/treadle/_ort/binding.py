@@ -38,7 +38,7 @@ class IOBinding:
         self._buffers: dict[str, NDArray[Any]] = {}  # The outputs whose memory the caller gave.
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        """Each call reads the array as it is then."""
+        """Binds an array to an input. Each call reads the array as it is then."""
         if name not in self._session._signature.accepted:
             names = self._session._signature.accepted
             raise UsageError(f'the model has no input "{name}"; its inputs are {quoted(names)}')
@@ -52,6 +52,7 @@ class IOBinding:
         self.bind_cpu_input(name, array_at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Binds an `OrtValue` to an input, without copying it."""
         self.bind_cpu_input(name, _as_own(ortvalue)._content)
 
     def bind_output(
@@ -63,7 +64,9 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without `buffer_ptr`, the first call allocates the output, and later ones of that shape write over it."""
+        """Binds an output to the memory at `buffer_ptr`. Without one, the first call allocates the output, and later
+        ones of that shape write over it.
+        """
         require_cpu(device_type)
         if buffer_ptr is None:
             self.bind_ortvalue_output(name, OrtValue(None))
@@ -73,7 +76,7 @@ class IOBinding:
             self.bind_ortvalue_output(name, OrtValue(array_at(buffer_ptr, element_type, shape)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """A tensor must have the shape of the result. It may also be an input."""
+        """Binds an output to an `OrtValue`. A tensor must have the shape of the result. It may also be an input."""
         self._outputs[name] = value = _as_own(ortvalue)
         if value.is_tensor():
             self._buffers[name] = value.numpy()
@@ -81,19 +84,23 @@ class IOBinding:
             self._buffers.pop(name, None)
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were bound."""
+        """The bound outputs as `OrtValue`s, in the order in which they were bound."""
         return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
+        """Copies of the bound outputs as NumPy arrays, in the order in which they were bound."""
+
         def copy(content: Any) -> Any:
             return content.copy() if isinstance(content, np.ndarray) else content and [item.copy() for item in content]
 
         return [copy(value._content) for value in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
+        """Unbinds all inputs."""
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
+        """Unbinds all outputs."""
         self._outputs.clear()
         self._buffers.clear()
 

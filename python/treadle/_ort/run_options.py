@@ -41,10 +41,11 @@ class RunOptions:
         self._entries.add(key, value)
 
     def get_run_config_entry(self, key: str) -> str:
+        """The value that `add_run_config_entry` gave this key."""
         return self._entries.get(key)
 
     def add_active_adapter(self, adapter: object) -> NoReturn:
-        """Is refused."""
+        """Raises an error, as adapters are not supported. Feed the adapter's parameters as inputs."""
         raise errors.NotImplemented("add_active_adapter is not supported; feed the adapter's parameters as inputs")
 
 

@@ -154,6 +154,7 @@ class InferenceSession:
         background.submit(job)
 
     def io_binding(self) -> IOBinding:
+        """A new `IOBinding` for this session, with nothing bound."""
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
@@ -171,29 +172,36 @@ class InferenceSession:
     def create_ortvalue_from_shape_and_type(
         self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
+        """An `OrtValue` of zeros. The device must be "cpu"."""
         require_cpu(device_type)
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type)
 
     def get_inputs(self) -> list[NodeArg]:
+        """A `NodeArg` for each input, apart from those that have an initializer."""
         return list(self._signature.inputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """A `NodeArg` for each initializer that a call may replace by feeding it."""
         return list(self._signature.initializers)
 
     def get_outputs(self) -> list[NodeArg]:
-        """What the file does not declare is what the compiler has worked out."""
+        """A `NodeArg` for each output. What the file does not declare is what the compiler has worked out."""
         return list(self._signature.outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
+        """What the model's file says of itself, as a `ModelMetadata`."""
         return self._metadata
 
     def get_session_options(self) -> SessionOptions:
+        """The session's `SessionOptions`."""
         return self._options
 
     def get_providers(self) -> list[str]:
+        """Always `["CPUExecutionProvider"]`."""
         return [CPU_PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The options of each provider: an empty dict, for the CPU's."""
         return {CPU_PROVIDER: {}}
 
     def set_providers(
@@ -214,6 +222,7 @@ class InferenceSession:
         return profiler.write(self._model) if profiler else ""
 
     def get_profiling_start_time_ns(self) -> int:
+        """When profiling began, in nanoseconds since the epoch; or 0 if it was not enabled."""
         return self._profiling_start_ns
 
     def _as_values(self, names: Sequence[str] | None, results: list[Any]) -> list[OrtValue]:

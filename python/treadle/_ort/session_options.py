@@ -105,6 +105,7 @@ class SessionOptions:
         self._entries.add(key, value)
 
     def get_session_config_entry(self, key: str) -> str:
+        """The value that `add_session_config_entry` gave this key."""
         return self._entries.get(key)
 
     def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
@@ -113,6 +114,7 @@ class SessionOptions:
         self._has_providers = True
 
     def has_providers(self) -> bool:
+        """Whether `add_provider` or `set_provider_selection_policy` has been called."""
         return self._has_providers
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
@@ -124,11 +126,11 @@ class SessionOptions:
         self._is_cancelled = bool(cancel)
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
-        """Is refused."""
+        """Raises an error, as ONNX Runtime's op libraries cannot be loaded. Use `td.register_onnx_op`."""
         raise errors.NotImplemented(f"{path}: libraries of ops are not supported; use td.register_onnx_op")
 
     def add_external_initializers_from_files_in_memory(self, names: Any, buffers: Any, lengths: Any) -> NoReturn:
-        """Is refused."""
+        """Raises an error, as it is not supported. Use `add_external_initializers`."""
         raise errors.NotImplemented(
             "external files in memory are not supported; give the model's path, or use add_external_initializers"
         )

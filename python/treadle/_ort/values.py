@@ -99,7 +99,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """It shares the array's memory if that is contiguous, and else has a copy."""
+        """Wraps a NumPy array. It shares the array's memory if that is contiguous, and otherwise has a copy."""
         require_cpu(device_type)
         if not isinstance(numpy_obj, np.ndarray | np.generic):
             raise BadTypeError(f"expected a NumPy array, but got {type(numpy_obj).__name__}")
@@ -156,36 +156,46 @@ class OrtValue:
         own[...] = given.reshape(own.shape)
 
     def data_ptr(self) -> int:
+        """The address of the tensor's first element."""
         _dtype_of(self.numpy().dtype)
         return int(self.numpy().ctypes.data)
 
     def tensor_size_in_bytes(self) -> int:
+        """The number of bytes that the tensor's elements take."""
         return self.numpy().size * _dtype_of(self.numpy().dtype).itemsize
 
     def shape(self) -> list[int]:
+        """The tensor's dimensions, as a list."""
         return list(self.numpy().shape)
 
     def data_type(self) -> str:
+        """The type as ONNX spells it, such as "tensor(float)" or "seq(tensor(int64))"."""
         if self.is_tensor_sequence():
             return f"seq({tensor_type(self._item_dtype)})"
         return tensor_type(self.numpy().dtype.name)
 
     def element_type(self) -> int:
+        """The number of the element type in `onnx.TensorProto`."""
         return ELEMENT_TYPES[self._item_dtype if self.is_tensor_sequence() else self.numpy().dtype.name]
 
     def device_name(self) -> str:
+        """Always "cpu"."""
         return "cpu"
 
     def has_value(self) -> bool:
+        """False for an empty optional, and for a bound output that no call has written yet."""
         return self._content is not None
 
     def is_tensor(self) -> bool:
+        """Whether it holds one tensor."""
         return isinstance(self._content, np.ndarray)
 
     def is_tensor_sequence(self) -> bool:
+        """Whether it holds a sequence of tensors."""
         return isinstance(self._content, list)
 
     def is_sparse_tensor(self) -> bool:
+        """Always false: a session neither takes nor returns sparse tensors."""
         return False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -220,13 +230,16 @@ class OrtDevice:
 
     @classmethod
     def make(cls, ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        """Returns the CPU. Any name but "cpu" is an error."""
         require_cpu(ort_device_name)
         return cls()
 
     def device_id(self) -> int:
+        """Always 0."""
         return 0
 
     def device_type(self) -> int:
+        """Always 0, which is ONNX Runtime's number for a CPU."""
         return 0
 
 

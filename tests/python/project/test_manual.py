@@ -1,5 +1,6 @@
 """The README and docs/: their code runs, and their links lead somewhere."""
 
+import dataclasses
 import re
 import runpy
 import shlex
@@ -67,7 +68,30 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_is_that_of_the_code():
-    """tools/reference.py writes it."""
-    tool = runpy.run_path(ROOT / "tools" / "reference.py")
-    assert tool["PAGE"].read_text() == tool["page"]()
+@pytest.fixture(scope="module")
+def reference_tool():
+    return runpy.run_path(ROOT / "tools" / "reference.py")
+
+
+def test_the_reference_is_that_of_the_code(reference_tool):
+    """tools/reference.py writes it, and refuses to if a public name has no docstring."""
+    assert reference_tool["PAGE"].read_text() == reference_tool["page"]()
+
+
+def test_a_name_with_no_description_stops_the_reference(reference_tool):
+    @dataclasses.dataclass
+    class Bare:
+        size: int
+
+    class Described:
+        """Its member has no docstring."""
+
+        @property
+        def size(self):
+            return 1
+
+    for name, value in [("function", lambda: None), ("Bare", Bare)]:
+        with pytest.raises(ValueError, match="needs a docstring"):
+            reference_tool["entry"](name, value)
+    with pytest.raises(ValueError, match="size needs a docstring"):
+        list(reference_tool["members"](Described))
