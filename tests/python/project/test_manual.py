@@ -70,7 +70,7 @@ def test_the_links_lead_somewhere(page):
 
 @pytest.fixture(scope="module")
 def reference_tool():
-    return runpy.run_path(ROOT / "tools" / "reference.py")
+    return runpy.run_path(str(ROOT / "tools" / "reference.py"))
 
 
 def test_the_reference_is_that_of_the_code(reference_tool):
