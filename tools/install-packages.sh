@@ -3,7 +3,7 @@
 set -euo pipefail
 
 if ! command -v apt-get >/dev/null; then
-  echo "This system has no apt-get, so the libraries that CONTRIBUTING.md lists are taken to be installed." >&2
+  echo "This system has no apt-get, so the libraries that docs/install.md lists are taken to be installed." >&2
   exit 0
 fi
 
