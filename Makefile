@@ -23,7 +23,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Some containers set this. Each of the tests' many processes would then compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format bench bench-wide bench-gpu gpu-kit zoo clean
+.PHONY: build install wheel demo test test-all test-bounds test-gpu test-packages test-sanitizers test-threads fuzz sanitized lint format docs bench bench-wide bench-gpu gpu-kit zoo clean
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -117,6 +117,10 @@ format: build/build.ninja .venv/lint.done
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(LLVM_BIN)/clang-format -i $(CXX_SOURCES)
+
+# The manual, as a site in build-docs.
+docs: .venv/docs.done
+	$(BIN)/mkdocs build
 
 # A peer that does not install shows as such in the tables.
 bench: build .venv/test.done .venv/bench.done build/programs/done
