@@ -29,6 +29,7 @@ _PACKED_DTYPES = {
 }
 ELEMENT_TYPES = {name: number for number, name in (_DTYPES | _PACKED_DTYPES).items()}
 _TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1", "float8_e8m0fnu": "float8e8m0"}
+_TYPE_NAMES |= {"float6_e2m3fn": "float6e2m3", "float6_e3m2fn": "float6e3m2"}
 
 
 def tensor_type(dtype: str) -> str:

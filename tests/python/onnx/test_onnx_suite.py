@@ -12,6 +12,7 @@ import treadle as td
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 from treadle import _compiler, onnx_backend
+from treadle._ort.values import ELEMENT_TYPES, tensor_type
 
 from onnx import TensorProto, numpy_helper
 from support import session_of
@@ -134,8 +135,8 @@ def test_the_share_that_passes():
 
 def test_the_docs_have_the_table_of_ops():
     """tools/op_table.py writes it."""
-    tool = runpy.run_path(ROOT / "tools" / "op_table.py")
-    assert tool["PAGE"].read_text() == tool["page_with_table"]()
+    tool = runpy.run_path(str(ROOT / "tools" / "op_table.py"))
+    assert tool["PAGE"].read_text() == tool["page"](CASES)
 
 
 def test_every_op_of_the_default_domain_is_supported_or_refused_by_name():
@@ -144,3 +145,9 @@ def test_every_op_of_the_default_domain_is_supported_or_refused_by_name():
     ops = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     refused = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer"}
     assert ops - SUPPORTED_OPS == refused
+
+
+def test_each_dtype_is_spelled_as_in_the_standard():
+    import onnx.defs
+
+    assert {tensor_type(dtype) for dtype in ELEMENT_TYPES} <= set(onnx.defs.get_schema("Cast").inputs[0].types)

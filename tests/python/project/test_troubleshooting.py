@@ -70,7 +70,7 @@ def call_back_end(function, *, gradients):
 MISTAKES = [
     compile_an_lfs_pointer,
     compile_without_the_weights,
-    lambda: td.compile(onnx_file("(float[n] x) => (float[n] y) { [scale] y = example.Scale(x) }")),
+    lambda: td.compile(onnx_file("(float[n] x) => (float[n] y) { [warp] y = example.Warp(x) }")),
     lambda: td.compile(onnx_file("(float[n] x) => (float[n] y) { [drop] y = Dropout(x) }", opset=6)),
     lambda: td.compile(onnx_file("(float[n, 3] x, float[4, 4] w) => (float[n, 4] y) { [dense] y = MatMul(x, w) }")),
     lambda: td.compile(onnx_file(), dims={"N": 1}),
