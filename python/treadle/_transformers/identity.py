@@ -16,6 +16,8 @@ import transformers
 from treadle._torch.weights import fingerprint
 
 _LITERALS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device, transformers.GenerationConfig)
+# Code from anywhere else may read variables that no key holds.
+_LIBRARIES = {"torch", "transformers", "huggingface_hub", "kernels", "safetensors", *sys.stdlib_module_names}
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
@@ -23,9 +25,17 @@ class _OpaqueError(Exception):
     """A model holds something whose effect on a trace cannot be told."""
 
 
+def _require_in_library(module: str) -> None:
+    if module.partition(".")[0] not in _LIBRARIES:
+        raise _OpaqueError
+
+
 def _places_of_code(owner: object) -> list[object]:
     """Where each function of a class or a Python module was defined. A patch or an edit changes that."""
-    codes = [value.__code__ for value in vars(owner).values() if inspect.isfunction(value)]
+    functions = [value for value in vars(owner).values() if inspect.isfunction(value)]
+    for function in functions:
+        _require_in_library(function.__globals__.get("__name__", ""))
+    codes = [function.__code__ for function in functions]
     return [
         (code.co_filename, code.co_firstlineno, os.stat(code.co_filename).st_mtime_ns)
         for code in codes
@@ -36,8 +46,8 @@ def _places_of_code(owner: object) -> list[object]:
 def _name_of_function(function: Any) -> str:
     """Only a library's own function is known by its name. Another may read any variable."""
     module, name = function.__module__ or "", function.__name__
-    is_in_library = module.partition(".")[0] in ("torch", "transformers")
-    if not is_in_library or getattr(sys.modules.get(module), name, None) is not function:
+    _require_in_library(module)
+    if getattr(sys.modules.get(module), name, None) is not function:
         raise _OpaqueError
     return f"{module}.{name}"
 
@@ -78,6 +88,7 @@ class _Walk:
     def _module(self, module: torch.nn.Module) -> object:
         if module._forward_hooks or module._forward_pre_hooks:
             raise _OpaqueError
+        _require_in_library(type(module).__module__)
         self.classes |= dict.fromkeys(type(module).__mro__)
         own = {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
         return type(module).__qualname__, self.describe((own, module._parameters, module._buffers, module._modules))

@@ -252,6 +252,28 @@ def test_the_cache_tells_apart_models_that_differ_in_a_function(monkeypatch, tmp
         assert norm_error(treadle.transformers.compile(model)(ids).logits, model(ids).logits) < 1e-5
 
 
+SETTINGS = {"scale": 1}
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        return x * SETTINGS["scale"]
+
+
+@pytest.mark.parametrize("is_patch", [False, True])
+def test_the_cache_is_not_used_for_code_that_may_read_a_global(is_patch, monkeypatch, tmp_path):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TREADLE_CACHE_MB", "100")
+    ids, model = prompts(5)["input_ids"], decoder("gpt2", n_layer=1)
+    if is_patch:
+        monkeypatch.setattr(type(model.transformer.h[0].mlp.act), "forward", Scaled.forward)
+    else:
+        model.transformer.h[0].mlp.act = Scaled()
+    for scale in (2, 30):
+        monkeypatch.setitem(SETTINGS, "scale", scale)
+        assert norm_error(treadle.transformers.compile(model)(ids).logits, model(ids).logits) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("options", "width", "error"),
     [
