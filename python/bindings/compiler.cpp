@@ -4,7 +4,6 @@
 
 #include "cli/cli.h"
 #include "driver/cache.h"
-#include "driver/loops.h"
 #include "driver/sources.h"
 #include "target/fleet.h"
 #include "target/target.h"

@@ -199,10 +199,8 @@ nb::list simulate(const Model& model, int threads, const nb::callable& calls) {
   return rows;
 }
 
-/// Whether a function's `result`, which was read as `scalar`, keeps its value in this dtype, but for rounding.
-bool fits(nb::handle result, Scalar scalar, DType dtype) {
-  uint64_t bits = 0;
-  write_scalar(dtype, &bits, 0, scalar);
+/// Whether a function's `result`, which was read as `scalar`, keeps its value in these bits, but for rounding.
+bool fits(nb::handle result, Scalar scalar, DType dtype, uint64_t bits) {
   const Scalar stored = read_scalar(dtype, &bits, 0);
   if (is_float(dtype)) return std::isfinite(stored.f) == std::isfinite(scalar.f);
   return dtype == DType::Bool || is_tiny(dtype) || to_python(dtype, stored).equal(nb::int_(result));
@@ -246,7 +244,7 @@ uint64_t call_back(nb::handle function, std::span<const CallbackArgument> argume
   try {
     const Scalar scalar = scalar_from_python(returned, result);
     write_scalar(result, &bits, 0, scalar);
-    if (fits(returned, scalar, result)) return bits;
+    if (fits(returned, scalar, result, bits)) return bits;
   } catch (const nb::python_error&) {
     fail("a function that the model called returned {}, but the call is for a number of dtype {}",
          nb::repr(returned).c_str(), str(result));

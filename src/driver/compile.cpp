@@ -8,7 +8,6 @@
 #include "driver/evaluator.h"
 #include "driver/gpu_code.h"
 #include "driver/host.h"
-#include "driver/loops.h"
 #include "driver/pipeline.h"
 #include "driver/sources.h"
 #include "ir/printer.h"

@@ -83,6 +83,9 @@ Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import);
 /// What work a compile would skip, or why it could not.
 std::vector<std::string> explain(const Graph& graph, const CompileOptions& options);
 
+/// The kernels and the host program that a compile would turn into code.
+std::vector<Kernel> lower_to_loops(const Graph& source, const CompileOptions& options);
+
 /// The stages that `show` can print, in the pipeline's order.
 constexpr std::string_view kStages[] = {"graph", "fused", "loops", "gpu", "llvm", "asm"};
 

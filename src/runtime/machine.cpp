@@ -56,6 +56,23 @@ std::optional<int64_t> tightest(const std::string& membership, const std::string
   return least;
 }
 
+constexpr const char* kCpuFolder = "/sys/devices/system/cpu";
+
+int count_cores(const std::vector<int>& cpus, const std::string& root) {
+  std::set<std::string> cores;
+  for (const int cpu : cpus) {
+    std::string siblings = std::to_string(cpu);
+    std::ifstream(fmt::format("{}/cpu{}/topology/thread_siblings_list", root, cpu)) >> siblings;
+    cores.insert(siblings);
+  }
+  return static_cast<int>(cores.size());
+}
+
+Cores within_quota(int cores) {
+  const int quota = cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(INT_MAX);
+  return {std::clamp(cores, 1, quota), quota < cores};
+}
+
 /// A CPU's folder has a link with the name of its node, unless the system knows of no nodes.
 std::string node_of(const std::string& folder) {
   glob_t found{};
@@ -69,19 +86,11 @@ std::string node_of(const std::string& folder) {
 }  // namespace
 
 std::vector<NumaNode> numa_nodes(const std::vector<int>& cpus, int near, const std::string& root) {
-  std::map<std::string, NumaNode> by_name;
-  std::set<std::string> cores;
-  for (const int cpu : cpus) {
-    const std::string folder = fmt::format("{}/cpu{}", root, cpu);
-    std::string siblings = std::to_string(cpu);
-    std::ifstream(folder + "/topology/thread_siblings_list") >> siblings;
-    NumaNode& node = by_name[node_of(folder)];
-    node.cpus.push_back(cpu);
-    if (cores.insert(siblings).second) ++node.cores;
-  }
+  std::map<std::string, std::vector<int>> by_name;
+  for (const int cpu : cpus) by_name[node_of(fmt::format("{}/cpu{}", root, cpu))].push_back(cpu);
   std::vector<NumaNode> nodes;
-  for (const auto& [name, node] : by_name)
-    nodes.insert(std::ranges::count(node.cpus, near) > 0 ? nodes.begin() : nodes.end(), node);
+  for (const auto& [name, own] : by_name)
+    nodes.insert(std::ranges::count(own, near) > 0 ? nodes.begin() : nodes.end(), {own, count_cores(own, root)});
   return nodes;
 }
 
@@ -106,12 +115,15 @@ int64_t usable_memory() {
 }
 
 Cores usable_cores() {
-  std::vector<NumaNode> nodes = numa_nodes(allowed_cpus(), sched_getcpu(), "/sys/devices/system/cpu");
-  int cores = 0;
-  for (const NumaNode& node : nodes) cores += node.cores;
-  const int quota = cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(INT_MAX);
-  return {std::clamp(cores, 1, quota), quota < cores, std::move(nodes)};
+  std::vector<NumaNode> nodes = numa_nodes(allowed_cpus(), sched_getcpu(), kCpuFolder);
+  int count = 0;
+  for (const NumaNode& node : nodes) count += node.cores;
+  Cores cores = within_quota(count);
+  cores.nodes = std::move(nodes);
+  return cores;
 }
+
+int usable_cpus() { return within_quota(count_cores(allowed_cpus(), kCpuFolder)).count; }
 
 bool is_checking_mode() { return environment("TREADLE_POISON") == "1"; }
 

@@ -34,7 +34,8 @@ struct Cores {
   std::vector<NumaNode> nodes;
 };
 Cores usable_cores();
-inline int usable_cpus() { return usable_cores().count; }
+/// Its `count`, without the search for each CPU's node.
+int usable_cpus();
 
 /// Whether TREADLE_POISON=1 asks for the checking mode, which driver/poison.h describes.
 bool is_checking_mode();
