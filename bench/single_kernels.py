@@ -91,7 +91,8 @@ def tutorial() -> None:
         step.__name__: partial(example.compile_steps(count, threads=THREADS), a)
         for count, step in enumerate(example.STEPS, 1)
     }
-    engines["built-in"] = partial(td.compile(td.Graph([x], [x @ example.WEIGHT]), threads=THREADS), a)
+    built_in = td.compile(td.Graph([x], [x @ example.WEIGHT]), target=example.TARGET, threads=THREADS)
+    engines["built-in"] = partial(built_in, a)
     for engine in engines.values():
         relative_error(engine(), a @ example.WEIGHT)
     times = time_side_by_side(engines, rounds=5)

@@ -1,8 +1,8 @@
 """The steps of docs/tutorial.md, which take a matrix product from naive to fast."""
 
+import platform
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import treadle as td
 
 M, K, N = 128, 768, 3072
 WEIGHT = np.random.default_rng(0).standard_normal((K, N), np.float32)
-# The tile's sums take three quarters of the vector registers.
-ROWS, COLUMNS = (8, 48) if "avx512f" in Path("/proc/cpuinfo").read_text() else (4, 24)
+# The tile's sums take three quarters of AVX2's vector registers. For AVX-512, take 8 by 48 and the target "native".
+ROWS, COLUMNS = 4, 24
+TARGET = "x86-64-v3" if platform.machine() == "x86_64" else "native"
 
 
 def make_graph() -> td.Graph:
@@ -24,10 +25,10 @@ def naive(s: td.Schedule) -> None:
     s.reorder(*s.loops("c"))
 
 
-def tile(s: td.Schedule, rows: int = ROWS, columns: int = COLUMNS) -> None:
+def tile(s: td.Schedule) -> None:
     i, j, k = s.loops("c")
-    io, ii = s.split(i, rows)
-    jo, ji = s.split(j, columns)
+    io, ii = s.split(i, ROWS)
+    jo, ji = s.split(j, COLUMNS)
     s.reorder(jo, io, k, ii, ji)
 
 
@@ -43,8 +44,7 @@ def hold_in_registers(s: td.Schedule) -> None:
 
 
 def pack(s: td.Schedule) -> None:
-    columns = s.loops("c")[-1].extent
-    s.stage("b", index_map=lambda k, j: (j // columns, k, j % columns))
+    s.stage("b", index_map=lambda k, j: (j // COLUMNS, k, j % COLUMNS))
 
 
 def thread(s: td.Schedule) -> None:
@@ -55,13 +55,13 @@ STEPS: list[Callable[[td.Schedule], None]] = [naive, tile, vectorize, hold_in_re
 
 
 def compile_steps(count: int = len(STEPS), **options: Any) -> td.Model:
-    return td.compile(make_graph(), schedule=lambda s: [step(s) for step in STEPS[:count]], **options)
+    return td.compile(make_graph(), schedule=lambda s: [step(s) for step in STEPS[:count]], target=TARGET, **options)
 
 
 def main() -> None:
     a = np.random.default_rng(1).standard_normal((M, K), np.float32)
     models = {step.__name__: compile_steps(count) for count, step in enumerate(STEPS, 1)}
-    for name, model in (models | {"no schedule": td.compile(make_graph())}).items():
+    for name, model in (models | {"no schedule": td.compile(make_graph(), target=TARGET)}).items():
         times = []
         for _ in range(3):
             start = time.perf_counter()

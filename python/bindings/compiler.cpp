@@ -5,6 +5,7 @@
 #include "cli/cli.h"
 #include "driver/cache.h"
 #include "driver/sources.h"
+#include "graph/picture.h"
 #include "target/fleet.h"
 #include "target/target.h"
 #include "tune/peaks.h"
@@ -102,8 +103,13 @@ NB_MODULE(_compiler, m) {
       .def("pin", pin)
       .def("compile", compile_graph)
       .def("lower", &lower_to_loops)
-      .def("show", [](const Graph& graph, const CompileOptions& options,
-                      const std::string& stage) { return to_python(show(graph, options, stage)); })
+      .def(
+          "show",
+          [](const Graph& graph, const CompileOptions& options, const std::string& stage, bool with_checks) {
+            return to_python(show(graph, options, stage, with_checks));
+          },
+          nb::arg(), nb::arg(), nb::arg("with_checks") = false)
+      .def("picture", [](const Graph& graph) { return picture_of(graph); })
       .def("interpret", run_interpreter);
 
   m.def(

@@ -8,9 +8,11 @@
 #include "ir/printer.h"
 #include "ir/syntax.h"
 #include "ir/verifier.h"
+#include "lower/loop_report.h"
 #include "schedule/partition.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "target/fleet.h"
 
 namespace treadle::python {
 namespace {
@@ -117,6 +119,11 @@ void bind_schedule(nb::module_& m) {
             return s.stage(user, buffer, layout, loop.value_or(Expr()));
           },
           "user"_a, "buffer"_a, "layout"_a, "loop"_a.none())
+      .def("report",
+           [](const Schedule& s, const std::string& target) {
+             const int lanes = find_target(fleet_of(target)[0]).lanes();
+             return to_python(report_on_loops("Kernel " + quote(s.kernel().name), s.build(), lanes));
+           })
       .def("build", &Schedule::build);
 
   m.def("partition_loops", partition_loops);

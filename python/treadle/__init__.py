@@ -17,7 +17,7 @@ from treadle._kernels.compute import compute, loops, reduce_axis, reducer
 from treadle._kernels.intrinsic import Intrinsic
 from treadle._kernels.schedule import Loop, Schedule
 from treadle._kernels.trace import Trace
-from treadle._model import KernelProfile, Model, State, load
+from treadle._model import Model, State, load
 from treadle._onnx.custom_ops import register_onnx_op
 from treadle._ops.creation import arange, full, ones, ones_like, zeros, zeros_like
 from treadle._ops.elementwise import (
@@ -130,6 +130,7 @@ from treadle._ort.interface import (
     set_seed,
 )
 from treadle._ort.replacement import replace_onnxruntime
+from treadle._profile import KernelProfile, Profile
 from treadle._running.callbacks import register
 from treadle._signature import TensorInfo
 from treadle._tuning.tune import tune
@@ -160,6 +161,7 @@ __all__ = [
     "OrtMemType",
     "OrtMemoryInfo",
     "OrtValue",
+    "Profile",
     "RunOptions",
     "Schedule",
     "SessionOptions",

@@ -12,6 +12,8 @@ from treadle._compiling.options import Hooks, Options, Passes, Path, Pins, Sched
 from treadle._error import Error
 from treadle._graphs.graph import Graph
 from treadle._kernels.kernel import Kernel
+from treadle._kernels.loop_boxes import nested_boxes
+from treadle._kernels.schedule import Schedule
 from treadle._model import Model, State
 from treadle._native import native
 from treadle._onnx import custom_ops
@@ -37,6 +39,9 @@ class Lowered:
 
     def __repr__(self) -> str:
         return self.text()
+
+    def _repr_html_(self) -> str:
+        return "".join(nested_boxes(kernel.text(), is_open=len(self._kernels) <= 4) for kernel in self._kernels)
 
 
 def as_graph(source: Source) -> Graph | OnnxModel:
@@ -125,20 +130,26 @@ def compile(
     return Variants(imported, options).first()
 
 
-def explain(model: Model | Callable[..., object], /, *args: object, **kwargs: object) -> str:
-    """Says what work a compiled model skips, or what `torch.compile` leaves to PyTorch of a module or function.
+def explain(model: Model | Schedule | Callable[..., object], /, *args: object, **kwargs: object) -> str:
+    """Says what the compiler made of a model, of a schedule, or of a PyTorch module or function.
 
-    For a compiled model, it names the node that prevents more skipping. A module or function is called once with these
-    arguments. The text then also has the attributes `share`, `compiled`, `total` and `parts`.
+    For a compiled model, it says what work is skipped, and names the node that prevents more. For each kernel that you
+    wrote or scheduled, and for a `Schedule` as it stands, it says which loops run in vectors, why the others do not,
+    and what each access costs.
+
+    A module or function is called once under `torch.compile` with these arguments, to see what is left to PyTorch. The
+    text then also has the attributes `share`, `compiled`, `total` and `parts`.
     """
-    if isinstance(model, Model):
+    if isinstance(model, Model | Schedule):
         if args or kwargs:
             raise Error("explain takes no arguments for a compiled model, only for a PyTorch module or function")
+        if isinstance(model, Schedule):
+            return model._report()
         return "\n".join(model._remarks()) or "The compiler found no work to skip."
     if not callable(model) or isinstance(model, Graph | State) or "torch" not in sys.modules:
         raise Error(
-            "explain takes what td.compile or td.load returns, or a PyTorch module or function and its arguments, "
-            f"not {type(model).__name__}"
+            "explain takes what td.compile or td.load returns, a td.Schedule, or a PyTorch module or function and its "
+            f"arguments, not {type(model).__name__}"
         )
     from treadle._torch.explain import explain as explain_module
 

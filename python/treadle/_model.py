@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Protocol
 
 from treadle import _runtime
 from treadle._error import Error, as_integer, as_path, quoted
+from treadle._profile import KernelProfile, Profile
 from treadle._running import callbacks
 from treadle._running.arrays import EXTRA_DTYPES, from_output, numpy_dtype, to_destination, to_input
 from treadle._running.containers import Container, find_containers
@@ -21,18 +22,6 @@ from treadle._running.sparse_inputs import SparseInput, describe, find_sparse
 from treadle._signature import TensorInfo
 
 _ANONYMOUS, _REGISTERED, _NATIVE = range(3)  # The kinds of external.
-
-
-@dataclass(frozen=True)
-class KernelProfile:
-    """One kernel's part in a call. How nodes group into kernels, and their names, may change between releases."""
-
-    kernel: str
-    nodes: tuple[str, ...]
-    seconds: float
-    flops: int
-    bytes: int
-    device: str  # "cpu", "cuda" or "opencl".
 
 
 @dataclass(frozen=True)
@@ -226,13 +215,14 @@ class Model:
             native.set(str(name), to_input(value, dtype, f'state "{name}"'))
         return State(self, native)
 
-    def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> list[KernelProfile]:
+    def profile(self, inputs: Mapping[str, Any], *, runs: int = 10) -> Profile:
         """Each kernel that runs for these inputs, in order, with its median time over `runs` calls."""
         if as_integer(runs, "runs") < 1:
             raise Error(f"runs must be at least 1, not {runs}")
         model, arrays = self._prepare(inputs, 0)
         calls = [model._native.profile(arrays) for _ in range(runs)]
-        return [KernelProfile(*sorted(rows, key=lambda row: row[2])[runs // 2]) for rows in zip(*calls, strict=True)]
+        medians = (sorted(rows, key=lambda row: row[2])[runs // 2] for rows in zip(*calls, strict=True))
+        return Profile(KernelProfile(*row) for row in medians)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .tdl file for `load`. If that fails, what was at `path` is untouched.

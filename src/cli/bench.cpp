@@ -1,5 +1,8 @@
+// bench, and show --trace.
+
 #include <algorithm>
 #include <bit>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "cli/loading.h"
@@ -44,7 +47,8 @@ class Limits {
   std::map<int64_t, double> bandwidths_;
 };
 
-void print_profile(const Model& model, const std::vector<TensorView>& inputs, size_t runs) {
+/// An entry for each of the signature's kernels, with its median time.
+std::vector<KernelProfile> median_profile(const Model& model, const std::vector<TensorView>& inputs, size_t runs) {
   const std::vector<KernelInfo>& kernels = model.signature().kernels;
   std::vector<std::vector<double>> samples(kernels.size());
   std::vector<KernelProfile> profile;
@@ -53,8 +57,14 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
     model.run(inputs, {.profile = &profile});
     for (size_t i = 0; i < kernels.size(); ++i) samples[i].push_back(profile[i].seconds);
   }
+  for (size_t i = 0; i < kernels.size(); ++i) profile[i].seconds = quantile(samples[i], 0.5);
+  return profile;
+}
+
+void print_profile(const Model& model, const std::vector<KernelProfile>& profile) {
+  const std::vector<KernelInfo>& kernels = model.signature().kernels;
   double total = 0;
-  for (size_t i = 0; i < kernels.size(); ++i) total += profile[i].seconds = quantile(samples[i], 0.5);
+  for (const KernelProfile& entry : profile) total += entry.seconds;
   std::vector<size_t> order(kernels.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return profile[i].seconds; });
@@ -78,7 +88,40 @@ void print_profile(const Model& model, const std::vector<TensorView>& inputs, si
   }
 }
 
+/// In Chrome's trace event format: the kernels end to end, in the order in which they run.
+std::string chrome_trace(const Signature& signature, const std::vector<KernelProfile>& profile) {
+  using nlohmann::json;
+  json events = json::array();
+  double microseconds = 0;
+  for (size_t i = 0; i < profile.size(); ++i) {
+    const KernelProfile& entry = profile[i];
+    const KernelInfo& kernel = signature.kernels[i];
+    if (entry.calls == 0) continue;
+    events.push_back(
+        {{"name", kernel.name},
+         {"cat", str(kernel.is_on_gpu ? signature.device : DeviceKind::Cpu)},
+         {"ph", "X"},
+         {"pid", 1},
+         {"tid", 1},
+         {"ts", microseconds},
+         {"dur", entry.seconds * 1e6},
+         {"args", {{"nodes", kernel.nodes}, {"calls", entry.calls}, {"flops", entry.flops}, {"bytes", entry.bytes}}}});
+    microseconds += entry.seconds * 1e6;
+  }
+  return json{{"traceEvents", events}}.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
+}
+
 }  // namespace
+
+void trace_command(const Arguments& arguments) {
+  constexpr size_t kRuns = 7;
+  const Model model(open_model(arguments, true), {arguments.threads});
+  const std::vector<Tensor> inputs = read_or_make_up_inputs(arguments, model.signature());
+  std::vector<TensorView> views;
+  for (const Tensor& input : inputs) views.push_back(TensorView::of(input));
+  write_report(arguments.trace, chrome_trace(model.signature(), median_profile(model, views, kRuns)),
+               sources_of(arguments, model.image().sources, model.signature().inputs), "a Chrome trace", ".json");
+}
 
 void bench_command(const Arguments& arguments) {
   const Stopwatch opening;
@@ -108,7 +151,7 @@ void bench_command(const Arguments& arguments) {
   fmt::print("median {:.4g} ms (10% to 90%: {:.4g} to {:.4g} ms) over {} runs on {} thread{}\n", quantile(samples, 0.5),
              quantile(samples, 0.1), quantile(samples, 0.9), samples.size(), model.threads(),
              model.threads() == 1 ? "" : "s");
-  if (arguments.profile) print_profile(model, views, std::min<size_t>(samples.size(), 200));
+  if (arguments.profile) print_profile(model, median_profile(model, views, std::min<size_t>(samples.size(), 200)));
 }
 
 }  // namespace treadle::cli

@@ -114,10 +114,17 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
       add_command(app, arguments, "compare", "Show the error and the speed-up of --precision and --weights", true);
   add_duration(compare, "--budget", arguments.budget, "How long to measure (default: 2s)");
   const CLI::App& check = add_command(app, arguments, "check", "Say whether a model is supported", false);
-  CLI::App& show = add_command(app, arguments, "show", "Print a model at one stage of the compiler", false);
+  CLI::App& show = add_command(app, arguments, "show", "Print or draw a model at one stage, or trace a call", false);
   show.add_option("--stage", arguments.stage, "The stage")
       ->check(CLI::IsMember(std::vector<std::string>(std::begin(kStages), std::end(kStages))))
       ->capture_default_str();
+  show.add_flag("--checks", arguments.checks, "Print the run-time checks too");
+  CLI::Option* picture = show.add_option("--picture", arguments.picture, "Draw the stage graph or fused in an SVG file")
+                             ->type_name("FILE");
+  show.add_option("--trace", arguments.trace, "Run the model, and write each kernel's time as a Chrome trace")
+      ->type_name("FILE")
+      ->excludes(picture, "--stage");
+  add_inputs(show, arguments);
   for (CLI::App* command : {&compile, &run, &bench, &show}) {
     add_repeated(*command, "--state", arguments.state, "INPUT=OUTPUT",
                  "An input that keeps an output from call to call, or auto for the usual names");
@@ -146,13 +153,17 @@ int main(int argc, const char* const* argv, std::vector<std::string> cuda_homes)
     }
     if (compare.parsed() && arguments.precision == "float32" && arguments.weights.empty())
       throw CLI::ValidationError("compare needs --precision or --weights");
+    if (!arguments.picture.empty() && arguments.stage != "graph" && arguments.stage != "fused")
+      throw CLI::ValidationError("--picture needs the stage graph or fused");
+    if (show.parsed() && arguments.trace.empty() && (!arguments.inputs.empty() || arguments.threads))
+      throw CLI::ValidationError("show takes --input and --threads only with --trace");
     if (compare.parsed()) compare_command(arguments);
     if (compile.parsed()) compile_command(arguments);
     if (run.parsed()) run_command(arguments);
     if (bench.parsed()) bench_command(arguments);
     if (tuning.parsed()) tune_command(arguments);
     if (check.parsed()) check_command(arguments);
-    if (show.parsed()) show_command(arguments);
+    if (show.parsed()) (arguments.trace.empty() ? show_command : trace_command)(arguments);
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
     return 0;
   } catch (const CLI::ParseError& error) {

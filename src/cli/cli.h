@@ -29,6 +29,9 @@ struct Arguments {
   std::optional<int64_t> memory_limit;
   std::optional<double> timeout;
   std::string stage = "graph";
+  bool checks = false;
+  std::string picture;
+  std::string trace;
   bool profile = false;
   std::vector<std::string> cuda_homes;  ///< Not a flag: see `CompileOptions`.
 };
@@ -40,5 +43,7 @@ void compare_command(const Arguments& arguments);
 void tune_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
 void show_command(const Arguments& arguments);
+/// `show --trace`.
+void trace_command(const Arguments& arguments);
 
 }  // namespace treadle::cli

@@ -5,6 +5,7 @@
 
 #include "cli/loading.h"
 #include "cli/npy.h"
+#include "driver/sources.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -118,8 +119,14 @@ void check_command(const Arguments& arguments) {
 void show_command(const Arguments& arguments) {
   const Graph graph = import_onnx({.path = arguments.model}, {parse_pins(arguments), {}});
   const CompileOptions options = parse_options(arguments);
+  if (!arguments.picture.empty()) {
+    const OnnxSource source{.path = arguments.model};
+    const std::string picture = at_place(arguments.model, [&] { return draw(graph, options, arguments.stage); });
+    return write_report(arguments.picture, picture, sources_of(arguments, treadle::sources_of(source, read(source))),
+                        "an SVG picture", ".svg");
+  }
   at_place(arguments.model, [&] {
-    fmt::print("{}", show(graph, options, arguments.stage));
+    fmt::print("{}", show(graph, options, arguments.stage, arguments.checks));
     if (arguments.stage != "graph" && arguments.stage != "fused") return;
     for (const std::string& remark : explain(graph, options)) fmt::print("# {}\n", remark);
   });

@@ -149,6 +149,15 @@ Sources sources_of(const Arguments& arguments, Sources of_model, const std::vect
   return of_model;
 }
 
+void write_report(const std::string& path, const std::string& text, const Sources& sources, const char* kind,
+                  const char* extension) {
+  if (!path.ends_with(extension)) fail("{}: the name of {} must end in {}", path, kind, extension);
+  sources.require_different_from(path);
+  require_replaceable(path, kind, extension);
+  write_file(path, {text}, Durability::OnDisk, sources.permissions());
+  fmt::print(stderr, "wrote {}\n", path);
+}
+
 std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature) {
   std::vector<std::optional<Tensor>> tensors(signature.inputs.size());
   for (const std::string& flag : arguments.inputs) {

@@ -27,6 +27,10 @@ Image open_model(const Arguments& arguments, bool makes_up_inputs);
 /// All the files that the command reads: the model's own, and those that the flags name.
 Sources sources_of(const Arguments& arguments, Sources of_model, const std::vector<TensorInfo>& inputs = {});
 
+/// Writes a file of a `kind` that has this extension, unless that would replace a source or a file of another kind.
+void write_report(const std::string& path, const std::string& text, const Sources& sources, const char* kind,
+                  const char* extension);
+
 /// An entry for each of the model's inputs: empty unless a flag gives it.
 std::vector<std::optional<Tensor>> read_inputs(const Arguments& arguments, const Signature& signature);
 /// The same, with made-up values for those that are not given.

@@ -10,6 +10,8 @@
 #include "driver/host.h"
 #include "driver/pipeline.h"
 #include "driver/sources.h"
+#include "driver/users_loops.h"
+#include "graph/picture.h"
 #include "ir/printer.h"
 #include "ir/readable.h"
 #include "lower/lower.h"
@@ -74,6 +76,7 @@ Build build_for(const Interface& interface, const CompileOptions& options, Modul
   Signature signature = signature_of(interface.graph, target, module);
   describe_state(signature, interface, plan);
   signature.remarks = plan.remarks;
+  std::ranges::copy(remarks_on_loops(plan, interface.graph, target), std::back_inserter(signature.remarks));
   add_gpu_code(signature, take_launches(module, target), target, options);
   const std::string code = build_library(module.kernels, target, options.progress);
   report(options, "packing weights");
@@ -121,6 +124,22 @@ void own_constants(Graph& graph, std::unordered_map<Buffer, std::shared_ptr<cons
       return inner;
     });
   }
+}
+
+/// Drops the checks among the nodes of a graph or the steps of a program, and counts them.
+template <class Body, class Items>
+Body without_requires(Body body, Items Body::* items, size_t& count) {
+  count += std::erase_if(body.*items, [](const auto& item) { return item.template as<Require>(); });
+  for (auto& item : body.*items)
+    item.definition.rewrite_bodies([&](const Body& inner) { return without_requires(inner, items, count); });
+  return body;
+}
+
+template <class Body, class Items>
+std::string text_of(const Body& body, Items Body::* items, bool with_checks) {
+  size_t hidden = 0;
+  const std::string text = str(with_checks ? body : without_requires(body, items, hidden));
+  return hidden > 0 ? text + "# Run-time checks are hidden.\n" : text;
 }
 
 }  // namespace
@@ -214,15 +233,16 @@ std::vector<Kernel> lower_to_loops(const Graph& source, const CompileOptions& op
       .kernels;
 }
 
-std::string show(const Graph& source, const CompileOptions& options, std::string_view stage) {
+std::string show(const Graph& source, const CompileOptions& options, std::string_view stage, bool with_checks) {
   if (std::ranges::count(kStages, stage) == 0) fail("unknown stage {}; the stages are {}", quote(stage), join(kStages));
   const Target target = find_target(options.target);
-  if (stage == "graph") return str(with_hooks(source, options.hooks));
+  if (stage == "graph") return text_of(with_hooks(source, options.hooks), &Graph::nodes, with_checks);
   if (stage == "loops")
-    return join(lower_to_loops(source, options), [](const Kernel& kernel) { return readable(kernel, true); }, "\n");
+    return join(
+        lower_to_loops(source, options), [&](const Kernel& kernel) { return readable(kernel, with_checks); }, "\n");
   const Interface interface = interface_of(source, options);
   Plan plan = fused_plan(interface, options);
-  if (stage == "fused") return str(plan.program);
+  if (stage == "fused") return text_of(plan.program, &Program::steps, with_checks);
   if (stage == "gpu" && !target.has_gpu()) fail("the stage gpu needs the target cuda or opencl");
   Module module = write_module(interface.graph, complete(std::move(plan), target, options), target, options.watcher);
   const std::vector<Launch> launches = take_launches(module, target);
@@ -233,6 +253,11 @@ std::string show(const Graph& source, const CompileOptions& options, std::string
         return generate_code(lower(kernel, target), target, stage == "llvm" ? CodeFormat::Llvm : CodeFormat::Assembly);
       },
       "\n");
+}
+
+std::string draw(const Graph& graph, const CompileOptions& options, std::string_view stage) {
+  if (stage == "graph") return picture_of(graph);
+  return picture_of(fused_plan(interface_of(graph, options), options).program);
 }
 
 }  // namespace treadle

@@ -80,7 +80,7 @@ Image compile(const OnnxSource& source, const onnx::ImportOptions& import, const
 /// The graph owns copies of its constants, so the files may change afterwards.
 Graph import_onnx(const OnnxSource& source, const onnx::ImportOptions& import);
 
-/// What work a compile would skip, or why it could not.
+/// What work a compile would skip, or why it could not. A compiled model's remarks also describe users' loops.
 std::vector<std::string> explain(const Graph& graph, const CompileOptions& options);
 
 /// The kernels and the host program that a compile would turn into code.
@@ -89,7 +89,10 @@ std::vector<Kernel> lower_to_loops(const Graph& source, const CompileOptions& op
 /// The stages that `show` can print, in the pipeline's order.
 constexpr std::string_view kStages[] = {"graph", "fused", "loops", "gpu", "llvm", "asm"};
 
-/// The model as text, at one of `kStages`.
-std::string show(const Graph& graph, const CompileOptions& options, std::string_view stage);
+/// The model as text, at one of `kStages`. Loops have their run-time checks only `with_checks`.
+std::string show(const Graph& graph, const CompileOptions& options, std::string_view stage, bool with_checks = false);
+
+/// The model as an SVG picture, at the stage "graph" or "fused".
+std::string draw(const Graph& graph, const CompileOptions& options, std::string_view stage);
 
 }  // namespace treadle

@@ -3,6 +3,7 @@
 #include "driver/evaluator.h"
 #include "driver/final_stores.h"
 #include "driver/tuned.h"
+#include "driver/users_loops.h"
 #include "passes/carried.h"
 #include "passes/passes.h"
 #include "passes/skipping/skipping.h"
@@ -34,6 +35,7 @@ Plan with_schedules(Plan plan, const CompileOptions& options) {
     };
     const Choices made = generate_tuned(options, {&plain.kernel(), 1}, generate, [&] { return schedule.build(); });
     schedule.choices = made;
+    note_refused_vectors(schedule, options);
   });
   require_all_scheduled(options.scheduled_tensors, stages);
   return plan;

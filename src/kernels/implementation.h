@@ -37,6 +37,7 @@ struct Implementation {
   std::vector<std::pair<Buffer, Tensor>> tables;
   Work work;  ///< A generator sets only what differs from the stages' own.
   std::optional<Unpacking> unpacking;
+  std::string_view generator;  ///< For `td.explain`: what the generator is for, such as "matrix products".
 };
 
 /// A buffer's contents, or null if it is not a constant.

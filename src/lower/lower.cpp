@@ -51,6 +51,13 @@ void blame_a_pass(Kernel kernel, const Target& target) {
 
 }  // namespace
 
+Kernel lower_until_vectors(const Kernel& kernel) {
+  Kernel result = kernel;
+  for (const Pass* pass = kLowering; std::string_view(pass->name) != "vectorize"; ++pass)
+    result = pass->run(result, {});
+  return result;
+}
+
 Kernel lower(const Kernel& kernel, const Target& target) {
   Kernel result = kernel;
   for (const Pass& pass : kLowering) result = pass.run(result, target);

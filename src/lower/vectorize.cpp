@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "arith/facts.h"
 #include "ir/visit.h"
 #include "lower/lower.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace treadle {
 namespace {
@@ -17,8 +20,8 @@ class Widener {
     vectors_[lane->newest] = ramp(0, 1, lanes);
   }
 
-  /// Whether everything so far had a vector form.
-  bool succeeded() const { return succeeded_; }
+  /// The first thing so far that had no vector form, in a user's terms; or nothing.
+  const std::string& obstacle() const { return obstacle_; }
 
   Stmt widen(const Stmt& s) {
     switch (s->kind) {
@@ -29,14 +32,29 @@ class Widener {
       case StmtKind::Evaluate: return evaluation(widen(s->args[0]));
       case StmtKind::For: {
         const Expr extent = widen(s->args[0]);
-        succeeded_ &= extent->lanes == 1 && s->loop_kind == LoopKind::Plain;
+        if (extent->lanes != 1) give_up("the length of loop {} differs from lane to lane", quote(s->var->text));
+        if (s->loop_kind != LoopKind::Plain)
+          give_up("loop {} inside it is vectorized or parallel", quote(s->var->text));
         return with_parts(s, {extent}, widen_all(s->body));
       }
-      default: succeeded_ = false; return s;
+      case StmtKind::Alloc: give_up("each iteration has a buffer of its own, {}", quote(s->buffer->name)); return s;
+      default: give_up("it holds a view, an atomic update or a loop with no fixed length"); return s;
     }
   }
 
  private:
+  template <class... Args>
+  void give_up(fmt::format_string<Args...> why, Args&&... args) {
+    if (obstacle_.empty()) obstacle_ = fmt::format(why, std::forward<Args>(args)...);
+  }
+
+  Expr widen_index(const Buffer& buffer, const Expr& index) {
+    const Buffer outer = std::exchange(indexed_, buffer);
+    Expr wide = widen(index);
+    indexed_ = outer;
+    return wide;
+  }
+
   Stmts widen_all(Stmts stmts) {
     for (Stmt& s : stmts) s = widen(s);
     return stmts;
@@ -72,9 +90,9 @@ class Widener {
 
   Stmt widen_store(const Stmt& s) {
     const Expr value = widen(s->args[0]);
-    const Expr index = widen(s->args[1]);
+    const Expr index = widen_index(s->buffer, s->args[1]);
     if (index->lanes == 1) {
-      succeeded_ = false;
+      give_up("all lanes would write the same element of {}", quote(s->buffer->name));
       return s;
     }
     if (runs_backward(index) && !mask_) return store(s->buffer, {forward(index)}, reversed(broadcast(value, lanes_)));
@@ -134,7 +152,7 @@ class Widener {
 
   Expr widen(const Expr& e) {
     if (e->lanes != 1) {
-      succeeded_ = false;
+      give_up("its body has vectors already");
       return e;
     }
     if (e->op == Op::Var) {
@@ -146,17 +164,20 @@ class Widener {
       if (condition->lanes == 1) return if_else(condition, widen(e[1]), widen(e[2]));
       return select(condition, widen_where(condition, e[1]), widen_where(~condition, e[2]));
     }
+    if (e->op == Op::Load) return widen_load(e->buffer, widen_index(e->buffer, e[0]));
     Exprs args;
     for (const Expr& arg : e->args) args.push_back(widen(arg));
-    if (e->op == Op::Load) return widen_load(e->buffer, args[0]);
     const auto is_scalar = [](const Expr& arg) { return arg->lanes == 1; };
     if (e->op == Op::Check) {
       const Exprs details(args.begin() + 2, args.end());
-      succeeded_ &= is_scalar(args[0]) && std::ranges::all_of(details, is_scalar);
+      if (!is_scalar(args[0]) || !std::ranges::all_of(details, is_scalar))
+        give_up("{} needs a run-time check in each lane",
+                indexed_ ? "the index of " + quote(indexed_->name) : "a value");
       return checked(args[0] | ~any_lane_on(), args[1], e->text, details, e->error_kind);
     }
     const bool all_scalar = std::ranges::all_of(args, is_scalar);
-    succeeded_ &= e->op != Op::Call && (all_scalar || e->op != Op::Address);
+    if (e->op == Op::Call) give_up("it calls {}", quote(e->callee ? e->callee->name : e->text));
+    if (e->op == Op::Address && !all_scalar) give_up("each lane takes a pointer into {}", quote(e->buffer->name));
     if (const Expr linear = all_scalar ? Expr() : as_ramp(e->op, args)) return linear;
     if (const Expr narrow = all_scalar ? Expr() : narrow_comparison(e, args)) return narrow;
     return with_args(e, std::move(args));
@@ -168,7 +189,8 @@ class Widener {
   Buffer partials_;
   const Facts& facts_;
   std::unordered_map<uint64_t, Expr> vectors_;
-  bool succeeded_ = true;
+  Buffer indexed_;  ///< The buffer whose index is being widened, if any.
+  std::string obstacle_;
 };
 
 /// A loop body whose only store is `accumulator = op(accumulator, x)`.
@@ -205,11 +227,17 @@ class LoopVectorizer {
     if (most < lanes) lanes_ = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(most)));
   }
 
+  /// Why `run` gave null.
+  const std::string& obstacle() const { return obstacle_; }
+
   /// Null if the loop has no vector form.
   Stmt run() {
     if (loop_->mark != LoopMark::Reduction) return vectors();
     const auto accumulation = find_accumulation(loop_);
-    if (!accumulation) return {};
+    if (!accumulation) {
+      obstacle_ = "it folds something other than one sum, product, minimum or maximum";
+      return {};
+    }
     const auto [accumulator, op] = *accumulation;
     accumulated_ = accumulator->buffer;
     // One vector of partial results would wait on the latency of each step.
@@ -251,7 +279,7 @@ class LoopVectorizer {
       stmts.push_back(for_loop(outer, one_vector(outer.var * lanes_, {}, facts_.inside({&outer, 1}), true)));
     }
     if (!is_int(rest, 0)) stmts.push_back(if_then(rest > 0, one_vector(count * lanes_, rest, facts_, true)));
-    return succeeded_ ? block(stmts) : Stmt();
+    return obstacle_.empty() ? block(stmts) : Stmt();
   }
 
   /// The iterations from `first` on: as many as there are lanes, or only `active`. They run only `when`.
@@ -268,7 +296,7 @@ class LoopVectorizer {
     Widener widener(lane, lanes_, active ? ramp(narrow(0), narrow(1), lanes_) < narrow(active) : Expr(), partials_,
                     facts);
     body = widener.widen(body);
-    succeeded_ &= widener.succeeded();
+    if (obstacle_.empty()) obstacle_ = widener.obstacle();
     return body;
   }
 
@@ -278,7 +306,7 @@ class LoopVectorizer {
   int lanes_;
   Buffer accumulated_;
   Buffer partials_;
-  bool succeeded_ = true;
+  std::string obstacle_;
 };
 
 /// A function such as exp is one long chain of operations, and a core looks too little ahead to overlap several such
@@ -319,5 +347,11 @@ Stmt vectorize(const Stmt& s, int lanes, const Facts& outer) {
 }  // namespace
 
 Kernel vectorize_loops(const Kernel& kernel, int lanes) { return with_body(kernel, vectorize(kernel.body, lanes, {})); }
+
+std::string obstacle_to_vectors(const Stmt& loop, int lanes, const Facts& facts) {
+  LoopVectorizer vectorizer(loop, lanes, facts);
+  vectorizer.run();
+  return vectorizer.obstacle();
+}
 
 }  // namespace treadle

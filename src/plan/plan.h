@@ -135,5 +135,7 @@ inline Expr bytes_of(const Buffer& buffer) { return product(buffer->shape) * siz
 
 /// The steps in order, each kernel with its source nodes and its plain loops.
 std::string str(const Program& program);
+/// The same as an SVG picture, with a box for each kernel.
+std::string picture_of(const Program& program);
 
 }  // namespace treadle

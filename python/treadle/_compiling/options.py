@@ -36,10 +36,10 @@ def _by_name(functions: object, what: str, *also: type) -> dict[str, Any]:
 
 
 def _scheduler(
-    for_all: ScheduleFunction | None, by_name: dict[str, ScheduleFunction], has_gpu: bool
+    for_all: ScheduleFunction | None, by_name: dict[str, ScheduleFunction], target: str
 ) -> Callable[[native.Schedule], native.Schedule]:
     def run(kernel: native.Schedule) -> native.Schedule:
-        schedule = Schedule(kernel, has_gpu)
+        schedule = Schedule(kernel, target)
         for function in [for_all] if for_all else [f for name, f in by_name.items() if name in schedule.stages]:
             function(schedule)
         return schedule._schedule
@@ -127,7 +127,7 @@ class Options:
         target, schedule = _target_list("native" if self.target is None else self.target), self.schedule
         for_all = schedule if callable(schedule) else None
         by_name = {} if schedule is None or for_all else _by_name(schedule, "schedule, unless it is a function,")
-        scheduler = _scheduler(for_all, by_name, native.has_gpu(target)) if for_all or by_name else None
+        scheduler = _scheduler(for_all, by_name, target) if for_all or by_name else None
 
         if not isinstance(self.passes, Iterable):
             raise Error(f"passes must be a list of functions, not {self.passes!r}")

@@ -172,6 +172,9 @@ def to_index(value: object) -> Expr:
     expr = to_expr(value)
     if expr.dtype not in _dtypes.INTEGERS:
         raise Error(f"an index or a size must be an integer, but {expr} is {expr.dtype}")
+    if expr.op in ("min", "max") and expr.dtype not in ("int64", "uint64"):
+        # Only bounds in int64 prove that a clipped index needs no check.
+        return apply(expr.op, *map(to_index, expr.args))
     return to_expr(expr, "int64")
 
 

@@ -198,5 +198,16 @@ class Graph:
         graph._is_on_cuda = self._is_on_cuda
         return graph
 
+    def text(self, *, checks: bool = False) -> str:
+        """The ops as `print` shows them. `checks` adds the run-time checks."""
+        return self._graph.show(native.Options("x86-64-v3", None, [], [], {}), "graph", bool(checks))
+
     def __repr__(self) -> str:
-        return str(self._graph.show(native.Options("x86-64-v3", None, [], [], {}), "graph"))
+        return self.text()
+
+    def picture(self) -> str:
+        """The text of an SVG file, with a box for each op. A notebook shows it by itself."""
+        return self._graph.picture()
+
+    def _repr_html_(self) -> str:
+        return f'<div style="max-height:40em;overflow:auto"><div style="width:max-content">{self.picture()}</div></div>'

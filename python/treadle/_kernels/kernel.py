@@ -9,6 +9,7 @@ from treadle._error import Error, as_integer
 from treadle._graphs.attributes import decode_attributes
 from treadle._graphs.expr import VARIES, Expr, kernel_scope, to_expr, wrap
 from treadle._graphs.view import View
+from treadle._kernels.loop_boxes import nested_boxes
 from treadle._kernels.stmt import Code, For, Stmt, to_stmt, wrap_stmt
 from treadle._native import native
 
@@ -85,6 +86,9 @@ class Kernel:
 
     def __repr__(self) -> str:
         return self.text()
+
+    def _repr_html_(self) -> str:
+        return nested_boxes(self.text())
 
 
 def partition_loops(kernel: Kernel) -> Kernel:

@@ -15,6 +15,7 @@ from treadle._graphs.expr import Expr, from_size, loop_variable, to_index
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.intrinsic import Intrinsic
 from treadle._kernels.kernel import Kernel
+from treadle._kernels.loop_boxes import nested_boxes
 from treadle._kernels.trace import Trace
 from treadle._native import native
 
@@ -80,9 +81,9 @@ class Schedule:
 
     __module__ = "treadle"
 
-    def __init__(self, schedule: native.Schedule, has_gpu: bool) -> None:
+    def __init__(self, schedule: native.Schedule, target: str) -> None:
         """Private: `td.compile` hands one to your function."""
-        self._schedule, self._has_gpu = schedule, has_gpu
+        self._schedule, self._target = schedule, target
         self._steps: list[dict[str, Any]] = []
         self._options: dict[str, list[str]] = {}
 
@@ -235,6 +236,12 @@ class Schedule:
     def __repr__(self) -> str:
         return self.text()
 
+    def _repr_html_(self) -> str:
+        return nested_boxes(self.text())
+
+    def _report(self) -> str:
+        return self._schedule.report(self._target)
+
     @contextmanager
     def _atomically(self) -> Iterator[None]:
         before = self._schedule.copy(), list(self._steps)
@@ -295,7 +302,7 @@ class Schedule:
 
         if op == "vectorize" and self._find(values[0]).is_reduction:
             raise Error(f'vectorize({values[0][2]}): loop "{values[0][2]}" is a reduction; use rfactor first')
-        if op == "bind" and not self._has_gpu:
+        if op == "bind" and not native.has_gpu(self._target):
             raise Error(
                 f"bind({values[0][2]}, {values[1]}): the target is a CPU, which has no {values[1]}; use parallel"
             )

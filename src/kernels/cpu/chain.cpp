@@ -291,6 +291,7 @@ Implementation implement_chain(std::span<const StagedKernel> layers, const Const
   const Stmt body = b.finish();
   result.kernel = make_kernel(fmt::format("banded_{}_{}", name, layers.back().name), free_buffers(body), body,
                               layers[0].attributes);
+  result.generator = "chains of layers";
   return result;
 }
 

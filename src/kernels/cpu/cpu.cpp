@@ -30,17 +30,26 @@ std::optional<Kernel> generate_routine(const StagedKernel& staged, const Target&
   return make_kernel(staged.name, staged.buffers, simplify(b.finish()), staged.attributes);
 }
 
+Implementation from(std::string_view generator, Implementation code) {
+  code.generator = generator;
+  return code;
+}
+
 }  // namespace
 
 Implementation implement_for_cpu(const StagedKernel& staged, const ConstantOf& constant_of, const Target& target,
                                  Choices& choices) {
-  if (auto routine = generate_routine(staged, target, choices)) return {std::move(*routine)};
-  if (auto sparse = generate_sparse_product(staged, constant_of, target, choices)) return std::move(*sparse);
-  if (auto segments = generate_segments(staged)) return {std::move(*segments)};
-  if (auto winograd = generate_winograd(staged, constant_of, target, choices)) return std::move(*winograd);
-  if (auto gemm = generate_gemm(staged, constant_of, target, choices)) return std::move(*gemm);
-  if (auto window = generate_window(staged, target, choices)) return {std::move(*window)};
-  if (auto transpose = generate_transpose(staged, target)) return {std::move(*transpose)};
+  if (auto routine = generate_routine(staged, target, choices)) return from("routines", {std::move(*routine)});
+  if (auto sparse = generate_sparse_product(staged, constant_of, target, choices))
+    return from("sparse products", std::move(*sparse));
+  if (auto segments = generate_segments(staged)) return from("segments", {std::move(*segments)});
+  if (auto tiles = generate_ragged_tiles(staged, target)) return from("compressed rows", {std::move(*tiles)});
+  if (auto winograd = generate_winograd(staged, constant_of, target, choices))
+    return from("Winograd convolutions", std::move(*winograd));
+  if (auto gemm = generate_gemm(staged, constant_of, target, choices))
+    return from("matrix products and convolutions", std::move(*gemm));
+  if (auto window = generate_window(staged, target, choices)) return from("windows", {std::move(*window)});
+  if (auto transpose = generate_transpose(staged, target)) return from("transposes", {std::move(*transpose)});
   return {default_schedule(staged, target)};
 }
 

@@ -1,14 +1,11 @@
 """The IR as users read it: repeated expressions have names, lines are wrapped, and checks are hidden."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorize_roi_pool
 import treadle as td
-
-PAGE = Path(__file__).resolve().parents[3] / "docs" / "ir.md"
 
 
 def widest(text):
@@ -122,12 +119,3 @@ def test_names_and_wrapping_lose_nothing(op):
     lowered = td.lower(td.Graph([x], op(x)))
     assert expanded(lowered.text(checks=True)) == tokens(lowered.text(exact=True))
     assert widest(str(lowered)) <= 120
-
-
-def test_the_page_shows_real_output(capsys):
-    names = {}
-    examples = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", PAGE.read_text(), re.DOTALL)
-    assert sum(bool(output) for _, output in examples) >= 3
-    for code, output in examples:
-        exec(code, names)
-        assert capsys.readouterr().out.rstrip() == output.rstrip()

@@ -1,4 +1,4 @@
-"""The README and docs/: their code runs, and their links lead somewhere."""
+"""The README and docs/: their code runs and prints what they show, and their links lead somewhere."""
 
 import dataclasses
 import re
@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fast_matmul
+import models
 import numpy as np
 import pytest
 import torch
@@ -24,8 +26,26 @@ def snippets(page, language):
     return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-def commands(page):
-    return re.findall(r"^treadle .*", snippets(page, "sh"), re.MULTILINE)
+def examples(page, language):
+    """Each block of code, and the output that the page shows right after it, if any."""
+    return re.findall(rf"```{language}\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL)
+
+
+def commands(script):
+    return re.findall(r"^treadle .*", script, re.MULTILINE)
+
+
+def assert_shown(output, shown):
+    """Three dots stand for any text."""
+    pattern = ".*".join(map(re.escape, shown.rstrip().split("...")))
+    if not re.fullmatch(pattern, output.rstrip(), re.DOTALL):
+        assert output.rstrip() == shown.rstrip()
+
+
+def without_measurements(text):
+    """Times differ between runs. So do the widths of their columns, and which kernel is the slowest."""
+    text = re.sub(r"\d+(\.\d+)?(e[+-]\d+)?|(compute|memory) +k\d+_.*", "N", text)
+    return re.sub(r"\s+", " ", text).replace("threads", "thread")
 
 
 def pages_with(find):
@@ -39,22 +59,35 @@ def _the_readers_files(tmp_path, monkeypatch):
     for name in ("model.onnx", "resnet50.onnx"):
         onnx.save(model, name)
     np.save("x.npy", IMAGE)
+    Path("minilm").symlink_to(models.minilm().parents[1])
 
 
 @pages_with(lambda page: snippets(page, "python"))
-def test_the_python_code_runs(page):
-    code, names = snippets(page, "python"), {"image": IMAGE, "module": torch.nn.ReLU()}
-    exec(code, names)
-    if "assert" not in code:
+def test_the_python_code_runs(page, capsys):
+    names = {"image": IMAGE, "module": torch.nn.ReLU()}
+    for code, shown in examples(page, "python"):
+        exec(compile(code, "example.py", "exec"), names)
+        output = capsys.readouterr().out
+        if shown or page.stem in ("guides", "tutorial"):
+            assert_shown(output, shown)
+    if page.stem == "README":
         assert_close(names["logits"], IMAGE @ WEIGHT)
+    if page.stem == "tutorial":
+        script = names["after"](*fast_matmul.STEPS[1:]).trace
+        assert script.to_json() == names["trace"].to_json()
 
 
-@pages_with(commands)
+@pages_with(lambda page: commands(snippets(page, "sh")))
 def test_the_commands_run(page):
-    for command in commands(page):
-        program, *arguments = shlex.split(command.replace("--budget 5m", "--budget 1s"))
-        result = subprocess.run([Path(sys.prefix, "bin", program), *arguments], capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
+    for script, shown in examples(page, "sh"):
+        output = ""
+        for command in commands(script):
+            program, *arguments = shlex.split(command.replace("--budget 5m", "--budget 1s"))
+            result = subprocess.run([Path(sys.prefix, "bin", program), *arguments], capture_output=True, text=True)
+            assert result.returncode == 0, result.stderr
+            output += result.stdout
+        if shown:
+            assert_shown(*(map(without_measurements, (output, shown)) if "bench" in script else (output, shown)))
 
 
 @pages_with(lambda page: "](" in page.read_text())

@@ -97,6 +97,10 @@ MISTAKES = [
     lambda: compile_function(lambda x: x if x > 0 else -x),
     lambda: compile_kernel(lambda x: max(x, 0)),
     lambda: compile_kernel(lambda x: x * 2, schedule={"y": lambda s: s.split("j", 2)}),
+    lambda: compile_function(
+        lambda x: td.compute((4,), lambda i: x[x[i].astype("int64")], name="y"),
+        schedule={"y": lambda s: s.vectorize("i")},
+    ),
     lambda: td.InferenceSession(onnx_file(), providers=["CUDAExecutionProvider"]),
 ]
 

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import re
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -90,6 +92,38 @@ def test_show(stage, text):
     assert text in treadle("show", "model.onnx", "--stage", stage, "--target", "aarch64-linux")
 
 
+@pytest.mark.parametrize(("stage", "check"), [("graph", "require "), ("fused", "require "), ("loops", "check(")])
+def test_show_hides_the_checks_unless_asked(stage, check):
+    onnx.save(model_of([node("Add", "x z")], {"x": ("n",), "z": ("m",)}), "sum.onnx")
+    assert check not in treadle("show", "sum.onnx", "--stage", stage)
+    assert check in treadle("show", "sum.onnx", "--stage", stage, "--checks")
+
+
+@pytest.mark.parametrize(("stage", "titles"), [("graph", "x MatMul Relu y"), ("fused", "x matmul_relu y")])
+def test_show_draws_a_picture(stage, titles):
+    nodes = [node("MatMul", "x w", "z"), node("Relu", "z")]
+    onnx.save(model_of(nodes, {"x": ("batch", 40)}, constants={"w": W}), "two.onnx")
+    treadle("show", "two.onnx", "--stage", stage, "--picture", "two.svg")
+    assert [box.find("{*}text").text for box in ElementTree.parse("two.svg").findall("{*}g")] == titles.split()
+
+
+@pytest.mark.parametrize("model", ["two.onnx", "two.tdl"])
+def test_show_writes_a_chrome_trace(model):
+    nodes = [node("MatMul", "x w", "z", name="dense"), node("CumSum", "z axis", name='"sums"')]
+    onnx.save(model_of(nodes, {"x": ("batch", 40)}, constants={"w": W, "axis": np.array(0)}), "two.onnx")
+    treadle("compile", "two.onnx")
+    treadle("show", model, "--trace", "trace.json", "-i", "x.npy")
+    first, second = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert (first["ph"], first["args"]["flops"], second["args"]["nodes"]) == ("X", 2 * 5 * 40 * 30, ['"sums"'])
+    assert second["ts"] == first["ts"] + first["dur"] > 0
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--picture", "link.svg"), ("--trace", "link.json")])
+def test_show_does_not_replace_the_model(flag, name):
+    Path(name).symlink_to("model.onnx")
+    assert "this is the model itself" in treadle("show", "model.onnx", flag, name, code=1)
+
+
 def test_bench_with_a_profile():
     lines = treadle(
         "bench", "model.onnx", "--shape", "x=64,40", "--budget", "0.05s", "--threads", "1", "--profile"
@@ -121,6 +155,9 @@ def test_bench_with_a_profile():
             "no kernels for",
         ),
         (["show", "model.onnx", "--stage", "x"], 2, "graph,fused"),
+        (["show", "model.onnx", "--stage", "asm", "--picture", "a.svg"], 2, "needs the stage graph or fused"),
+        (["show", "model.onnx", "--picture", "a.png"], 1, "must end in .svg"),
+        (["show", "model.onnx", "-i", "x.npy"], 2, "only with --trace"),
         (["run", "absent.onnx"], 1, "absent.onnx: cannot open"),
         (["run", "model.onnx"], 1, 'input "x" is missing'),
         (["run", "model.onnx", "-i", "z=x.npy"], 1, 'no input "z"'),
