@@ -124,9 +124,9 @@ docs: .venv/docs.done
 
 # A peer that does not install shows as such in the tables.
 bench: build .venv/test.done .venv/bench.done build/programs/done
+	tools/install-packages.sh test
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group openvino
 	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group nncf
-	-$(BIN)/uv pip install --quiet --python $(BIN)/python --group tvm
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group generation --no-binary llama-cpp-python
 	$(BIN)/python bench/run.py
 

@@ -111,32 +111,6 @@ def torch_compile(job: Job) -> Callable[[], Call]:
     return prepare
 
 
-def tvm(job: Job) -> Callable[[], Call]:
-    """As shipped, it does not schedule a CPU's loops. With `trials` among the options, it is tuned."""
-    os.environ["TVM_NUM_THREADS"] = str(job.threads)
-    import onnx
-
-    package, relax, frontend = (
-        importlib.import_module(name) for name in ("tvm", "tvm.relax", "tvm.relax.frontend.onnx")
-    )
-
-    def prepare() -> Call:
-        source = onnx.load(job.path)
-        module = frontend.from_onnx(source, shape_dict={name: list(array.shape) for name, array in job.feeds.items()})
-        cpu = package.target.codegen.llvm_get_system_cpu()
-        target = package.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": job.threads})
-        trials = job.options.get("trials", 0)
-        tuning = {"total_trials": trials, "max_trials_per_task": 8, "target": target, "work_dir": os.environ["TMPDIR"]}
-        pipeline = relax.get_pipeline("static_shape_tuning", **tuning) if trials else relax.get_pipeline("zero")
-        main = relax.VirtualMachine(
-            package.compile(pipeline(relax.transform.DecomposeOpsForInference()(module)), target), package.cpu()
-        )["main"]
-        tensors = [package.runtime.tensor(job.feeds[value.name]) for value in source.graph.input]
-        return lambda: main(*tensors) if len(source.graph.output) > 1 else [main(*tensors)]
-
-    return prepare
-
-
 def _serve(engine: Callable[[Job], Callable[[], Call]], job: Job, environment: dict[str, str], pipe: Any) -> None:
     os.setsid()
     os.environ |= environment
@@ -149,9 +123,7 @@ def _serve(engine: Callable[[Job], Callable[[], Call]], job: Job, environment: d
         ready = time.perf_counter()
         result = call()
         first = result if isinstance(result, np.ndarray) else result[0]
-        pipe.send(
-            (ready - start, time.perf_counter() - ready, np.array(first.numpy() if hasattr(first, "numpy") else first))
-        )
+        pipe.send((ready - start, np.array(first.numpy() if hasattr(first, "numpy") else first)))
         while order := pipe.recv():
             samples = sample_clients(call, *order)
             pipe.send((samples, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024))
@@ -177,8 +149,8 @@ class Worker:
         except EOFError:
             answer = "crashed"
         self.failure = answer if isinstance(answer, str) else ""
-        measured: tuple[float, float, Any] = (0.0, 0.0, None) if isinstance(answer, str) else answer
-        self.compile_seconds, self.first_seconds, self.result = measured
+        measured: tuple[float, Any] = (0.0, None) if isinstance(answer, str) else answer
+        self.compile_seconds, self.result = measured
         self.peak_bytes = 0
 
     def sample(self, seconds: float, clients: int = 1) -> list[float]:

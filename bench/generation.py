@@ -18,8 +18,8 @@ import torch
 import transformers
 import treadle.transformers
 from generation_peers import THREADS
+from peaks import bandwidth
 from timing import Timing, print_table, sample_side_by_side, time_side_by_side
-from treadle import _compiler
 
 TRAINED = {f"SmolLM2-{size}": f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 PROMPT, LONG, STEPS = 512, 4096, 32
@@ -115,8 +115,7 @@ def speed_rows(name: str, model: Any, bits: int) -> list[object]:
         best = min(times, key=lambda peer: times[peer].median)
         row.append(f"{tokens / ours.median:.0f}, **{times[best].over(ours):.2f}×** {best.split(',')[0]}")  # noqa: RUF001
     times = time_turns({"one": Treadle(fast), "eight": Treadle(fast, 8)}, 0, [1], STEPS, 3)
-    bandwidth = max(_compiler.measure_bandwidth("native", THREADS, 512 << 20) for _ in range(3))
-    share = saved_bytes(fast) * STEPS / times["one"].median / bandwidth
+    share = saved_bytes(fast) * STEPS / times["one"].median / bandwidth(THREADS)
     return [*row, f"{share:.0%}", f"{8 * times['one'].over(times['eight']):.2f}"]
 
 

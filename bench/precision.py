@@ -15,8 +15,8 @@ import real_inputs
 import treadle as td
 from cases import CASES, Feeds, ort_session
 from engines import Job, Worker
+from peaks import peak_flops
 from timing import DOCS, Timing, print_table, sample_side_by_side, time_side_by_side
-from treadle import _compiler
 
 THREADS = 2
 MODELS = [("resnet50", 1), ("minilm", 1), ("minilm", 16), ("bert", 1), ("vit", 1), ("whisper", 1), ("detr", 1)]
@@ -126,7 +126,7 @@ def precision() -> None:
     contests: list[Contest] = []
     ours: list[list[object]] = []
     theirs: list[list[object]] = []
-    peak = max(_compiler.measure_peak_flops("native", THREADS) for _ in range(8))
+    peak = peak_flops(THREADS)
     for name, batch in MODELS:
         job = job_for(name, batch)
         contests.append(c := integer_contest(job))

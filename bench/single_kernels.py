@@ -1,6 +1,5 @@
-"""Single kernels: a matrix product, the cost of a call, the tutorial's hand schedule, and pooling over regions."""
+"""Single kernels: a matrix product, the cost of a call, kernels written by hand, and pooling over regions."""
 
-import statistics
 from functools import partial
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 import onnx.numpy_helper
 import onnx.parser
 import treadle as td
-from cases import CASES, ort_session
+from cases import ort_session
+from peaks import bandwidth, peak_flops
 from timing import print_table, relative_error, time_side_by_side
-from treadle import _compiler
 
 THREADS = 2
 
@@ -28,45 +27,13 @@ def matmul() -> None:
         ours = partial(td.compile(model, threads=threads), x)
         peer = partial(ort_session(model.SerializeToString(), threads, {}).run, None, {"x": x})
         relative_error(ours(), peer()[0])
-        # The peak moves with the clock and with other tenants, so it is measured again before each round.
-        rounds = [
-            (_compiler.measure_peak_flops("native", threads), time_side_by_side({"ours": ours, "peer": peer}, 1))
-            for _ in range(21)
-        ]
-        bandwidth = _compiler.measure_bandwidth("native", threads, 512 << 20)
-        row: list[object] = [
-            threads,
-            f"{statistics.median(peak for peak, _ in rounds) / 1e9:.0f}",
-            f"{bandwidth / 1e9:.0f}",
-        ]
-        row.append(f"{statistics.median(times['ours'].median for _, times in rounds) * 1e3:.2f}")
-        for engine in ("ours", "peer"):
-            shares = [2 * 128 * 768 * 3072 / times[engine].median / peak for peak, times in rounds]
-            row.append(f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})")
-        rows.append(row)
+        before = peak_flops(threads)
+        times = time_side_by_side({"ours": ours, "peer": peer})
+        peak = max(before, peak_flops(threads))
+        shares = [f"{2 * x.size * w.shape[1] / timing.median / peak:.0%}" for timing in times.values()]
+        rows.append([threads, f"{peak / 1e9:.0f}", f"{bandwidth(threads) / 1e9:.0f}", times["ours"], *shares])
     header = ["Threads", "FMA peak, GFLOP/s", "DRAM, GB/s", "Treadle, ms", "Share of peak", "ONNX Runtime's share"]
     print_table("matmul", header, rows)
-
-
-def peak() -> None:
-    rows: list[list[object]] = []
-    for name in ("resnet50", "bert"):
-        case = CASES[name]
-        model = td.compile(getattr(models, name)(), target="x86-64-v3", dims=case.dims(), threads=THREADS)
-        call = partial(model.run, case.feeds())
-        flops = sum(kernel.flops for kernel in model.profile(case.feeds(), runs=1))
-        shares = [
-            flops / _compiler.measure_peak_flops("x86-64-v3", THREADS) / time_side_by_side({"": call}, 1)[""].median
-            for _ in range(31)
-        ]
-        rows.append(
-            [
-                case.title,
-                f"{flops / 1e9:.1f}",
-                f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})",
-            ]
-        )
-    print_table("peak", ["Model", "GFLOP executed", "Share of peak"], rows)
 
 
 def overhead() -> None:
@@ -100,6 +67,28 @@ def tutorial() -> None:
         [name, timing, f"{times['built-in'].over(timing):.0%}"] for name, timing in times.items()
     ]
     print_table("tutorial", ["After the step", "ms", "Of the built-in's speed"], rows)
+
+
+def by_hand() -> None:
+    """A product with a CSR matrix as a `td.compute` with no schedule, beside the built-in one."""
+    matrix = models.example("sparse_weights").random_matrix((3072, 768), 0)
+    x, w = td.input("x", ("tokens", 768)), td.sparse.input("w", matrix.shape)
+
+    def element(token: Any, row: Any) -> Any:
+        entry = td.reduce_axis(w.indptr[row], w.indptr[row + 1])
+        return td.sum(w.data[entry] * x[token, w.indices[entry]], axis=entry)
+
+    results = {"By hand, ms": td.compute(("tokens", 3072), element), "Built in, ms": x @ w.T}
+    compiled = {name: td.compile(td.Graph([x, w], [y]), threads=THREADS) for name, y in results.items()}
+    rows: list[list[object]] = []
+    for tokens in (1, 16, 128, 1280):
+        given = np.random.default_rng(0).standard_normal((tokens, 768), np.float32)
+        calls = {name: partial(model, given, matrix) for name, model in compiled.items()}
+        for call in calls.values():
+            relative_error(call(), given @ matrix.T)
+        own, built_in = time_side_by_side(calls, rounds=9).values()
+        rows.append([f"{tokens:,}", own, built_in, f"{own.over(built_in):.2f}"])
+    print_table("by hand", ["Tokens", *compiled, "Ratio"], rows)
 
 
 def roi_engines(op: str, x: Any, rois: Any, bins: int, ratio: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Nine whole models, beside ONNX Runtime, OpenVINO, torch.compile and TVM."""
+"""Nine whole models, beside ONNX Runtime, OpenVINO and torch.compile."""
 
 import statistics
 import tempfile
@@ -11,19 +11,16 @@ import numpy as np
 import treadle as td
 from cases import CASES
 from engines import Job, Worker
+from peaks import peak_flops
 from timing import DOCS, Timing, print_table, relative_error, sample_side_by_side
-from treadle import _compiler
 
 PEERS = {
     "ONNX Runtime": engines.onnxruntime,
     "OpenVINO": engines.openvino,
     "torch.compile": engines.torch_compile,
-    "TVM": engines.tvm,
 }
-TUNED_MODEL, TUNED_TRIALS = "minilm", 128
 # A peer that is further behind the fastest at 2 threads and batch 1 is not built again for the other settings.
 CONTENDING = 1.15
-LIMITS = {"torch.compile": 400.0, "TVM": 45.0}  # Seconds to compile, and to give a first result.
 
 
 @dataclass
@@ -31,7 +28,6 @@ class Contest:
     """One model at one setting. An engine's time is that of the faster of its pinned and symbolic shapes."""
 
     times: dict[str, Timing] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
     workers: dict[str, Worker] = field(default_factory=dict)
     error: float = 0
 
@@ -49,7 +45,7 @@ class Contest:
         return [p for p in PEERS if p in self.times and (p in list(PEERS)[:2] or self.times[p].median < limit)]
 
     def cell(self, name: str) -> str:
-        return str(self.times[name]) if name in self.times else self.failures[name]
+        return str(self.times[name]) if name in self.times else "no result"
 
 
 def hold(job: Job, peers: list[str], rounds: int, *, with_symbols: bool = False) -> Contest:
@@ -58,7 +54,7 @@ def hold(job: Job, peers: list[str], rounds: int, *, with_symbols: bool = False)
     try:
         workers["Treadle"] = Worker(engines.treadle, job)
         for name in peers:
-            workers[name] = Worker(PEERS[name], job, LIMITS.get(name, 600))
+            workers[name] = Worker(PEERS[name], job)
         if with_symbols:
             for name, engine in [("Treadle", engines.treadle), ("ONNX Runtime", engines.onnxruntime)]:
                 workers[f"{name}, symbolic"] = Worker(engine, replace(job, dims={}))
@@ -68,12 +64,9 @@ def hold(job: Job, peers: list[str], rounds: int, *, with_symbols: bool = False)
                 contest.error = max(contest.error, relative_error(worker.result, expected, tolerance))
             elif not worker.failure and not agrees(worker.result, expected):
                 worker.failure = "wrong result"
-            contest.failures[name] = f"failed: {worker.failure}"
+            if worker.failure:
+                print(f"{name} gives no result for {job.name}: {worker.failure}", flush=True)
         running = {name: worker for name, worker in workers.items() if not worker.failure}
-        for name, worker in list(running.items()):
-            # One call is enough for an engine that is ten times behind.
-            if worker.first_seconds > max(10 * workers["Treadle"].first_seconds, 0.5):
-                contest.failures[name] = f"{running.pop(name).first_seconds * 1e3:.0f}"
         times = sample_side_by_side({name: worker.sample for name, worker in running.items()}, rounds, 0.15)
     finally:
         for worker in workers.values():
@@ -111,7 +104,7 @@ def draw(contests: dict[str, Contest]) -> None:
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "treadle", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(7.5, 4.6), layout="constrained")
-    for i, name in enumerate(["Treadle", *list(PEERS)[:3]]):
+    for i, name in enumerate(["Treadle", *PEERS]):
         speeds = [c.times[c.fastest_peer].over(c.times[name]) if name in c.times else 0 for c in contests.values()]
         bars = axes.barh(
             np.arange(len(speeds)) + (i - 1.5) * 0.21,
@@ -147,7 +140,7 @@ def latency() -> dict[str, Contest]:
         job = job_for(name, 2)
         contest = contests[name] = hold(job, list(PEERS), 7, with_symbols=True)
         saved, cached, flops = saved_and_cached(job)
-        share = flops / contest.times["Treadle"].median / _compiler.measure_peak_flops("native", 2)
+        share = flops / contest.times["Treadle"].median / peak_flops(2)
         cells = [contest.cell(engine) for engine in ["Treadle", *PEERS]]
         times.append([case.title, *cells, f"{contest.speed_up:.2f}x", f"{share:.0%}", f"{contest.error:.0e}"])
         cold, torch, peer = (contest.workers[engine] for engine in ("Treadle", "torch.compile", "ONNX Runtime"))
@@ -162,7 +155,7 @@ def latency() -> dict[str, Contest]:
             *(f"{s:.3f}" for s in (cached, saved.compile_seconds, peer.compile_seconds)),
         ]
         costs.append([case.title, *seconds, *(f"{worker.peak_bytes / 1e6:.0f}" for worker in (saved, peer))])
-    times.append(["Geometric mean", *[""] * 5, mean(contests), "", ""])
+    times.append(["Geometric mean", *[""] * (1 + len(PEERS)), mean(contests), "", ""])
     print_table("latency", ["Model", "Treadle", *PEERS, "Speed-up", "Of FMA peak", "Error"], times)
     header = ["Cold compile", "torch.compile", "Cached", "Load", "ONNX Runtime session", "Memory, MB", "ONNX Runtime's"]
     print_table("startup", ["Model", *header], costs)
@@ -197,24 +190,3 @@ def settings(contenders: dict[str, list[str]]) -> None:
 
 def suite() -> None:
     settings({name: contest.contenders for name, contest in latency().items()})
-
-
-def tuned() -> None:
-    job = job_for(TUNED_MODEL, 2)
-    ours, theirs = (
-        Worker(engines.treadle, job),
-        Worker(engines.tvm, replace(job, options={"trials": TUNED_TRIALS}), 1800),
-    )
-    try:
-        cells: list[object] = ["", "", f"failed: {theirs.failure or 'wrong result'}"]
-        if not theirs.failure and agrees(theirs.result, ours.result):
-            times = sample_side_by_side({"ours": ours.sample, "theirs": theirs.sample}, 5, 0.15)
-            cells = [f"{theirs.compile_seconds:.0f}", times["ours"], times["theirs"]]
-    finally:
-        ours.close()
-        theirs.close()
-    print_table(
-        "tuned",
-        ["Model", "Trials", "Tuning, s", "Treadle, untuned, ms", "TVM, tuned, ms"],
-        [[CASES[TUNED_MODEL].title, TUNED_TRIALS, *cells]],
-    )

@@ -10,14 +10,15 @@ import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import engines
 import treadle as td
 from engines import Job, Worker
+from peaks import bandwidth, peak_flops
 from timing import Timing, print_table, relative_error, sample_side_by_side
-from treadle import _compiler
 
 THREADS = 2
 PEERS = {"ONNX Runtime": engines.onnxruntime, "OpenVINO": engines.openvino}
@@ -112,19 +113,13 @@ def cliffs(results: dict[str, Result], limits: Limits) -> list[list[object]]:
     return rows
 
 
-def main() -> None:
+def wide(families: Sequence[str] = (), target: str = "native") -> None:
     from wide_models import FAMILIES
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*")
-    parser.add_argument("--target", default="native")
-    arguments = parser.parse_args()
-    os.environ["TREADLE_CACHE_MB"] = "0"
 
     results: dict[str, Result] = {}
     rows: list[list[object]] = []
-    for name in arguments.families or FAMILIES:
-        result = results[name] = measure(name, arguments.target)
+    for name in families or FAMILIES:
+        result = results[name] = measure(name, target)
         route = FAMILIES[name].route + ", symbolic" * bool(FAMILIES[name].symbols)
         times = [f"{result.times[e].median * 1e3:.3g}" if e in result.times else "failed" for e in ["Treadle", *PEERS]]
         rows.append([name, route, *times, f"{result.speed_up:.2f}", f"{result.compile_seconds:.1f}"])
@@ -132,12 +127,9 @@ def main() -> None:
     mean = statistics.geometric_mean(result.speed_up for result in results.values())
     rows.append(["**Geometric mean**", "", "", "", "", f"**{mean:.2f}**", ""])
 
-    limits = Limits(
-        _compiler.measure_peak_flops(arguments.target, THREADS),
-        _compiler.measure_bandwidth(arguments.target, THREADS, 8 << 20),
-    )
+    limits = Limits(peak_flops(THREADS, target), bandwidth(THREADS, 8 << 20, target))
     # The manual holds only the whole set on this machine's own target.
-    is_published = not arguments.families and arguments.target == "native"
+    is_published = not families and target == "native"
     header = ["Family", "Route", "Treadle", *PEERS, "Speed-up", "Compile (s)"]
     print_table("wide", header, rows, publish=is_published)
     header = ["Kernels", "Time lost, over all models", "Most in"]
@@ -146,4 +138,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--target", default="native")
+    os.environ["TREADLE_CACHE_MB"] = "0"
+    wide(**vars(parser.parse_args()))

@@ -6,7 +6,7 @@ Name models on the command line to run only those; the table in the docs is then
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -120,7 +120,7 @@ ZOO: dict[str, Callable[[], Row]] = {
 }
 
 
-def main(names: list[str]) -> None:
+def zoo(names: Sequence[str] = ()) -> None:
     if unknown := set(names) - set(ZOO):
         raise SystemExit(f"unknown model {', '.join(unknown)}; the models are {', '.join(ZOO)}")
     os.environ["TREADLE_CACHE_MB"] = "0"
@@ -134,4 +134,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    zoo(sys.argv[1:])
