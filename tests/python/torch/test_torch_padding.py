@@ -13,6 +13,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from torch.export import Dim
 from torch_support import by_backend, counting_compiles
 
+import onnx
 from support import assert_close, assert_equal, norm_error, session_of
 
 SIZES = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
@@ -130,6 +131,33 @@ def test_the_option_gives_zeros(encoder, dims, target):
     actual, is_token = model(**feeds), feeds["attention_mask"] == 1
     assert_close(actual[is_token], session_of(encoder).run(None, feeds)[0][is_token])
     assert_equal(actual[~is_token], np.zeros(((~is_token).sum(), 32), "f4"))
+
+
+@pytest.mark.parametrize("route", ["from_torch", "a name for each input"])
+def test_the_option_gives_zeros_where_the_mask_has_symbols_of_its_own(route, tmp_path):
+    module, feeds = Text("bert", "tokens"), {name: torch.tensor(array) for name, array in batch(32).items()}
+    if route == "from_torch":
+        source = td.from_torch(module, (), feeds, dynamic_shapes=dict.fromkeys(NAMES, (Dim.DYNAMIC, Dim.DYNAMIC)))
+    else:
+        source = onnx.load(exported(module, "torchscript", tmp_path))
+        for value in source.graph.input:
+            for dimension in value.type.tensor_type.shape.dim:
+                dimension.dim_param += f" of {value.name}"
+    model = td.compile(source, padding="attention_mask")
+    assert_close(model(**feeds).numpy(), (module(**feeds) * feeds["attention_mask"][..., None]).numpy())
+    assert "are skipped in" in td.explain(model)
+
+
+def test_the_option_checks_that_the_mask_fits_and_spares_other_outputs():
+    x, mask = td.input("x", ("b", "n")), td.input("mask", ("rows", "columns"))
+    target, table = td.input("target", ("b", "m")), td.input("table", ("n", "n"))
+    graph = td.Graph([x, mask, target, table], [x + 1, td.sum(x * mask), target + 1, table + 1])
+    model, ones, eye = td.compile(graph, padding="mask"), np.ones((2, 2), "f4"), np.eye(2, dtype="f4")
+    zeroed, _, *others = model(ones, eye, ones, ones)
+    assert_equal(zeroed, 2 * eye)
+    assert_equal(np.stack(others), np.full((2, 2, 2), 2, "f4"))
+    with pytest.raises(td.Error, match=r'padding: "mask" has the size 1 on axis 0, but the output .* has 2'):
+        model(ones, eye[:1], ones, ones)
 
 
 def test_the_option_spares_an_output_whose_width_is_the_length(tmp_path):
