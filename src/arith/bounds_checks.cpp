@@ -24,6 +24,17 @@ struct Scope {
   }
 };
 
+/// `Facts` does not compare data with a symbol, so this looks through minima and maxima itself.
+bool is_below(const Expr& e, const Expr& limit, const Facts& facts) {
+  if (e->op == Op::Min) return is_below(e[0], limit, facts) || is_below(e[1], limit, facts);
+  if (e->op == Op::Max) return is_below(e[0], limit, facts) && is_below(e[1], limit, facts);
+  return facts.proves(e < limit);
+}
+
+bool is_clipped(const Expr& index, const Expr& size, const Facts& facts) {
+  return (index->op == Op::Min || index->op == Op::Max) && facts.range(index).low >= 0 && is_below(index, size, facts);
+}
+
 class Checker {
  public:
   Checker(const Stmt& code, const std::string& place) : place_(escape_braces(place)) {
@@ -121,6 +132,11 @@ class Checker {
                    const char* verb) const {
     const Expr& size = buffer->shape[axis];
     if (scope.facts.proves((index >= 0) & (index < size - reach) & (reach >= -1))) return index;
+    const std::string message = fmt::format("it {} {} from index {{}} to {{}} on axis {}, whose size is {{}}", verb,
+                                            escape_braces(quote(buffer->name)), axis);
+    // An index that is clipped to the axis is out of bounds only if that is empty, which is one check for all lanes.
+    if (index->has_load && !as_int(size) && is_int(reach, 0) && is_clipped(index, size, scope.under(size > 0).facts))
+      return checked(size > 0, index, place_ + ": " + message, {0, 0, size});
 
     size_t first = can_change(index) ? scope.loops.size() : 0;
     for (const auto& [name, outside] : scope.names) first = uses(index, name) ? std::max(first, outside) : first;
@@ -144,8 +160,6 @@ class Checker {
     }
     const Expr holds = scope.facts.simplify(fits & (fixed >= -low) & (fixed < size - high));
     const Exprs details = scope.facts.simplify({fixed + low, fixed + high, size});
-    const std::string message = fmt::format("it {} {} from index {{}} to {{}} on axis {}, whose size is {{}}", verb,
-                                            escape_braces(quote(buffer->name)), axis);
     if (is_int(holds, 0) && scope.surely_runs) {
       auto detail = details.begin();
       throw Error(fill_message(message, [&] { return str(*detail++); }));

@@ -40,6 +40,12 @@ std::string cost_of(const Access& access, const Expr& var, bool is_in_vectors) {
               is_near ? "neighbours share a cache line" : "a new cache line each time");
 }
 
+bool has_vectors(const Stmt& s) {
+  bool found = false;
+  visit_exprs(s, [&](const Expr& e) { found |= e->lanes > 1; });
+  return found;
+}
+
 struct LoopReport {
   std::string heading;
   bool is_refused = false;
@@ -48,33 +54,31 @@ struct LoopReport {
 
 class Reporter {
  public:
-  Reporter(const Kernel& kernel, int lanes) : lanes_(lanes) { walk(lower_until_vectors(kernel).body, {}); }
+  Reporter(const Kernel& kernel, int lanes) : lanes_(lanes) { walk(lower_until_vectors(kernel).body, {}, "it"); }
 
   /// The copies of a loop that unrolling, peeling or a reduction's start have made share one report.
   const std::vector<LoopReport>& reports() const { return reports_; }
 
  private:
-  void walk(const Stmt& s, Facts facts) {
+  /// `around` is the innermost loop around `s`, as the report names it.
+  void walk(const Stmt& s, Facts facts, std::string around) {
+    if (s->body.empty() && has_vectors(s))
+      entry(around + " runs vector code that is written out, such as an intrinsic's");
     if (s->kind == StmtKind::For) {
+      around = "loop " + quote(s->var->text);
       const bool is_marked = s->loop_kind == LoopKind::Vectorized;
-      if ((is_marked || !has_loop(s->body[0])) && report(s, is_marked, facts)) return;
+      const bool is_innermost = !has_loop(s->body[0]) && !has_vectors(s);
+      if ((is_marked || is_innermost) && report(s, around, is_marked, facts)) return;
       facts.enter(loop_of(s));
     }
     for (const Stmt& child : s->body) {
       if (child->kind == StmtKind::Let) facts.define(child->var, child->args[0]);
-      walk(child, facts);
+      walk(child, facts, around);
     }
   }
 
   /// Returns whether the loop runs in vectors.
-  bool report(const Stmt& loop, bool is_marked, const Facts& facts) {
-    const std::string name = "loop " + quote(loop->var->text);
-    bool has_vectors = false;
-    visit_exprs(loop->body[0], [&](const Expr& e) { has_vectors |= e->lanes > 1; });
-    if (has_vectors && !is_marked) {
-      entry(name + " runs vector code that is written out, such as an intrinsic's");
-      return true;
-    }
+  bool report(const Stmt& loop, const std::string& name, bool is_marked, const Facts& facts) {
     const std::string obstacle = loop->mark == LoopMark::Serial && !is_marked
                                      ? "its iterations must run in order"
                                      : obstacle_to_vectors(loop, lanes_, facts);

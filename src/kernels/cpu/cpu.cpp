@@ -42,8 +42,8 @@ Implementation implement_for_cpu(const StagedKernel& staged, const ConstantOf& c
   if (auto routine = generate_routine(staged, target, choices)) return from("routines", {std::move(*routine)});
   if (auto sparse = generate_sparse_product(staged, constant_of, target, choices))
     return from("sparse products", std::move(*sparse));
-  if (auto segments = generate_segments(staged)) return from("segments", {std::move(*segments)});
   if (auto tiles = generate_ragged_tiles(staged, target)) return from("compressed rows", {std::move(*tiles)});
+  if (auto segments = generate_segments(staged)) return from("segments", {std::move(*segments)});
   if (auto winograd = generate_winograd(staged, constant_of, target, choices))
     return from("Winograd convolutions", std::move(*winograd));
   if (auto gemm = generate_gemm(staged, constant_of, target, choices))

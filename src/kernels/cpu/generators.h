@@ -23,7 +23,7 @@ std::optional<Implementation> generate_gemm(const StagedKernel& staged, const Co
                                             const Target& target, Choices& choices);
 /// A reduction whose length is data, with neighbouring results that share it.
 std::optional<Kernel> generate_segments(const StagedKernel& staged);
-/// The same, where those that share it are in different rows of the result, as in a product with a CSR matrix.
+/// The same, where the results that share it, or their operands, lie far apart: as in a product with a CSR matrix.
 std::optional<Kernel> generate_ragged_tiles(const StagedKernel& staged, const Target& target);
 /// A reduction over a small window, whose results have their channels innermost.
 std::optional<Kernel> generate_window(const StagedKernel& staged, const Target& target, Choices& choices);

@@ -1,13 +1,13 @@
-// A reduction whose length is data, and differs between neighbouring results: y[token, row] is a fold over the entries
-// of a compressed row, which pick their columns from x[token, :]. No loop can run in vectors as it stands, since the
-// rows differ in length and the tokens lie far apart. So the tokens are first copied side by side.
+// A reduction whose length is data, and whose gathers stride along the loops that share a length: y[token, row] is a
+// fold over the entries of a compressed row, which pick their columns from x[token, :]. No loop can run in vectors as
+// it stands, since the rows differ in length and the tokens lie far apart. So the tokens are first copied side by side.
 //
 //   parallel for each tile of tokens, and each column:
 //     packed[tile, column, :] = x[the tile's tokens, column]
 //   parallel for each tile of tokens, and each chunk of rows:
 //     for each row, for each of its entries:
 //       fold the term into a few vectors of results, which stay in registers
-//     the epilogue, along the rows
+//     the epilogue, in the result's order
 
 #include <algorithm>
 
@@ -149,13 +149,15 @@ class TileWriter {
         });
         for_lanes([&](const Expr& lane) { b_.store(results, {within, lane}, load(sums, {lane})); });
       });
-      b_.loop("lane", piece_of(count_of(tokens_), tile * width, width), LoopKind::Plain, [&](const Expr& lane) {
-        enter(b_, tokens_, tile * width + lane);
-        b_.loop("within", rows, LoopKind::Vectorized, [&](const Expr& within) {
-          const Stmt epilogue = with_sum(fold_.epilogue, fold_.sums, load(results, {within, lane}));
-          b_.add(Substitution(row.var, first_row + within)(epilogue));
-        });
-      });
+      const Loop lane{variable("lane"), piece_of(count_of(tokens_), tile * width, width)};
+      const Loop within{variable("within"), rows};
+      const Stmt epilogue = with_sum(fold_.epilogue, fold_.sums, load(results, {within.var, lane.var}));
+      Substitution place = at_position(tokens_, tile * width + lane.var);
+      place.set(row.var, first_row + within.var);
+      std::vector<Loop> loops =
+          row.var.is(fold_.outer.back().var) ? std::vector{lane, within} : std::vector{within, lane};
+      loops.back().kind = LoopKind::Vectorized;
+      b_.add(nest(loops, place(epilogue)));
     });
   }
 
@@ -171,12 +173,12 @@ class TileWriter {
 std::optional<Kernel> generate_ragged_tiles(const StagedKernel& staged, const Target& target) {
   const auto fold = match_fused_reduction(staged);
   if (!fold || fold->reduced.size() != 1 || !fold->reduced[0].extent->has_load || !is_box(fold->outer) ||
-      !uses(fold->reduced[0].extent, fold->outer.back().var) || !std::ranges::all_of(staged.stages, is_free))
+      !std::ranges::all_of(staged.stages, is_free))
     return std::nullopt;
   std::vector<Loop> tokens;
   std::vector<Loop> rows;
   for (const Loop& loop : fold->outer) (uses(fold->reduced[0].extent, loop.var) ? rows : tokens).push_back(loop);
-  if (as_int(count_of(tokens)).value_or(kFewestTokens) < kFewestTokens) return std::nullopt;
+  if (rows.empty() || as_int(count_of(tokens)).value_or(kFewestTokens) < kFewestTokens) return std::nullopt;
 
   // All that differs between tokens must come from operands that can be packed.
   std::vector<Operand> operands;
@@ -188,6 +190,13 @@ std::optional<Kernel> generate_ragged_tiles(const StagedKernel& staged, const Ta
   });
   if (operands.empty() || uses_any(rest, vars_of(tokens)) || uses_any(fold->start, vars_of(tokens)))
     return std::nullopt;
+  // Where the last loop shares the length, and no gather has to stride along it, it runs in vectors with no copy.
+  const Expr& last = fold->outer.back().var;
+  const auto strides = [&](const Operand& operand) {
+    return std::ranges::count(operand.token_at, last.get(), &Expr::get) > 0 &&
+           !operand.token_at[storage_order(operand.buffer).back()];
+  };
+  if (tokens.back().var.is(last) && std::ranges::none_of(operands, strides)) return std::nullopt;
   TileWriter writer(*fold, tokens, rows, operands);
   return kernel_for(staged, writer.run(default_schedule(staged, target).body, target.lanes()));
 }

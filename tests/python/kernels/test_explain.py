@@ -81,6 +81,27 @@ def test_a_schedule_is_explained_as_it_stands():
     assert 'reads "x" in order: neighbours share a cache line' in texts[1]
 
 
+def test_an_index_that_is_clipped_to_a_symbolic_size_is_checked_once_for_all_lanes():
+    table = td.input("table", ("n",))
+    y = td.compute((64,), lambda i: table[td.clip(PLACES[i].astype("int64"), 0, table.shape[0] - 1)])
+    model, places = td.compile(td.Graph([table, PLACES], [y])), np.arange(-30, 34, dtype="int32")
+    assert "is vectorized" in td.explain(model)
+    assert model([5, 6, 7], places).tolist() == [5] * 31 + [6] + [7] * 32
+    with pytest.raises(td.Error, match=r'it reads "table" .* whose size is 0'):
+        model(np.ones(0, "f4"), places)
+
+
+def test_an_intrinsic_and_its_tail():
+    def schedule(s):
+        s.tensorize(s.split("j", 24)[1], double)
+
+    row = td.input("row", (24,))
+    double = td.Intrinsic("double", td.compute((24,), lambda i: row[i] * 2), update=lambda y, x: y.store(x.load() * 2))
+    text = td.explain(compiled(lambda i, j: X[i, j] * 2, schedule))
+    assert 'loop "j.outer" runs vector code that is written out' in text
+    assert 'loop "j.inner" is not vectorized' in text
+
+
 def test_the_report_follows_the_passes():
     def watch(kernel):
         return kernel.rewrite(td.ir.Load, lambda load: td.call(abs, load, dtype="float32"))

@@ -58,6 +58,22 @@ def test_fixed_and_batched_tokens_with_an_epilogue(shape, monkeypatch):
     assert_close(model(x, w.data, w.indices, w.indptr), np.maximum(x @ w.toarray().T + bias, 0))
 
 
+@pytest.mark.parametrize("strides", [False, True])
+def test_a_result_with_the_tokens_last(strides):
+    x, w = td.input("x", ("m", COLUMNS) if strides else (COLUMNS, "m")), td.sparse.input("w", (ROWS, COLUMNS))
+
+    def element(row, token):
+        entry = td.reduce_axis(w.indptr[row], w.indptr[row + 1])
+        column = w.indices[entry]
+        return td.sum(w.data[entry] * (x[token, column] if strides else x[column, token]), axis=entry)
+
+    model = td.compile(td.Graph([x, w], [td.compute((ROWS, "m"), element)]))
+    assert is_tiled(model) == strides
+    for count in COUNTS:
+        given = normal(COLUMNS, count)
+        np.testing.assert_allclose(model(given.T if strides else given, pattern()), pattern() @ given, atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int32", "int8"])
 def test_another_fold_with_several_reads_of_the_tokens(dtype):
     def term(x, token, weight, column):
