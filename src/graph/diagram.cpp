@@ -36,7 +36,7 @@ std::string as_utf8(const std::string& text) {
 
 /// The end of a long name tells more than its start.
 std::string shortened(const std::string& given) {
-  const std::string text = as_utf8(given);
+  std::string text = as_utf8(given);
   size_t characters = 0;
   for (size_t at = text.size(); at-- > 1;) {
     if (starts_character(text[at]) && ++characters == kLongestLine) return "…" + text.substr(at);

@@ -59,6 +59,10 @@ std::optional<Operand> operand_of(const Expr& read, const std::vector<Loop>& tok
       return std::nullopt;
     operand.token_at.push_back(is_token ? token->var : Expr());
   }
+  // The copy has the columns once for each token, so it would be many times the size of a tensor that lacks a token
+  // loop.
+  const auto is_axis = [&](const Loop& loop) { return uses(read, loop.var); };
+  if (!operand.columns_of(read->args).empty() && !std::ranges::all_of(tokens, is_axis)) return std::nullopt;
   return operand;
 }
 

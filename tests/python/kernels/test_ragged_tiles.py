@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import treadle as td
+import tune_block_sparse
 
 from support import assert_close, assert_equal, normal
 
@@ -97,6 +98,12 @@ def test_a_guarded_read_of_another_token_is_not_packed():
     model, w, x = compiled(term), pattern(), normal(40, COLUMNS)
     assert not is_tiled(model)
     assert_close(model(x, w.data, w.indices, w.indptr)[1:], x[:-1] @ w.toarray().T)
+
+
+def test_blocks_that_all_tokens_share_are_not_copied_for_each():
+    model, inputs = td.compile(tune_block_sparse.make_graph()), tune_block_sparse.make_inputs()
+    assert "the generator for segments" in td.explain(model)
+    assert_close(model(**inputs).reshape(len(inputs["x"]), -1), inputs["x"] @ inputs["w"].T)
 
 
 def test_values_that_are_not_finite_reach_only_the_rows_that_read_them():
