@@ -2,7 +2,7 @@
 # Runs .venv's Python with the package that `make sanitized` built.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-(cd "$root/python" && find treadle -name '*.py' -exec cp --parents -t "$root/build-asan/python" {} +)
+(cd "$root/python" && find treadle -type f ! -name '*.so' ! -name '*.pyc' -exec cp --parents -t "$root/build-asan/python" {} +)
 clang=$(sed -n 's/^CMAKE_CXX_COMPILER:[A-Z]*=//p' "$root/build-asan/CMakeCache.txt")
 runtime=$("$clang" -print-file-name="libclang_rt.asan-$(uname -m).so")
 # Python never frees all of its memory, so leaks are left to the C++ tests and test_endurance.py.

@@ -26,7 +26,7 @@ def compiled_models():
 
     builds = [tdl.read(path.read_bytes())[0] for path in sorted((TESTS / "formats").glob("*.tdl"))]
     for build in builds:
-        build.code, build.weights = b"", b"weights"
+        build.code, build.weights = b"", [b"weights", b"more"]
     yield from (tdl.write(builds), tdl.write(builds[:1]))
 
 

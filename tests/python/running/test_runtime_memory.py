@@ -1,5 +1,6 @@
 """What the runtime keeps between calls."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -67,8 +68,11 @@ def test_the_arenas_of_a_burst_of_calls_go_too():
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_steady_stream_of_calls_takes_no_new_pages(place, tmp_path):
+def test_a_steady_stream_of_calls_takes_no_new_pages(place, tmp_path, monkeypatch):
     """In a new process: a forked one takes a fault for each page of its parent's heap that it comes to use."""
+    # To catch late uses, AddressSanitizer gives each small allocation and each stack frame new memory.
+    reusing = ":quarantine_size_mb=0:thread_local_quarantine_size_kb=0:detect_stack_use_after_return=0"
+    monkeypatch.setenv("ASAN_OPTIONS", os.getenv("ASAN_OPTIONS", "") + reusing)
     td.compile(td.Graph([X], [PLACES[place]()])).save(tmp_path / "model.tdl")
     program = """
 import numpy, resource, treadle
