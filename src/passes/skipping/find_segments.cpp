@@ -60,6 +60,11 @@ class SegmentFinder {
   }
 
  private:
+  /// Whether an elementwise node exists to give its result a layout, as ROI ops do to put the channels last.
+  bool is_laid_out(const Buffer& buffer) const {
+    return is_float(buffer->dtype) && !editor_.producer(buffer)->as<Compute>()->order.empty();
+  }
+
   /// `e`, with the definitions of the elementwise nodes that have a row for each edge.
   Expr with_edge_functions(const Expr& e, const std::vector<Loop>& edges, const std::vector<Loop>& all) const {
     const Exprs vars = vars_of(edges);
@@ -67,7 +72,8 @@ class SegmentFinder {
     const auto is_offset = [&](const Expr& read) { return !uses_any(read, vars); };
     const auto is_of_edge = [&](const Expr& index) { return std::ranges::all_of(loads_in(index), is_offset); };
     const Expr expanded = editor_.expand(e, [&](const Expr& read, const Expr& definition) {
-      if (!uses_any(read, vars) || !std::ranges::all_of(read->args, is_of_edge)) return false;
+      if (is_laid_out(read->buffer) || !uses_any(read, vars) || !std::ranges::all_of(read->args, is_of_edge))
+        return false;
       // Indices that take work to make stay stored, since each check repeats them several times.
       const Exprs sources = loads_in(definition);
       return is_float(read->dtype) || std::ranges::all_of(sources, [&](const Expr& each) {
@@ -81,7 +87,8 @@ class SegmentFinder {
   void inline_terms(const Node& node) {
     Compute compute = *node.as<Compute>();
     const auto is_term = [&](const Value& input) {
-      return is_float(input.dtype()) && editor_.definition_of(input(Exprs(input.rank(), 0)));
+      return is_float(input.dtype()) && editor_.definition_of(input(Exprs(input.rank(), 0))) &&
+             !is_laid_out(input.buffer);
     };
     if (compute.axes.empty() || compute.init || std::ranges::none_of(node.inputs, is_term)) return;
     compute.value = with_edge_functions(compute.value, compute.reduction, compute.axes);

@@ -73,3 +73,5 @@ def test_vectors_run_along_the_channels_and_not_the_samples(ratio):
     vectorized = [line.split()[1] for line in loops if line.endswith("vectorized {")]
     assert vectorized
     assert all(name.startswith("c.") for name in vectorized)
+    # Those vectors would be gathers, were the input not copied with its channels last.
+    assert any(line.startswith("kernel") and "channels_last(" in line for line in loops)
