@@ -61,7 +61,16 @@ int run_command(const std::vector<nb::bytes>& words, const std::vector<std::stri
 
 void warn(const std::string& text) {
   const nb::gil_scoped_acquire locked;
-  nb::module_::import_("warnings").attr("warn")(to_python(text));
+  // The warning names the first line outside this package, which is the user's.
+  const auto is_ours = [](nb::handle frame) {
+    const std::string module = nb::str(frame.attr("f_globals").attr("get")("__name__", "")).c_str();
+    return module == "treadle" || module.starts_with("treadle.");
+  };
+  int level = 1;
+  for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+       frame.is_valid() && !frame.is_none() && is_ours(frame); frame = frame.attr("f_back"))
+    ++level;
+  nb::module_::import_("warnings").attr("warn")(to_python(text), nb::arg("stacklevel") = level);
 }
 
 NB_MODULE(_compiler, m) {

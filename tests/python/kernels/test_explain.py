@@ -54,8 +54,9 @@ def ragged(i, j):
 )
 def test_a_vectorize_that_has_no_effect_says_why(element, reason):
     sentence = f'loop "j" is not vectorized, since {reason}'
-    with pytest.warns(UserWarning, match=re.escape(f'kernel "y": {sentence}')):
+    with pytest.warns(UserWarning, match=re.escape(f'kernel "y": {sentence}')) as caught:
         assert sentence in td.explain(compiled(element, vectorize_j))
+    assert caught[0].filename == __file__
 
 
 def test_a_schedule_is_explained_as_it_stands():
