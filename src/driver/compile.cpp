@@ -76,7 +76,8 @@ Build build_for(const Interface& interface, const CompileOptions& options, Modul
   Signature signature = signature_of(interface.graph, target, module);
   describe_state(signature, interface, plan);
   signature.remarks = plan.remarks;
-  std::ranges::copy(remarks_on_loops(plan, interface.graph, target), std::back_inserter(signature.remarks));
+  if (!options.watcher)  // Nobody reads the remarks of a tuning trial.
+    std::ranges::copy(remarks_on_loops(plan, interface.graph, target), std::back_inserter(signature.remarks));
   add_gpu_code(signature, take_launches(module, target), target, options);
   const std::string code = build_library(module.kernels, target, options.progress);
   report(options, "packing weights");

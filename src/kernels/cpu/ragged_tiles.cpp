@@ -125,7 +125,6 @@ class TileWriter {
   }
 
   void multiply(int width) {
-    constexpr int64_t kTypicalLength = 16;
     const Expr tiles = ceil_div(count_of(tokens_), width);
     std::vector<Buffer> packed;
     for (const Operand& operand : operands_) packed.push_back(pack(operand, tiles, width));
@@ -175,10 +174,8 @@ class TileWriter {
 }  // namespace
 
 std::optional<Kernel> generate_ragged_tiles(const StagedKernel& staged, const Target& target) {
-  const auto fold = match_fused_reduction(staged);
-  if (!fold || fold->reduced.size() != 1 || !fold->reduced[0].extent->has_load || !is_box(fold->outer) ||
-      !std::ranges::all_of(staged.stages, is_free))
-    return std::nullopt;
+  const auto fold = match_ragged_reduction(staged);
+  if (!fold || !std::ranges::all_of(staged.stages, is_free)) return std::nullopt;
   std::vector<Loop> tokens;
   std::vector<Loop> rows;
   for (const Loop& loop : fold->outer) (uses(fold->reduced[0].extent, loop.var) ? rows : tokens).push_back(loop);

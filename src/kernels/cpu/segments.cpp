@@ -54,7 +54,6 @@ class SegmentWriter {
         step_(fold.reduced[0]) {}
 
   Stmt run() {
-    constexpr int64_t kTypicalLength = 16;
     b_.parallel(
         "segment", count_of(segments_), grain_for(count_of(features_) * kTypicalLength), [&](const Expr& segment) {
           enter(b_, segments_, segment);
@@ -134,10 +133,8 @@ class SegmentWriter {
 }  // namespace
 
 std::optional<Kernel> generate_segments(const StagedKernel& staged) {
-  const auto fold = match_fused_reduction(staged);
-  if (!fold || fold->reduced.size() != 1 || !fold->reduced[0].extent->has_load || !is_box(fold->outer) ||
-      !std::ranges::all_of(staged.stages, is_free))
-    return std::nullopt;
+  const auto fold = match_ragged_reduction(staged);
+  if (!fold || !std::ranges::all_of(staged.stages, is_free)) return std::nullopt;
   const auto last = std::find_if(fold->outer.rbegin(), fold->outer.rend(),
                                  [&](const Loop& loop) { return uses(fold->reduced[0].extent, loop.var); });
   if (last == fold->outer.rbegin() || last == fold->outer.rend()) return std::nullopt;

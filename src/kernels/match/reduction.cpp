@@ -42,6 +42,13 @@ std::optional<FusedReduction> match_sum_of_products(const StagedKernel& staged) 
   return sum && summed_product(staged.stages[0]) && same(sum->start, number(sum->start->dtype, 0)) ? sum : std::nullopt;
 }
 
+std::optional<FusedReduction> match_ragged_reduction(const StagedKernel& staged) {
+  auto fold = match_fused_reduction(staged);
+  if (!fold || fold->reduced.size() != 1 || !fold->reduced[0].extent->has_load || !is_box(fold->outer))
+    return std::nullopt;
+  return fold;
+}
+
 Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum) {
   return rewrite_exprs(epilogue, [&](const Expr& e) { return e->buffer == sums ? sum : e; });
 }

@@ -25,6 +25,10 @@ struct FusedReduction {
 std::optional<FusedReduction> match_fused_reduction(const StagedKernel& staged);
 /// One that sums products, from zero.
 std::optional<FusedReduction> match_sum_of_products(const StagedKernel& staged);
+/// One with a single reduced loop, whose length is data: a sum over a node's edges, or over a compressed row.
+std::optional<FusedReduction> match_ragged_reduction(const StagedKernel& staged);
+/// What such a length is taken to be, where work is divided among threads.
+constexpr int64_t kTypicalLength = 16;
 /// An epilogue that has `sum` in place of its element of `sums`.
 Stmt with_sum(const Stmt& epilogue, const Buffer& sums, const Expr& sum);
 
