@@ -11,7 +11,6 @@ import models
 import torch
 import transformers
 import treadle as td
-from cases import ort_session
 from timing import print_table, time_side_by_side
 
 import onnx
@@ -24,11 +23,10 @@ def loading() -> None:
             "`td.load`": partial(td.load, path),
             "`mmap=True`": partial(td.load, path, mmap=True),
             "And `check_weights=False`": partial(td.load, path, mmap=True, check_weights=False),
-            "ONNX Runtime session": partial(ort_session, models.bert(), 2, {}),
         }
         times = time_side_by_side(engines, rounds=5)
-    ratio = times["ONNX Runtime session"].over(times["`td.load`"])
-    print_table("loading", [*times, "Ratio, checked"], [[*times.values(), f"{ratio:.0f}x"]])
+    plain = times.pop("`td.load`")
+    print_table("loading", [*times], [[f"{plain.over(timing):.1f}x" for timing in times.values()]])
 
 
 def deep_bert(layers: int) -> Path:

@@ -54,7 +54,7 @@ def many_cores() -> None:
     rows: list[list[object]] = []
     for title, model, call in subjects():
         alone = simulated_seconds(model, call, 1)
-        row: list[object] = [title, f"{sum(alone.values()) * 1e3:.1f}"]
+        row: list[object] = [title]
         for cores in CORES:
             shared = simulated_seconds(model, call, cores)
             row += [f"{sum(shared.values()) * 1e3:.2f}", f"{sum(alone.values()) / cores / sum(shared.values()):.0%}"]
@@ -63,4 +63,4 @@ def many_cores() -> None:
             for name, loss in losses.most_common(8):
                 print(f"  {loss * 1e6:7.0f} us, at {alone[name] / cores / shared[name]:4.0%}  {name}", file=sys.stderr)
         rows.append(row)
-    print_table("many_cores", ["Model", "1 core, ms", "16 cores, ms", "Efficiency", "64 cores, ms", "Efficiency"], rows)
+    print_table("many_cores", ["Model", "16 cores, ms", "Efficiency", "64 cores, ms", "Efficiency"], rows)

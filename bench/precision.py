@@ -138,9 +138,7 @@ def precision() -> None:
                 share_of_limit(job, each, c.times[each].median, peak),
             ]
         ours.append([*row, f"{c.cosine('int8'):.5f}"])
-        theirs.append(
-            [row[0], f"{c.error('int8'):.1e}", *(cell for peer in PEERS for cell in c.beside("int8", f"{peer} int8"))]
-        )
+        theirs.append([row[0], *(cell for peer in PEERS for cell in c.beside("int8", f"{peer} int8"))])
         print(*ours[-1], *theirs[-1][1:], sep="\t", flush=True)
     for name in ("resnet50", "vit"):
         require_same_classes(name)
@@ -152,13 +150,11 @@ def precision() -> None:
     ours.append(
         ["**Geometric mean**", mean("float32", *PEERS), mean("int16", *PEERS), "", "", mean("int8", *PEERS), "", "", ""]
     )
-    theirs.append(["**Geometric mean**", "", mean("int8", "ONNX Runtime int8"), "", mean("int8", "OpenVINO int8"), ""])
+    theirs.append(["**Geometric mean**", mean("int8", "ONNX Runtime int8"), "", mean("int8", "OpenVINO int8"), ""])
     print_table(
         "integers", ["Model", "float32", "int16", "Error", "Of limit", "int8", "Error", "Of limit", "Cosine"], ours
     )
-    print_table(
-        "peers' int8", ["Model", "Our error", "Over ONNX Runtime", "Its error", "Over OpenVINO", "Its error"], theirs
-    )
+    print_table("peers' int8", ["Model", "Over ONNX Runtime", "Its error", "Over OpenVINO", "Its error"], theirs)
     draw(contests)
 
 

@@ -91,7 +91,5 @@ def fleet() -> None:
             sizes = [f"{path.stat().st_size / 1e6:.0f}" for path in paths.values()]
         relative_error(calls["fleet"](), calls["native"]())
         times = time_side_by_side(calls)
-        rows.append(
-            [f"{case.title}, {precision}", *sizes, *times.values(), f"{times['fleet'].over(times['native']):.3f}"]
-        )
-    print_table("fleet", ["Model", "Native MB", "Fleet MB", "Native ms", "Fleet ms", "Ratio"], rows)
+        rows.append([f"{case.title}, {precision}", *sizes, f"{times['fleet'].over(times['native']):.3f}"])
+    print_table("fleet", ["Model", "Native MB", "Fleet MB", "Time, over the native file's"], rows)

@@ -78,7 +78,7 @@ def by_hand() -> None:
         entry = td.reduce_axis(w.indptr[row], w.indptr[row + 1])
         return td.sum(w.data[entry] * x[token, w.indices[entry]], axis=entry)
 
-    results = {"By hand, ms": td.compute(("tokens", 3072), element), "Built in, ms": x @ w.T}
+    results = {"by hand": td.compute(("tokens", 3072), element), "built in": x @ w.T}
     compiled = {name: td.compile(td.Graph([x, w], [y]), threads=THREADS) for name, y in results.items()}
     rows: list[list[object]] = []
     for tokens in (1, 16, 128, 1280):
@@ -87,8 +87,8 @@ def by_hand() -> None:
         for call in calls.values():
             relative_error(call(), given @ matrix.T)
         own, built_in = time_side_by_side(calls, rounds=9).values()
-        rows.append([f"{tokens:,}", own, built_in, f"{own.over(built_in):.2f}"])
-    print_table("by hand", ["Tokens", *compiled, "Ratio"], rows)
+        rows.append([f"{tokens:,}", own, f"{own.over(built_in):.2f}"])
+    print_table("by hand", ["Tokens", "By hand, ms", "Over the built-in's time"], rows)
 
 
 def roi_engines(op: str, x: Any, rois: Any, bins: int, ratio: int) -> dict[str, Any]:

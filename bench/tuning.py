@@ -1,4 +1,4 @@
-"""What five minutes of tuning gain on each model, and on a kernel of one's own."""
+"""What a minute of tuning gains on each model, and on a kernel of one's own."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import treadle as td
 from cases import CASES
 from timing import print_table, relative_error, time_side_by_side
 
-BUDGET = "5m"
+BUDGET = "1m"
 
 
 def counts(records: Path) -> list[object]:
@@ -34,7 +34,7 @@ def tune_model(name: str, folder: str) -> list[object]:
     expected, actual = (next(iter(call().values())) for call in calls.values())
     relative_error(actual, expected, case.tolerance)
     times = time_side_by_side(calls, rounds=31, block_seconds=0.05)
-    return [case.title, *counts(records), *times.values(), f"{times['untuned'].over(times['tuned']):.2f}x"]
+    return [case.title, *counts(records), f"{times['untuned'].over(times['tuned']):.2f}x"]
 
 
 def tune_own_kernel(folder: str) -> list[object]:
@@ -45,12 +45,7 @@ def tune_own_kernel(folder: str) -> list[object]:
     calls = [partial(td.compile(example.make_graph(), tuning=t, **options), *inputs.values()) for t in (None, records)]
     relative_error(calls[1]().reshape(example.TOKENS, -1), inputs["x"] @ inputs["w"].T)
     times = time_side_by_side({"untuned": calls[0], "tuned": calls[1]})
-    return [
-        "The block-sparse example, 30 s",
-        *counts(records),
-        *times.values(),
-        f"{times['untuned'].over(times['tuned']):.2f}x",
-    ]
+    return ["The block-sparse example, 30 s", *counts(records), f"{times['untuned'].over(times['tuned']):.2f}x"]
 
 
 def tuning() -> None:
@@ -60,4 +55,4 @@ def tuning() -> None:
         for name in [*CASES, None]:
             rows.append(tune_model(name, folder) if name else tune_own_kernel(folder))
             print(*rows[-1], sep=" | ", flush=True)
-    print_table("tuning", ["Model", "Candidates", "Kernels changed", "Untuned, ms", "Tuned, ms", "Speed-up"], rows)
+    print_table("tuning", ["Model", "Candidates", "Kernels changed", "Speed-up"], rows)

@@ -23,7 +23,7 @@ Row = list[object]
 
 def timed(title: str, errors: list[object], from_onnx: Callable[[], Any], from_torch: Callable[[], Any]) -> Row:
     times = time_side_by_side({"onnx": from_onnx, "torch": from_torch}, rounds=11)
-    return [title, *errors, times["onnx"], times["torch"], f"{times['torch'].over(times['onnx']):.2f}"]
+    return [title, *errors, f"{times['torch'].over(times['onnx']):.2f}"]
 
 
 def both_ways(name: str, title: str, feeds: Feeds, dims: dict[str, int], tolerance: float = 1e-4) -> Row:
@@ -90,16 +90,8 @@ def piper() -> Row:
     ids = json.loads(Path(f"{path}.json").read_text())["phoneme_id_map"]
     spoken = np.array([[i for phoneme in "^ðə wivɚ pɹɛst ðə tɹɛdəl$" for i in ids[phoneme] + ids["_"]]])
     feeds = {"input": spoken, "input_lengths": np.array([spoken.size]), "scales": np.array([0, 1, 0], np.float32)}
-    call = partial(td.compile(path).run, feeds)
-    error = relative_error(call()["output"], ort_session(path, 2, {}).run(None, feeds)[0], 1e-3)
-    return [
-        "Piper, en_US-ljspeech-medium",
-        f"{error:.0e}",
-        "",
-        time_side_by_side({"onnx": call}, rounds=5)["onnx"],
-        "",
-        "",
-    ]
+    error = relative_error(td.compile(path).run(feeds)["output"], ort_session(path, 2, {}).run(None, feeds)[0], 1e-3)
+    return ["Piper, en_US-ljspeech-medium", f"{error:.0e}", "", ""]
 
 
 def detr_on_opencl() -> Row:
@@ -108,7 +100,7 @@ def detr_on_opencl() -> Row:
     feeds = {"pixel_values": (photograph()[None] - 0.45) / 0.225}
     ours, expected = (td.compile(models.detr(), target=target).run(feeds) for target in ("opencl", "native"))
     error = max(relative_error(ours[name], expected[name], case.tolerance) for name in expected)
-    return [f"{case.title} on OpenCL", f"{error:.0e}", "", "", "", ""]
+    return [f"{case.title} on OpenCL", f"{error:.0e}", "", ""]
 
 
 ZOO: dict[str, Callable[[], Row]] = {
@@ -129,7 +121,7 @@ def zoo(names: Sequence[str] = ()) -> None:
         rows.append(ZOO[name]())
         print(*rows[-1], sep=" | ", flush=True)
     if not names:
-        header = ["Model", "Error from ONNX", "Error from PyTorch", "From ONNX, ms", "From PyTorch, ms", "Ratio"]
+        header = ["Model", "Error from ONNX", "Error from PyTorch", "Ratio"]
         print_table("zoo", header, rows)
 
 
