@@ -1,32 +1,55 @@
-"""How long a saved model takes to load, and how compiling grows with the size of a model."""
+"""What it costs to load a saved model, and how compiling grows with the size of a model."""
 
 import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import engines
 import models
 import torch
 import transformers
 import treadle as td
-from timing import print_table, time_side_by_side
+from cases import CASES
+from engines import Call, Job, Worker
+from timing import print_table
 
 import onnx
 
 
+def start_three_times(engine: Callable[[Job], Callable[[], Call]], job: Job, **environment: str) -> tuple[str, str]:
+    """The least milliseconds until a new process is ready, and its least peak of megabytes after some calls."""
+    workers = []
+    for _ in range(3):
+        worker = Worker(engine, job, 600, **environment)
+        if worker.failure:
+            raise SystemExit(f"{job.name} does not start: {worker.failure}")
+        worker.sample(0.01)
+        worker.close()
+        workers.append(worker)
+    seconds, peak = min(each.compile_seconds for each in workers), min(each.peak_bytes for each in workers)
+    return f"{seconds * 1e3:.0f}", f"{peak / 1e6:.0f}"
+
+
 def loading() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        td.compile(models.bert()).save(path := Path(folder) / "bert.tdl")
-        engines = {
-            "`td.load`": partial(td.load, path),
-            "`mmap=True`": partial(td.load, path, mmap=True),
-            "And `check_weights=False`": partial(td.load, path, mmap=True, check_weights=False),
-        }
-        times = time_side_by_side(engines, rounds=5)
-    plain = times.pop("`td.load`")
-    print_table("loading", [*times], [[f"{plain.over(timing):.1f}x" for timing in times.values()]])
+    rows: list[list[object]] = []
+    for name, case in CASES.items():
+        job = Job(name, getattr(models, name)(), case.feeds(), case.dims(), threads=2)
+        with tempfile.TemporaryDirectory() as folder:
+            td.compile(job.path, dims=job.dims).save(path := Path(folder, "model.tdl"))
+            # The first of the three fills the cache.
+            cached, _ = start_three_times(engines.treadle, job, TREADLE_CACHE_DIR=folder, TREADLE_CACHE_MB="4096")
+            (copied, memory), (mapped, _), (unchecked, _) = (
+                start_three_times(engines.treadle, replace(job, path=path, options=options))
+                for options in ({}, {"mmap": True}, {"mmap": True, "check_weights": False})
+            )
+        session, peer_memory = start_three_times(engines.onnxruntime, job)
+        rows.append([case.title, cached, copied, mapped, unchecked, session, memory, peer_memory])
+    times = ["Cached compile", "`td.load`", "Mapped", "Mapped, unchecked", "ONNX Runtime session"]
+    print_table("loading", ["Model", *times, "Memory, MB", "ONNX Runtime's"], rows)
 
 
 def deep_bert(layers: int) -> Path:

@@ -43,7 +43,7 @@ def treadle(job: Job) -> Callable[[], Call]:
 
     def prepare() -> Call:
         model = (
-            td.load(job.path, threads=job.threads)
+            td.load(job.path, threads=job.threads, **job.options)
             if is_saved
             else td.compile(job.path, dims=job.dims, threads=job.threads, **job.options)
         )

@@ -1,9 +1,7 @@
 """Nine whole models, beside ONNX Runtime, OpenVINO and torch.compile."""
 
 import statistics
-import tempfile
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import engines
 import models
@@ -85,18 +83,8 @@ def job_for(name: str, threads: int, batch: int = 1) -> Job:
     return Job(name, getattr(models, name)(), CASES[name].feeds(batch), CASES[name].dims(batch), threads)
 
 
-def saved_and_cached(job: Job) -> tuple[Worker, float, float]:
-    """A worker that has run the saved model; the seconds of a cached compile; and the operations of a call."""
-    model = td.compile(job.path, dims=job.dims)
-    flops = sum(kernel.flops for kernel in model.profile(job.feeds, runs=1))
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(f"{folder}/model.tdl")
-        saved = Worker(engines.treadle, replace(job, path=Path(folder, "model.tdl")))
-        saved.sample(0.3)
-        workers = [Worker(engines.treadle, job, TREADLE_CACHE_DIR=folder, TREADLE_CACHE_MB="4096") for _ in range(2)]
-        for worker in [saved, *workers]:
-            worker.close()
-    return saved, workers[1].compile_seconds, flops
+def flops_of(job: Job) -> float:
+    return sum(kernel.flops for kernel in td.compile(job.path, dims=job.dims).profile(job.feeds, runs=1))
 
 
 def draw(contests: dict[str, Contest]) -> None:
@@ -139,26 +127,15 @@ def latency() -> dict[str, Contest]:
     for name, case in CASES.items():
         job = job_for(name, 2)
         contest = contests[name] = hold(job, list(PEERS), 7, with_symbols=True)
-        saved, cached, flops = saved_and_cached(job)
-        share = flops / contest.times["Treadle"].median / peak_flops(2)
+        share = flops_of(job) / contest.times["Treadle"].median / peak_flops(2)
         cells = [contest.cell(engine) for engine in ["Treadle", *PEERS]]
         times.append([case.title, *cells, f"{contest.speed_up:.2f}x", f"{share:.0%}", f"{contest.error:.0e}"])
-        cold, torch, peer = (contest.workers[engine] for engine in ("Treadle", "torch.compile", "ONNX Runtime"))
-        ratio = (
-            "no result"
-            if torch.failure
-            else f"{torch.compile_seconds:.0f}, {torch.compile_seconds / cold.compile_seconds:.0f}x"
-        )
-        seconds = [
-            f"{cold.compile_seconds:.1f}",
-            ratio,
-            *(f"{s:.3f}" for s in (cached, saved.compile_seconds, peer.compile_seconds)),
-        ]
-        costs.append([case.title, *seconds, *(f"{worker.peak_bytes / 1e6:.0f}" for worker in (saved, peer))])
+        cold, torch = (contest.workers[engine].compile_seconds for engine in ("Treadle", "torch.compile"))
+        theirs = [f"{torch:.0f}", f"{torch / cold:.0f}x"] if "torch.compile" in contest.times else ["no result", ""]
+        costs.append([case.title, f"{cold:.1f}", *theirs])
     times.append(["Geometric mean", *[""] * (1 + len(PEERS)), mean(contests), "", ""])
     print_table("latency", ["Model", "Treadle", *PEERS, "Speed-up", "Of FMA peak", "Error"], times)
-    header = ["Cold compile", "torch.compile", "Cached", "Load", "ONNX Runtime session", "Memory, MB", "ONNX Runtime's"]
-    print_table("startup", ["Model", *header], costs)
+    print_table("compiling", ["Model", "Treadle", "torch.compile", "Speed-up"], costs)
     draw(contests)
     return contests
 

@@ -58,10 +58,10 @@ def whisper_decoder() -> Row:
     return both_ways("whisper_decoder", "Whisper-tiny decoder", feeds, {"batch": 1})
 
 
-def generate(step: Callable[..., Any], prompt: list[int], count: int) -> list[int]:
-    """Greedily, one token to a call, from an empty cache."""
-    tokens, cache = list(prompt), [np.zeros((1, 12, 0, 64), np.float32) for _ in GPT2_CACHE]
-    for position in range(len(prompt) + count - 1):
+def generate(step: Callable[..., Any], prompt: list[int], cache: list[Any], count: int) -> list[int]:
+    """Greedily, one token to a call. The cache holds the prompt's first token."""
+    tokens = list(prompt)
+    for position in range(1, len(prompt) + count - 1):
         logits, *cache = step(np.array([[tokens[position]]]), *cache)
         if position == len(tokens) - 1:
             tokens.append(int(logits.argmax()))
@@ -78,7 +78,9 @@ def gpt2() -> Row:
     past = torch.export.Dim("past", max=1000)
     graph = td.from_torch(module, example, dynamic_shapes=(None, tuple({2: past} for _ in GPT2_CACHE)))
     steps = td.compile(models.gpt2(), dims={"batch": 1}), td.compile(graph)
-    calls = [partial(generate, step, prompt, 32) for step in steps]
+    # transformers branches on an empty cache, so a model that was traced with a filled one refuses it.
+    _, *cache = steps[0](np.array([prompt[:1]]), *(np.zeros((1, 12, 0, 64), np.float32) for _ in GPT2_CACHE))
+    calls = [partial(generate, step, prompt, cache, 32) for step in steps]
     if any(call() != expected[0, len(prompt) :].tolist() for call in calls):
         raise SystemExit("wrong result: GPT-2 generates other tokens than in PyTorch")
     return timed("GPT-2, 32 greedy tokens", ["same tokens"] * 2, *calls)
