@@ -54,6 +54,9 @@ def hold(jobs: dict[str, tuple[Any, Job]], rounds: int = 7) -> Contest:
     workers = {name: Worker(engine, job) for name, (engine, job) in jobs.items()}
     running = {name: worker for name, worker in workers.items() if not worker.failure}
     try:
+        for name, (engine, job) in jobs.items():
+            if engine is engines.treadle and name not in running:
+                raise SystemExit(f"Treadle gives no result for {job.name} ({name}): {workers[name].failure}")
         times = sample_side_by_side({name: worker.sample for name, worker in running.items()}, rounds, 0.1)
     finally:
         for worker in workers.values():

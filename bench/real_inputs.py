@@ -68,7 +68,7 @@ def real_feeds(name: str, batch: int = 1) -> Feeds:
         return {"input_features": speech()}
     if name != "gpt2":
         return feeds | {"input_ids": passages(batch)}
-    ids = np.array([token_ids("openai-community/gpt2", TEXT)])
+    ids = np.array([token_ids("openai-community/gpt2", TEXT * 3)[: CASES[name].dims()["past"] + 1]])
     session, cache = ort_session(models.gpt2(), 2, {}), {key: feeds[key][:, :, :0] for key in GPT2_CACHE}
     for position in range(ids.shape[1] - 1):
         cache = dict(zip(cache, session.run(None, {"input_ids": ids[:, position, None], **cache})[1:], strict=True))
