@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -100,6 +101,15 @@ def saved_bytes(fast: Any) -> int:
         return path.stat().st_size
 
 
+def share_of_bandwidth(fast: Any) -> float:
+    """A shared host's bandwidth can change by half within seconds, so it is measured between turns of decoding."""
+    seconds, limits = [], [bandwidth(THREADS)]
+    for _ in range(5):
+        seconds.append(time_turns({"one": Treadle(fast)}, 0, [1], STEPS, 1)["one"].median)
+        limits.append(bandwidth(THREADS))
+    return saved_bytes(fast) * STEPS / statistics.median(seconds) / max(limits)
+
+
 def speed_rows(name: str, model: Any, bits: int) -> list[object]:
     fast, (gguf, genai), room = compiled(model, bits), peer_files(name, model, bits), LONG + 2 * STEPS
     engines: dict[str, Any] = {"Treadle": Treadle(fast), "genai": peers.Genai(genai, room)}
@@ -115,8 +125,7 @@ def speed_rows(name: str, model: Any, bits: int) -> list[object]:
         best = min(times, key=lambda peer: times[peer].median)
         row.append(f"{tokens / ours.median:.0f}, **{times[best].over(ours):.2f}×** {best.split(',')[0]}")  # noqa: RUF001
     times = time_turns({"one": Treadle(fast), "eight": Treadle(fast, 8)}, 0, [1], STEPS, 3)
-    share = saved_bytes(fast) * STEPS / times["one"].median / bandwidth(THREADS)
-    return [*row, f"{share:.0%}", f"{8 * times['one'].over(times['eight']):.2f}"]
+    return [*row, f"{share_of_bandwidth(fast):.0%}", f"{8 * times['one'].over(times['eight']):.2f}"]
 
 
 def generation() -> None:
