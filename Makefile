@@ -85,10 +85,11 @@ sanitized: build .venv/test.done
 	cmake --build build-asan --target treadle _runtime _compiler treadle_tests runtime_tests $(FUZZERS:%=fuzz_%)
 
 # Run `make test` first: some tests use the plain libraries.
+# With pytest's default capture, a sanitizer's report would be lost with the process that it ends.
 test-sanitizers: sanitized
 	build-asan/tests/cpp/treadle_tests --gtest_brief=1
 	build-asan/tests/runtime/runtime_tests --gtest_brief=1
-	tools/sanitized-python.sh -m pytest -q -n auto --dist loadfile
+	tools/sanitized-python.sh -m pytest -q -n auto --dist loadfile --capture=sys
 
 test-threads: build/build.ninja
 	tools/install-packages.sh sanitizers
