@@ -19,7 +19,7 @@ function(treadle_module name layer)
 endfunction()
 
 treadle_module(runtime runtime dlpack.cpp runtime.cpp)
-treadle_module(compiler cli compiler.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp tune.cpp)
+treadle_module(compiler cli compiler.cpp fork.cpp graph.cpp ir.cpp onnx.cpp schedule.cpp tune.cpp)
 
 # A wheel holds code of these libraries, so it carries their licences, as the system's packages give them.
 if(SKBUILD)

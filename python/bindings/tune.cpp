@@ -1,8 +1,7 @@
 // Records cross to Python as their lines, so that they can travel to other machines.
 
-#include <unistd.h>
-
 #include "compiler.h"
+#include "fork.h"
 #include "tune/search.h"
 
 namespace treadle::python {
@@ -11,17 +10,6 @@ namespace {
 using namespace nb::literals;
 using tune::Bench;
 using tune::Search;
-
-/// The worker calls the user's schedule, so Python has to know of the fork.
-int fork_python() {
-  const nb::gil_scoped_acquire locked;
-  PyOS_BeforeFork();
-  const pid_t id = fork();
-  const int error = errno;
-  id == 0 ? PyOS_AfterFork_Child() : PyOS_AfterFork_Parent();
-  errno = error;
-  return id;
-}
 
 void create_bench(Bench* self, const Graph& graph, const CompileOptions& options, std::optional<int64_t> threads,
                   const nb::list& arrays, std::optional<double> timeout) {

@@ -192,22 +192,51 @@ def processes_with(text):
     return found
 
 
+def start_python(program, **options):
+    """Runs `program` in a process that can import this file."""
+    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python/tuning", "examples"))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    return subprocess.Popen([sys.executable, "-c", program], env=environment, **options)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_stopping_the_tuner_loses_no_record_and_leaves_no_worker(number, path):
     program = f"import test_tuning as t; t.tune({str(path)!r}, 'slow', 'fast', 'hangs', timeout=100)"
-    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python/tuning", "examples"))]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     # The earlier run leaves only the option that hangs.
     tune(path, "slow", "fast")
     path.write_text("".join(line for line in path.read_text().splitlines(True) if '"kept"' not in line))
     before = path.read_bytes()
-    tuner = subprocess.Popen([sys.executable, "-c", program], env=environment, stderr=subprocess.DEVNULL)
+    tuner = start_python(program, stderr=subprocess.DEVNULL)
     wait_until(lambda: len(processes_with(str(path))) == 2)
     tuner.send_signal(number)
     assert tuner.wait(60) == -number
     wait_until(lambda: not processes_with(str(path)))
     assert path.read_bytes() == before
     tune(path, "slow", "fast")
+    assert way_with(path, "slow", "fast") == "fast"
+
+
+def test_a_signal_that_comes_as_a_worker_starts_is_not_lost(path):
+    """Python drops what an at-fork hook raises, so a signal's handler must not run inside one."""
+    program = f"""
+import os, signal, sys
+import pytest, test_tuning as t
+
+due = {{}}
+for moment in ("before", "after_in_parent"):
+    os.register_at_fork(**{{moment: lambda moment=moment: moment in due and signal.raise_signal(due.pop(moment))}})
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+for moment in ("before", "after_in_parent"):
+    for number, stop in ((signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)):
+        due[moment] = number
+        with pytest.raises(stop):
+            t.tune({str(path)!r}, "slow", "fast")
+# The handlers are back, and no signal comes a second time.
+t.tune({str(path)!r}, "slow", "fast")
+with pytest.raises(KeyboardInterrupt):
+    signal.raise_signal(signal.SIGINT)
+"""
+    assert start_python(program).wait() == 0
     assert way_with(path, "slow", "fast") == "fast"
 
 
