@@ -8,6 +8,7 @@
 #include <map>
 
 #include "shared.h"
+#include "support/signal_handlers.h"
 
 namespace treadle::python {
 namespace {
@@ -25,11 +26,13 @@ class HeldSignals {
     }
     struct sigaction noting = {};
     noting.sa_handler = [](int number) { has_come[number] = true; };
+    const SignalHandlersLock lock;
     for (auto& [number, action] : usual_) sigaction(number, &noting, &action);
   }
   HeldSignals(const HeldSignals&) = delete;
   HeldSignals& operator=(const HeldSignals&) = delete;
   ~HeldSignals() {
+    const SignalHandlersLock lock;
     for (const auto& [number, action] : usual_) {
       sigaction(number, &action, nullptr);
       if (has_come[number].exchange(false) && getpid() == process_) kill(process_, number);

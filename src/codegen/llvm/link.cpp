@@ -10,6 +10,7 @@
 #include "support/error.h"
 #include "support/file.h"
 #include "support/fork_guard.h"
+#include "support/signal_handlers.h"
 
 LLD_HAS_DRIVER(elf)
 
@@ -62,6 +63,7 @@ class KeptSignalHandlers {
 
  private:
   static constexpr int kSignals = 32;
+  SignalHandlersLock lock_;
   struct sigaction handlers_[kSignals] = {};
 };
 

@@ -240,6 +240,34 @@ with pytest.raises(KeyboardInterrupt):
     assert way_with(path, "slow", "fast") == "fast"
 
 
+def test_tuning_while_another_thread_compiles_leaves_the_signal_handlers_alone(path):
+    """Both the linker and the start of a worker replace the handlers for a while."""
+    program = f"""
+import concurrent.futures, itertools, pathlib, signal, threading
+import treadle as td, test_tuning as t
+
+def compile_until(done):
+    for count in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+        x = td.input("x", (1,))
+        td.compile(td.Graph([x], [td.compute((1,), lambda i: x[i] + count)]))
+
+received, path = [], pathlib.Path({str(path)!r})
+signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
+for count in range(1, 6):
+    path.unlink(missing_ok=True)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        compiling = pool.submit(compile_until, done := threading.Event())
+        try:
+            t.tune(path, "slow", "fast")
+        finally:
+            done.set()
+        compiling.result()
+    signal.raise_signal(signal.SIGUSR1)
+    assert len(received) == count
+"""
+    assert start_python(program).wait() == 0
+
+
 FORMS = {
     "bom and crlf": lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
     "utf-16": lambda text: text.decode().encode("utf-16"),
