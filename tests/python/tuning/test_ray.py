@@ -11,8 +11,7 @@ import local_cluster
 import numpy as np
 import pytest
 import treadle as td
-from deployed import ROOT
-from test_tuning import X, choosing, graph, lines_of, tune, tune_until_timed, way_with
+from test_tuning import X, choosing, graph, importing_environment, lines_of, tune, tune_until_timed, way_with
 
 import onnx
 from support import model_of, node, normal
@@ -20,11 +19,10 @@ from support import model_of, node, normal
 
 @pytest.fixture(scope="module")
 def address():
-    folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python/tuning", "examples"))]
     # A socket's path must be short.
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         own = {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        for name, value in (own | {"PYTHONPATH": os.pathsep.join(folders)}).items():
+        for name, value in (own | importing_environment()).items():
             patch.setenv(name, value)
         command = [sys.executable, local_cluster.__file__]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:

@@ -192,11 +192,14 @@ def processes_with(text):
     return found
 
 
-def start_python(program, **options):
-    """Runs `program` in a process that can import this file."""
+def importing_environment():
+    """What another process needs to import this file."""
     folders = [os.environ.get("PYTHONPATH", ""), *(str(ROOT / name) for name in ("tests/python/tuning", "examples"))]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
-    return subprocess.Popen([sys.executable, "-c", program], env=environment, **options)
+    return {"PYTHONPATH": os.pathsep.join(folders)}
+
+
+def start_python(program, **options):
+    return subprocess.Popen([sys.executable, "-c", program], env=os.environ | importing_environment(), **options)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
