@@ -13,6 +13,7 @@
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
+#include "arith/long_sums.h"
 #include "ir/visit.h"
 #include "kernels/cpu/default_schedule.h"
 #include "kernels/cpu/generators.h"
@@ -145,11 +146,14 @@ class TileWriter {
         b_.add(let(row.var, first_row + within));
         const Buffer sums = b_.alloc("sums", fold_.sums->dtype, {width});
         for_lanes([&](const Expr& lane) { b_.store(sums, {lane}, fold_.start); });
-        b_.loop({step().var, b_.index("length", step().extent), LoopMark::Reduction}, [&] {
+        const Loop entries{step().var, b_.index("length", step().extent), LoopMark::Reduction};
+        const Stmt update = b_.capture([&] {
           for_lanes([&](const Expr& lane) {
             b_.store(sums, {lane}, apply(fold_.update->op, {load(sums, {lane}), packed_term(packed, tile, lane)}));
           });
         });
+        // Left to lowering, a wide tile would get longer runs, and the error would depend on the count of tokens.
+        b_.add(cut_long_sums(for_loop(entries, update), kPlainRuns));
         for_lanes([&](const Expr& lane) { b_.store(results, {within, lane}, load(sums, {lane})); });
       });
       const Loop lane{variable("lane"), piece_of(count_of(tokens_), tile * width, width)};

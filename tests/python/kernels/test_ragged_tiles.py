@@ -131,8 +131,9 @@ def test_a_few_entries_do_not_copy_a_huge_table():
     assert_close(model(x, w.data, w.indices, w.indptr), x @ w.toarray().T)
 
 
-def test_a_long_row_does_not_drift():
+@pytest.mark.parametrize("tokens", [1, 5, 20, 70])
+def test_a_long_row_does_not_drift(tokens):
     count = 1_000_000
     starts = np.int32([0] + [count] * ROWS)
-    y = compiled(product)(np.ones((20, 3), "f4"), np.full(count, 0.1, "f4"), np.ones(count, "i4"), starts)
+    y = compiled(product)(np.ones((tokens, 3), "f4"), np.full(count, 0.1, "f4"), np.ones(count, "i4"), starts)
     np.testing.assert_allclose(y[:, 0], count * np.float64(np.float32(0.1)), rtol=1e-6)
