@@ -3,6 +3,7 @@
 Equal terms are the worst case: their rounding errors all go one way.
 """
 
+import deployed
 import ml_dtypes
 import numpy as np
 import pytest
@@ -113,6 +114,15 @@ def test_products_with_a_long_depth(rows, kind, device):
         k = "k" if kind == "symbolic" else depth
         result = compiled(td.matmul, ("float32", (rows, k)), ("float32", (k, 19)), target=device)(a, b)
     assert_all_near(result, np.float64(TENTH) * depth, 5e-6)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64-v3"] * deployed.IS_X86 + [deployed.ARM])
+def test_narrow_vectors_do_not_make_a_product_less_accurate(cpu, emulation):
+    a, b = normal(24, 4096), normal(4096, 48)
+    exact = a.astype(np.float64) @ b
+    result = compiled(lambda a: a @ b, ("float32", a.shape), target=cpu)(a)
+    # Random errors grow with the root of the count of terms that one accumulator takes: 5e-7 for 768.
+    assert np.std(result - exact) < 5.3e-7 * np.std(exact)
 
 
 def test_each_term_of_a_long_product_counts_once(target):

@@ -66,6 +66,8 @@ Tiling choose_tiling(const Contraction& c, const Method& method, const Target& t
   // This block of `b` and the next stay in L2 with room to spare: 768 steps of 64 floats, in 1 MiB.
   const int64_t step_bytes = bytes_per_column(method);
   best.block_k = target.l2_bytes * 3 / 16 / (best.tile.columns() * step_bytes);
+  // Narrower vectors would get longer blocks, whose sums round more. On a Zen 3, they made models under 1% faster.
+  if (target.lanes() < 16 && is_float(method.instruction.sum)) best.block_k = std::min<int64_t>(best.block_k, 768);
   // If all of `b` stays in cache, short blocks of rows keep `a` and the result there too. If not, each pass over it
   // has to serve many rows.
   const int64_t b_bytes = ceil_divide(k, method.instruction.k) * columns * size_of(method.instruction.sum);
