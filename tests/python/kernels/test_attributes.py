@@ -24,7 +24,8 @@ def attributes_in(source, **options):
 @pytest.mark.parametrize("size", [8, 140])  # A large image is padded in place, by a kernel for its border.
 def test_only_the_ops_own_kernel_has_them(size, schedule):
     kernels = attributes_in(tagged_conv(size, mine="yes"), schedule=schedule)
-    assert {"pad", "border"} & {name for name, _ in kernels}
+    # With a small cache, the padding may end the kernel of the convolution before it.
+    assert any(name.endswith(("pad", "border")) for name, _ in kernels)
     assert [(name.endswith("conv_relu"), attrs) for name, attrs in kernels if attrs] == [(True, {"mine": "yes"})]
 
 
