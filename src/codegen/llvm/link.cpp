@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <filesystem>
+#include <future>
 #include <mutex>
 
 #include "codegen/llvm/codegen.h"
@@ -67,6 +68,20 @@ class KeptSignalHandlers {
   struct sigaction handlers_[kSignals] = {};
 };
 
+/// lld keeps its input sections and their relocations in thread-local arenas, which only the end of the thread frees.
+int link_on_new_thread(const std::vector<const char*>& argv, llvm::raw_ostream& log) {
+  const auto run = [&] {
+    // LLVM may swap in a signal stack from the heap, which AddressSanitizer would try to unmap as the thread ends.
+    stack_t signal_stack{};
+    sigaltstack(nullptr, &signal_stack);
+    const lld::Result result = lld::lldMain(argv, log, log, {{lld::Gnu, &lld::elf::link}});
+    sigaltstack(&signal_stack, nullptr);
+    return result.retCode;
+  };
+  // A process that may start no more threads links on this one.
+  return std::async(std::launch::async | std::launch::deferred, run).get();
+}
+
 void run_lld(const std::vector<std::string>& arguments) {
   std::vector<const char*> argv = {"ld.lld", "-shared", "--threads=1", "--no-mmap-output-file", "-z", "noexecstack"};
   for (const std::string& argument : arguments) argv.push_back(argument.c_str());
@@ -78,9 +93,9 @@ void run_lld(const std::vector<std::string>& arguments) {
   const std::scoped_lock lock(mutex);
   const KeptSignalHandlers handlers;
   llvm::CrashRecoveryContext::Enable();
-  const lld::Result result = lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}});
+  const int status = link_on_new_thread(argv, stream);
   llvm::CrashRecoveryContext::Disable();
-  if (result.retCode != 0) fail("linking failed: {}", log);
+  if (status != 0) fail("linking failed: {}", log);
 }
 
 }  // namespace

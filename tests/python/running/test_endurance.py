@@ -1,5 +1,6 @@
 """What a server puts a model through. Each job runs in a process of its own, to be measured, forked or signalled."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -31,6 +32,20 @@ def usage():
         return np.array(
             [megabytes, len(os.listdir("/proc/self/fd")), len(list(maps)), len(os.listdir("/proc/self/task"))]
         )
+
+
+def heap_bytes():
+    """What malloc has handed out and not got back. It shows leaks that are too small to move the resident size."""
+
+    class Statistics(ctypes.Structure):
+        _fields_ = [("before", ctypes.c_size_t * 7), ("uordblks", ctypes.c_size_t), ("after", ctypes.c_size_t * 2)]
+
+    process = ctypes.CDLL(None)
+    if sanitized := getattr(process, "__sanitizer_get_current_allocated_bytes", None):
+        sanitized.restype = ctypes.c_size_t
+        return sanitized()
+    process.mallinfo2.restype = Statistics
+    return process.mallinfo2().uordblks
 
 
 WEIGHT = (np.arange(64 * 48, dtype="f4") % 7 - 3).reshape(64, 48)
@@ -76,10 +91,12 @@ def a_thousand_compiles_leak_nothing():
 
     for i in range(200):
         compile_and_drop(i)
-    warm = usage()
+    warm, warm_heap = usage(), heap_bytes()
     for i in range(1000):
         compile_and_drop(i)
     assert (usage() - warm <= [3, 0, 8, 0]).all(), (warm, usage())
+    # LLVM keeps a list node for each file that the linker ever made, four for a compile.
+    assert heap_bytes() - warm_heap < 400_000
 
 
 @job
