@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <future>
 
 #include "codegen/llvm/codegen.h"
@@ -81,13 +82,16 @@ void for_each_in_parallel(size_t count, int threads, std::string_view phase, con
   // Leaving this scope, even by an exception, waits for the helpers.
   std::vector<std::future<void>> helpers(std::clamp<size_t>(count, 1, threads) - 1);
   for (std::future<void>& helper : helpers) {
-    helper = std::async(std::launch::async, [&, cpus = allowed_cpus()] {
+    helper = std::async(std::launch::async | std::launch::deferred, [&, cpus = allowed_cpus()] {
       run_on(cpus);
       work(Progress());
     });
   }
   work(progress);
-  for (std::future<void>& helper : helpers) helper.get();
+  for (std::future<void>& helper : helpers) {
+    // A helper is deferred if the process may start no more threads. The others have done its share.
+    if (helper.wait_for(std::chrono::seconds(0)) != std::future_status::deferred) helper.get();
+  }
 }
 
 std::string build_library(const std::vector<Kernel>& kernels, const Target& target, const Progress& progress) {

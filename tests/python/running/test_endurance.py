@@ -204,6 +204,19 @@ def running_out_of_memory_is_an_error():
         td.compile(td.Graph([x], [x + weights]))
 
 
+@job
+def a_process_that_may_start_no_threads_still_compiles():
+    # No stack of this size can be mapped, so each new thread is refused, as at a container's limit.
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+    assert libc.pthread_setattr_default_np(attributes) == 0
+    with pytest.raises(RuntimeError, match="can't start new thread"):
+        threading.Thread().start()
+    os.environ["TREADLE_CACHE_MB"] = "0"
+    check_call(selector(threads=1), 0, 800)
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_job(name):
     done = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True, timeout=1200)
