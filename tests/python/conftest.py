@@ -12,6 +12,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(local_cluster.ENVIRONMENT)
 # Every test compiles for real. The cache's own tests switch it back on.
 os.environ["TREADLE_CACHE_MB"] = "0"
+# On a GPU, PyTorch is an oracle only if it multiplies in full float32.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 
 LOCAL_TARGETS = ["native", "x86-64-v3"] if deployed.IS_X86 else ["native"]

@@ -70,8 +70,8 @@ def backend(
         return _in_pytorch(module, _GRADIENTS)
     # With nothing to compile, a decomposed graph would only be slower.
     devices = sorted({x.device.type for x in example_inputs if isinstance(x, torch.Tensor) and x.ndim})
-    if devices and "cpu" not in devices:
-        return _in_pytorch(module, f"it takes tensors on the CPU, and these are on {' and '.join(devices)}")
+    if devices and not {"cpu", "cuda"}.intersection(devices):
+        return _in_pytorch(module, f"it takes tensors on the CPU or on CUDA, and these are on {' and '.join(devices)}")
 
     written: set[int] = set()
 

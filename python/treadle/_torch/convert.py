@@ -94,9 +94,10 @@ def decompositions() -> dict[torch._ops.OpOverload, Callable[..., object]]:
 def _decompositions(_ops: int, _registered: int) -> dict[torch._ops.OpOverload, Callable[..., object]]:
     """They are gathered again after a library, such as torchao, has added ops or decompositions."""
     table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    own = interpolate.DECOMPOSITIONS | encoder_layers.DECOMPOSITIONS | networks.DECOMPOSITIONS
     return {
         op: function
-        for op, function in (table | interpolate.DECOMPOSITIONS | encoder_layers.DECOMPOSITIONS).items()
+        for op, function in (table | own).items()
         if isinstance(op, torch._ops.OpOverload)
         and not (converter_for(op) or look_up(str(op), COMPLEX_CONVERTERS) or _is_random(op))
     }

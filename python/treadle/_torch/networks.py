@@ -5,6 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+from torch._decomp.decompositions import _fused_rms_norm
+
 from treadle import _dtypes
 from treadle._error import Error
 from treadle._graphs.apply import apply_op, apply_op_list
@@ -12,7 +15,7 @@ from treadle._graphs.expr import Expr, to_index, to_shape
 from treadle._graphs.tensor import Tensor
 from treadle._kernels.compute import ReduceAxis, compute, reduce_axis
 from treadle._ops import boxes, creation, elementwise, indexing, layers, movement, products, reduction
-from treadle._torch.table import as_tensor, converts, fixed, number, require, widened
+from treadle._torch.table import as_tensor, converts, current_node, fixed, number, require, widened
 
 converts("mm bmm")(products.matmul)
 
@@ -151,6 +154,14 @@ def _layer_norm(
     return apply_op_list("layer_norm", x, scale, layers.optional_operand(bias, x.dtype), -len(shape), float(eps))
 
 
+def _rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
+    """On CUDA, an export would stop at PyTorch's fused kernel."""
+    return _fused_rms_norm(x, shape, weight, eps)[0]
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {torch.ops.aten.rms_norm.default: _rms_norm}
+
+
 def _or_full(x: Tensor | None, size: int | Expr, value: int) -> Tensor:
     return movement.broadcast_to(widened(value if x is None else x), [size])
 
@@ -182,16 +193,17 @@ def _group_norm(
 def _batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    nothing = creation.zeros(0)
-    return layers.batch_norm(x, mean, variance, weight, bias, eps=eps), nothing, nothing
+    result, nothing = layers.batch_norm(x, mean, variance, weight, bias, eps=eps), creation.zeros(0)
+    # Only on the CPU does PyTorch leave out the statistics.
+    if current_node.get().meta["val"][0].is_cpu:
+        return result, nothing, nothing
+    return result, mean, 1 / elementwise.sqrt(widened(variance) + eps)
 
 
 @converts("_native_batch_norm_legit.no_stats")
-def _batch_norm_by_own(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, _: bool, momentum: float, eps: float
-) -> Any:
+def _batch_norm_by_own(x: Tensor, weight: Tensor | None, bias: Tensor | None, _: bool, __: float, eps: float) -> Any:
     mean, variance, inverse = _statistics(widened(x), [0, *range(2, x.ndim)], eps)
-    return _batch_norm(x, weight, bias, mean, variance, momentum, eps)[0], mean, inverse
+    return layers.batch_norm(x, mean, variance, weight, bias, eps=eps), mean, inverse
 
 
 @converts("scaled_dot_product_attention")

@@ -8,6 +8,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
+
+from treadle._error import Error
 from treadle._graphs.apply import apply_op, apply_op_list
 from treadle._graphs.expr import Expr, to_expr
 from treadle._graphs.tensor import Tensor
@@ -15,7 +18,16 @@ from treadle._graphs.view import View
 from treadle._kernels.builder import alloc, let, loop, when
 from treadle._kernels.compute import compute, loops
 from treadle._ops import creation, elementwise, indexing, layers, movement, reduction, scans, sorting
-from treadle._torch.table import as_tensor, at_least_1d, choose, converts, result_dtype, strict_indices, widened
+from treadle._torch.table import (
+    as_tensor,
+    at_least_1d,
+    choose,
+    converts,
+    current_node,
+    result_dtype,
+    strict_indices,
+    widened,
+)
 
 
 def _axes(x: Tensor, dims: int | list[int] | None) -> list[int]:
@@ -177,10 +189,15 @@ def _merge_runs(
     x: Tensor, dim: int | None, sorts: bool, has_inverse: bool, has_counts: bool
 ) -> tuple[Tensor | None, ...]:
     """What the trace leaves empty is left out."""
+    examples = current_node.get().meta["val"]
+    if (has_inverse or has_counts) and examples[1].dtype != torch.int64:
+        raise Error("this release of PyTorch traces the inverse and the counts with the wrong dtype; upgrade it")
     values, _, inverse, counts = apply_op_list("merge_runs", *indexing.along(at_least_1d(x), dim), sorts)
-    if dim is not None:
-        return values, inverse, counts
-    return values, inverse.reshape(x.shape) if has_inverse else None, counts if has_counts else None
+    if dim is None:
+        inverse = inverse.reshape(x.shape)
+    elif examples[0].is_cpu:
+        has_inverse = has_counts = True
+    return values, inverse if has_inverse else None, counts if has_counts else None
 
 
 @converts("_unique2")

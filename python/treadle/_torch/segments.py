@@ -55,6 +55,9 @@ def _index_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, how: str
 
 @converts("bincount")
 def _bincount(x: Tensor, weights: Tensor | None, least: int | Expr) -> Tensor:
+    is_empty = isinstance(x.shape[0], int) and x.shape[0] == 0
+    if weights is not None and result_dtype() == "int64" and not is_empty:
+        raise Error("this release of PyTorch traces sums of weights as integers; upgrade it")
     bins = as_tensor(x, "int64")
     highest = element_of(reduction.max(movement.pad(bins, (0, 1), constant_values=-1)))
     return scatter(

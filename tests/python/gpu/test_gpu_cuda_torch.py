@@ -32,6 +32,23 @@ def test_from_torch_defaults_to_cuda_for_its_tensors():
     assert not repr(td.compile(graph, target="native")).endswith("+cuda>")
 
 
+# PyTorch traces these to other ops on CUDA than on the CPU, or gives them other results.
+DIFFERING = {
+    "batch_norm": lambda x, y: aten._native_batch_norm_legit_no_training(x, y, y, y, y * y, 0.1, 1e-5)[0],
+    "rms_norm": lambda x, y: torch.nn.functional.rms_norm(x, (4,), y),
+    "rms_norm of two axes": lambda x, y: torch.nn.functional.rms_norm(x + y, (3, 4), eps=0.5),
+    "unique rows": lambda x, y: torch.unique(x.sign() * y, dim=0),
+    "counts of unique rows": lambda x, y: torch.unique(x.sign() * y, dim=0, return_counts=True)[1],
+}
+
+
+@pytest.mark.parametrize("name", DIFFERING)
+def test_ops_that_are_traced_otherwise_on_cuda(name):
+    model, x, y = td.compile(td.from_torch(DIFFERING[name], fake((3, 4), (4,)))), normal(3, 4), normal(4)
+    (result,) = model.run({"x": x, "y": y}).values()
+    assert_close(result, DIFFERING[name](torch.tensor(x), torch.tensor(y)).numpy())
+
+
 ATTENTIONS = {
     "efficient": lambda q, k, v: aten._scaled_dot_product_efficient_attention(
         q, k, v, None, False, 0.0, True, scale=0.3
@@ -90,7 +107,6 @@ def test_record_stream_keeps_a_result_from_the_next_call():
 
 def network():
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
     nn = torch.nn
     layers = (
         nn.Conv2d(3, 8, 3),

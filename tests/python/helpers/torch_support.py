@@ -1,5 +1,6 @@
 """What the tests of the PyTorch front end share."""
 
+import os
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -9,6 +10,9 @@ import treadle as td
 from torch.export import Dim
 from treadle._compiling.graphs import compile_graph
 from treadle._torch import parts
+
+# Where the OpInfo samples and the architectures are.
+DEVICE = os.environ.get("TREADLE_TORCH_DEVICE", "cpu")
 
 
 def check(actual, expected):

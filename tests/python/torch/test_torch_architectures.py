@@ -9,6 +9,7 @@ import torch
 import transformers
 import treadle as td
 from torch.utils import _pytree as pytree
+from torch_support import DEVICE
 
 VOCABULARY = 99
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -129,9 +130,10 @@ def tensors_of(results):
 
 
 def check_architecture(model, *args, **kwargs):
+    args, kwargs = pytree.tree_map(lambda x: x.to(DEVICE), (args, kwargs))
     # A new model has many weights of 0 or 1, which would hide whole branches.
     with torch.no_grad():
-        for weight in model.eval().parameters():
+        for weight in model.to(DEVICE).eval().parameters():
             weight += 0.05 * torch.randn_like(weight)
         expected = tensors_of(model(*args, **kwargs))
     results = []

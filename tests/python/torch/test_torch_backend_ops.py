@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
-from torch_support import by_backend
+from torch_support import DEVICE, by_backend
 
 # Their results are unspecified, or depend on the memory around a tensor.
 UNSPECIFIED = ("empty", "new_empty", "resize", "as_strided", "torch.ops.aten._flash", "jiterator")
@@ -15,7 +15,7 @@ UP_TO_SIGNS = ("linalg.eigh", "linalg.svd", "svd")
 OPS = {
     f"{op.name}.{op.variant_test_name}".rstrip("."): op
     for op in op_db
-    if torch.float32 in op.supported_dtypes("cpu") and not op.name.startswith(UNSPECIFIED)
+    if torch.float32 in op.supported_dtypes(DEVICE) and not op.name.startswith(UNSPECIFIED)
 }
 
 
@@ -30,7 +30,7 @@ def times_one(tree):
 def test_op_between_compiled_ops(name):
     torch.manual_seed(0)
     torch.compiler.reset()
-    samples = list(OPS[name].sample_inputs("cpu", torch.float32))
+    samples = list(OPS[name].sample_inputs(DEVICE, torch.float32))
     calls = [(sample.input, sample.args, sample.kwargs) for sample in samples[len(samples) // 2 :: len(samples) or 1]]
     op = OPS[name].op
 

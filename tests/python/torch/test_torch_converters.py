@@ -5,8 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+import treadle as td
 from forked import in_child
+from torch._subclasses import fake_impls
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 from torch_sizes import check_at_sizes
 from torch_support import all_dynamic, by_backend, check, counting_compiles, traced
 from torchvision.ops import deform_conv2d
@@ -184,6 +187,25 @@ def test_the_forms_of_unique():
         return results, x.unique(dim=0), x.unique_consecutive()
 
     check_at_sizes(function, with_ties, (3, 4), (2, 40), (30, 2), (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "dtype"),
+    [
+        (torch.ops.aten.bincount.default, lambda x: torch.bincount(x.long(), x), torch.int64),
+        (torch.ops.aten._unique2.default, lambda x: torch.unique(x, return_inverse=True), torch.float32),
+    ],
+)
+def test_an_op_is_refused_if_pytorch_traces_the_wrong_dtype(op, function, dtype, monkeypatch):
+    """PyTorch 2.11 does, and its trace would have the weights truncated, or the positions rounded."""
+    right = fake_impls.op_implementations_dict[op]
+
+    def wrong(*args, **kwargs):
+        return pytree.tree_map(lambda x: x.new_empty(x.shape, dtype=dtype), right(*args, **kwargs))
+
+    monkeypatch.setitem(fake_impls.op_implementations_dict, op, wrong)
+    with pytest.raises(td.Error, match="this release of PyTorch traces"):
+        traced(function, torch.tensor([0.5, 1.5, 1.25]))
 
 
 def test_unique_keeps_every_nan_and_takes_nothing():

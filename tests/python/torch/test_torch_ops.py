@@ -12,6 +12,7 @@ import torch
 import treadle as td
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
+from torch_support import DEVICE
 
 DTYPE = getattr(torch, os.environ.get("TREADLE_OPINFO_DTYPE", "float32"))
 MOST_SAMPLES = 10_000 if os.environ.get("TREADLE_OPINFO") == "all" else 4
@@ -30,19 +31,19 @@ def name_of(op):
     return f"{op.name}.{op.variant_test_name}".rstrip(".")
 
 
-OPS = [op for op in op_db if op.supported_dtypes("cpu") and not name_of(op).startswith(UNSPECIFIED)]
+OPS = [op for op in op_db if op.supported_dtypes(DEVICE) and not name_of(op).startswith(UNSPECIFIED)]
 
 
 def outcome(op):
     """The reason for a refusal, or None."""
-    dtypes = op.supported_dtypes("cpu")
+    dtypes = op.supported_dtypes(DEVICE)
     dtype = next((each for each in (DTYPE, torch.int64, torch.complex64) if each in dtypes), None)
     if op.name == "matrix_exp" and dtype == torch.float32:
         dtype = torch.float64  # In float32, eager mode's own error exceeds the tolerance.
     if dtype is None:
         return "it takes none of these dtypes"
     torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", dtype))
+    samples = list(op.sample_inputs(DEVICE, dtype))
     samples = samples[:: -(-len(samples) // MOST_SAMPLES) or 1]
     if not samples:
         return "it has no samples"
