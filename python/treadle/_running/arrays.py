@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle import _runtime
 from treadle._dtypes import DTypeLike
 from treadle._error import Error
-from treadle._running.devices import DeviceArray, is_on_gpu, is_torch, stream_for, to_capsule
+from treadle._running.devices import DeviceArray, current_stream_of, is_on_gpu, is_torch, to_capsule
 
 if TYPE_CHECKING:
     import torch
@@ -168,7 +168,7 @@ def to_input(value: Any, dtype: np.dtype[Any], place: str, stream: int = 0) -> o
         require_storage(value, place)
         plain = value.resolve_neg()
         # The copy lives only as long as the call, which is long enough on the stream that made it.
-        if value.is_cuda and str(value.layout) == "torch.strided" and stream == stream_for(None, [value]):
+        if value.is_cuda and str(value.layout) == "torch.strided" and stream == current_stream_of(value):
             plain = plain.contiguous()
         return _share_torch(plain, place, stream)
     if is_on_gpu(value):

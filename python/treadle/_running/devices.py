@@ -41,13 +41,16 @@ def _first_cuda_tensor(arrays: Iterable[Any]) -> Any:
     return next((array for array in arrays if is_torch(array) and array.is_cuda), None)
 
 
+def current_stream_of(tensor: Any) -> int:
+    """The handle of PyTorch's current stream on a tensor's GPU. `torch.cuda.current_stream` takes far longer."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(tensor.get_device()) or _LEGACY_STREAM
+
+
 def stream_for(stream: object, arrays: Iterable[Any]) -> int:
     """The handle of a call's stream, or 0 if it has none. PyTorch's tensors bring their current one."""
     if stream is None:
         tensor = _first_cuda_tensor(arrays)
-        if tensor is None:
-            return 0
-        stream = sys.modules["torch"].cuda.current_stream(tensor.device)
+        return 0 if tensor is None else current_stream_of(tensor)
     # As PyTorch, CuPy and PyOpenCL name the handle.
     names = [name for name in ("cuda_stream", "ptr", "int_ptr") if hasattr(stream, name)]
     handle = as_integer(getattr(stream, names[0]) if names else stream, "stream")
@@ -61,6 +64,8 @@ def to_capsule(value: Any, stream: int, place: str) -> object:
     if isinstance(value, DeviceArray):
         return value._tensor.capsule()  # The runtime knows which stream its own results are on.
     try:
+        if is_torch(value) and stream == current_stream_of(value):
+            return sys.modules["torch"].to_dlpack(value)  # The stream's own order is enough.
         if _device_type(value) == _OPENCL:
             return value.__dlpack__()
         # PyTorch shares only the tensors of its current GPU.
@@ -73,12 +78,13 @@ def to_capsule(value: Any, stream: int, place: str) -> object:
 class TorchResults:
     """Gives a call's results memory from PyTorch's allocator, so that `record_stream` and CUDA graphs know of it."""
 
-    def __init__(self, device: Any, stream: int, dtypes: Sequence[np.dtype[Any]]) -> None:
+    def __init__(self, argument: Any, stream: int, dtypes: Sequence[np.dtype[Any]]) -> None:
+        """The results go to the GPU that `argument` is on."""
         self._torch = torch = sys.modules["torch"]
-        self._device, self._dtypes = device, dtypes
-        self._current = torch.cuda.current_stream(device)
+        self._device = device = argument.device
+        self._dtypes = dtypes
         self._other = None  # The call's stream, if that is not the current one.
-        if stream != (self._current.cuda_stream or _LEGACY_STREAM):
+        if stream != current_stream_of(argument):
             is_default = stream == _LEGACY_STREAM
             self._other = torch.cuda.default_stream(device) if is_default else torch.cuda.ExternalStream(stream, device)
         self._tensors: dict[int, Any] = {}
@@ -94,16 +100,17 @@ class TorchResults:
     def finish(self) -> dict[int, Any]:
         """The results by number, ready for work on the current stream."""
         if self._other is not None:
-            self._current.wait_stream(self._other)
+            current = self._torch.cuda.current_stream(self._device)
+            current.wait_stream(self._other)
             for tensor in self._tensors.values():
-                tensor.record_stream(self._current)
+                tensor.record_stream(current)
         return self._tensors
 
 
 def allocator_for(arrays: Iterable[Any], stream: int, dtypes: Sequence[np.dtype[Any]]) -> TorchResults | None:
     """None unless an array is one of PyTorch's CUDA tensors."""
     tensor = _first_cuda_tensor(arrays)
-    return None if tensor is None else TorchResults(tensor.device, stream, dtypes)
+    return None if tensor is None else TorchResults(tensor, stream, dtypes)
 
 
 class DeviceArray:
