@@ -153,6 +153,7 @@ struct Service {
   static constexpr const char* kTicket = "ticket";    // (pointer to an int32) -> what it held before it grew by 1
   static constexpr const char* kPublish = "publish";  // (pointer, uint64)
   static constexpr const char* kPeek = "peek";        // (pointer) -> uint64
+  static constexpr const char* kPause = "pause";      // (nanoseconds): CUDA's thread sleeps for about so long
   // Only as an argument of a `Callee`: (the address of the first element, a size per axis, or -1 to drop the axis).
   static constexpr const char* kView = "view";
   static constexpr const char* kWritableView = "writable_view";

@@ -10,6 +10,7 @@ typedef double f64;
 #define BUFFER(type, name, unaliased) type* unaliased name
 #define OPEN(type, name)
 #define RESTRICT __restrict__
+#define READ_ONLY(element) __ldg(&element)
 #define GLOBAL
 #define LOCAL
 #define SHARED(declaration) __shared__ __align__(16) declaration
@@ -18,6 +19,11 @@ typedef double f64;
 #define BLOCK blockIdx.x
 #define THREAD threadIdx.x
 #define BARRIER __syncthreads()
+#if __CUDA_ARCH__ >= 700
+#define PAUSE __nanosleep
+#else
+#define PAUSE(nanoseconds)
+#endif
 #define bits_of_f32 __float_as_uint
 #define f32_of_bits __uint_as_float
 #define bits_of_f64(x) ((u64)__double_as_longlong(x))
@@ -48,6 +54,7 @@ typedef unsigned long u64;
 #define BUFFER(type, name, unaliased) __global char* unaliased name##_base, u64 name##_offset
 #define OPEN(type, name) __global type* name = (__global type*)(name##_base + name##_offset)
 #define RESTRICT restrict
+#define READ_ONLY(element) element
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED(declaration) __local declaration __attribute__((aligned(16)))

@@ -25,15 +25,48 @@ bool has_scan(const Launch& launch) {
   return has_loop(launch.kernel.body, [](LoopKind kind) { return kind == LoopKind::Scanned; });
 }
 
-bool contains_barrier(const Stmt& s) {
-  bool found = false;
-  visit_exprs(s, [&](const Expr& e) { found |= e->op == Op::Call && e->text == Service::kBarrier; });
-  return found;
+bool contains_barrier(const Stmt& s) { return calls(s, Service::kBarrier); }
+
+/// If a kernel loads what it has stored to a parameter, the parameters that it only reads, and the views of those.
+/// NVRTC 13 merges loads of the two kinds, as in `c ? a[i] : b[j]`, into one from the read-only cache, which misses the
+/// store. It cannot do that to a load that is spelled out as read-only.
+std::unordered_set<Buffer> buffers_to_load_as_read_only(const Kernel& kernel) {
+  std::unordered_map<Buffer, Buffer> owners;
+  for (const Buffer& buffer : kernel.buffers) owners[buffer] = buffer;
+  visit(kernel.body, [&](const Stmt& s) {
+    if (s->kind == StmtKind::View && owners.contains(s->args[0]->buffer))
+      owners.emplace(s->buffer, owners.at(s->args[0]->buffer));
+  });
+  std::unordered_set<Buffer> written;
+  for (const Access& write : writes_of(kernel.body)) {
+    if (owners.contains(write.buffer)) written.insert(owners.at(write.buffer));
+  }
+  bool reads_back = false;
+  std::unordered_set<Buffer> only_read;
+  visit_exprs(kernel.body, [&](const Expr& e) {
+    if (e->op != Op::Load || !owners.contains(e->buffer)) return;
+    if (written.contains(owners.at(e->buffer))) {
+      reads_back = true;
+    } else {
+      only_read.insert(e->buffer);
+    }
+  });
+  if (!reads_back) only_read.clear();
+  return only_read;
+}
+
+/// How many blocks must fit on a multiprocessor. Unless it is told how few will do, ptxas spills registers to fit more.
+/// A scan needs several, to keep memory busy while some wait. With the largest tiles it needs all four that fit.
+int fewest_resident_blocks(const Launch& launch) {
+  if (!has_scan(launch)) return contains_barrier(launch.kernel.body) ? 1 : 0;
+  const auto is_large = [](const Buffer& tile) { return tile->shape[0]->value.i * size_of(tile->dtype) > 28 << 10; };
+  return std::ranges::any_of(launch.shared, is_large) ? 4 : 2;
 }
 
 class FunctionWriter {
  public:
-  FunctionWriter(const Launch& launch, DeviceKind dialect) : launch_(launch), dialect_(dialect) {}
+  FunctionWriter(const Launch& launch, DeviceKind dialect)
+      : launch_(launch), dialect_(dialect), read_only_(buffers_to_load_as_read_only(launch.kernel)) {}
 
   std::string run() {
     const Kernel& kernel = launch_.kernel;
@@ -62,11 +95,8 @@ class FunctionWriter {
     facts_.bound(launch_.block, 0, std::clamp<int64_t>(launch_.most_blocks, 1, abi::kMostBlocks) - 1);
     facts_.bound(launch_.thread, 0, launch_.thread_count() - 1);
     write_all(kernel.body);
-    // Unless it is told how few resident blocks will do, ptxas spills registers to fit more. A scan needs several, to
-    // keep memory busy while some wait.
-    const int resident = has_scan(launch_) ? 2 : has_barrier ? 1 : 0;
-    return fmt::format("\nKERNEL({}, {}) {}({}) {{\n{}}}\n", launch_.thread_count(), resident, kernel.name,
-                       join(parameters), text_);
+    return fmt::format("\nKERNEL({}, {}) {}({}) {{\n{}}}\n", launch_.thread_count(), fewest_resident_blocks(launch_),
+                       kernel.name, join(parameters), text_);
   }
 
  private:
@@ -139,8 +169,11 @@ class FunctionWriter {
 
   CValue compute(const Expr& e) {
     switch (e->op) {
-      case Op::Load:
-        return {e->dtype == DType::Bool ? "(" + element(e->buffer, e[0]) + " != 0)" : element(e->buffer, e[0])};
+      case Op::Load: {
+        const std::string place = element(e->buffer, e[0]);
+        const std::string value = read_only_.contains(e->buffer) ? "READ_ONLY(" + place + ")" : place;
+        return {e->dtype == DType::Bool ? "(" + value + " != 0)" : value};
+      }
       case Op::Check: write_check(e); return value_of(e[1]);
       case Op::If: return choose(e);
       case Op::Call: {
@@ -202,7 +235,8 @@ class FunctionWriter {
       case StmtKind::Block: return braces("", [&] { write_all(s); });
       case StmtKind::For:
         if (s->loop_kind == LoopKind::Scanned) return write_scan(s);
-        if (s->loop_kind == LoopKind::Vectorized) return write_vector_copy(s);
+        // A load of a whole vector is not spelled out as read-only.
+        if (s->loop_kind == LoopKind::Vectorized && read_only_.empty()) return write_vector_copy(s);
         return binds_threads(s->loop_kind) && exit_.empty() ? write_region(s) : write_loop(s);
       case StmtKind::If:
         for (size_t arm = 0; arm < s->body.size(); ++arm) {
@@ -244,6 +278,8 @@ class FunctionWriter {
       value_of(e);
     } else if (e->text == Service::kBarrier) {
       line("BARRIER;");
+    } else if (e->text == Service::kPause) {
+      line("PAUSE({});", value_of(e[0]).text);
     } else {
       const std::string value = value_of(e[1]).text;
       line("*(volatile GLOBAL u64*)&{} = {};", element(e[0]->buffer, e[0][0]), value);
@@ -394,6 +430,7 @@ class FunctionWriter {
 
   const Launch& launch_;
   DeviceKind dialect_;
+  std::unordered_set<Buffer> read_only_;
   std::string text_;
   size_t depth_ = 1;
   int names_ = 0;

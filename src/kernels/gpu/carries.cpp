@@ -2,12 +2,17 @@
 
 #include "arith/facts.h"
 #include "kernels/gpu/scan.h"
+#include "support/bytes.h"
 
 namespace treadle::gpu {
 namespace {
 
 /// So many threads of a block each watch one of the tiles before theirs.
 constexpr int64_t kWindow = 128;
+/// A block waits so long before it first looks. Sooner, the tiles before are rarely done, and asking only delays them.
+constexpr int kPauseNanoseconds = 1200;
+/// Each tile has a cache line of the board to itself, so that its readers do not hold up its neighbours.
+constexpr int64_t kLineWords = 16;
 
 /// What is known of a tile: nothing yet, its own fold, or that of its line up to its end.
 enum Status : uint8_t { kUnknown, kOwn, kPrefix };
@@ -18,7 +23,7 @@ class Board {
  public:
   Board(Builder& b, const Reducer& reducer, const Expr& tiles) : b_(b), reducer_(reducer) {
     for (const Expr& member : reducer.left) width_ += size_of(member->dtype) == 8 ? 2 : 1;
-    words_ = b.alloc("board", DType::U64, {tiles * width_ + 1});
+    words_ = b.alloc("board", DType::U64, {tiles * stride() + kLineWords});
     b.add(evaluation(call(Service::kClear, DType::I32, {address(words_, {0}), words_->shape[0] * 8})));
   }
 
@@ -58,7 +63,8 @@ class Board {
   }
 
  private:
-  Expr place(const Expr& tile, int64_t word) const { return address(words_, {tile * width_ + word + 1}); }
+  int64_t stride() const { return round_up(width_, kLineWords); }
+  Expr place(const Expr& tile, int64_t word) const { return address(words_, {tile * stride() + word + kLineWords}); }
 
   Builder& b_;
   const Reducer& reducer_;
@@ -85,6 +91,7 @@ void look_back(Builder& b, const TiledScan& scan) {
     const Tuples before(b, "before", carry, {});
     const Expr nearest = b.cell("nearest", cast(DType::I32, select(tile > 0, kWindow, 0)));
     b.when(tile > 0, [&] { board.publish(number, own, kOwn); }, [&] { board.publish(number, own, kPrefix); });
+    b.add(if_then(tile > 0, evaluation(call(Service::kPause, DType::I32, {kPauseNanoseconds}))));
     b.repeat_while(eq(nearest, kWindow), [&] {
       each_thread(b, kWindow, [&](const Expr& t) {
         b.when(t < tile, [&] {
@@ -182,7 +189,7 @@ void scan_tiles(Builder& b, const TiledScan& scan, const Target& target) {
       scan.finish(line, 0, own, own);
     });
   }
-  if (target.device == DeviceKind::Cuda) return look_back(b, scan);
+  if (target.device == DeviceKind::Cuda && scan.finish_needs_fold) return look_back(b, scan);
   const Tuples folds(b, "folds", *scan.carry, {scan.lines, scan.tiles});
   each_block(b, {select((scan.tiles > 1) | !scan.finish_needs_fold, scan.lines, 0), scan.tiles},
              [&](const Exprs& at) { b.add(folds.set(at, scan.fold(at[0], at[1]))); });

@@ -15,39 +15,51 @@ namespace {
 /// A thread takes a whole line if that is this short, or if there are this many side by side in memory.
 constexpr int64_t kShortLine = 64;
 constexpr int64_t kManyLines = 2048;
+/// Such a line fills the GPU even with the largest tiles.
+constexpr int64_t kLongLine = 2 << 20;
 
 /// The elements of a thread. An odd count keeps the runs in different banks.
-int64_t run_length(const Reducer& reducer, const Expr& length, Choices& choices) {
+int64_t run_length(const Reducer& reducer, const Expr& lines, const Expr& length, const Target& target,
+                   Choices& choices) {
   int64_t bytes = 0;
   for (const Expr& member : reducer.left) bytes += std::max(size_of(member->dtype), 4);
   const int64_t enough = ceil_divide(as_int(length).value_or(kMaxSize), kThreads) | 1;
   const auto run_of = [&](int64_t room) { return (std::clamp<int64_t>(room / bytes, 1, enough) - 1) | 1; };
   std::vector<int64_t> options = {run_of(28), run_of(44), run_of(60), run_of(76), run_of(92)};
+  // A block that looks back moves no data meanwhile, so its tile should be as large as shared memory allows.
+  const bool has_room = target.device == DeviceKind::Cuda && reducer.left.size() == 1;
+  if (has_room) options.insert(options.end(), {run_of(124), run_of(172)});
+  const bool is_long = as_int(length) ? as_int(length) >= kLongLine : is_int(lines, 1);
   options.erase(std::ranges::unique(options).begin(), options.end());
-  return choices.pick("scan_run", options, run_of(60));
+  return choices.pick("scan_run", options, has_room && is_long ? options.back() : run_of(60));
 }
 
 void scan_by_tiles(Builder& b, const routines::Scan& routine, const std::vector<Loop>& lines, const Loop& step,
                    const Target& target, Choices& choices) {
   const Reducer& reducer = *routine.reducer;
-  const int64_t run = run_length(reducer, step.extent, choices);
+  const Expr line_count = Facts().simplify(count_of(lines));
+  const int64_t run = run_length(reducer, line_count, step.extent, target, choices);
   const int64_t size = run * kThreads;
   const auto at = [&](const Expr& line, const Expr& position) {
     Substitution place = at_position(lines, line);
     place.set(step.var, position);
     return place;
   };
+  // Places within a tile have 32 bits, which saves registers.
+  const auto last_of = [&](const Expr& tile) {
+    return b.let("last", clamp(step.extent - 1 - tile * size, 0, size - 1));
+  };
   std::optional<Tuples> items;
   std::optional<Tuples> totals;
-  TiledScan scan{Facts().simplify(count_of(lines)), Facts().simplify(ceil_div(step.extent, size)),
-                 ops::carry_of(routine.reducer)};
+  TiledScan scan{line_count, Facts().simplify(ceil_div(step.extent, size)), ops::carry_of(routine.reducer)};
   scan.fold = [&](const Expr& line, const Expr& tile) {
     items.emplace(b, "items", reducer, Exprs{size});
     totals.emplace(b, "totals", reducer, Exprs{kThreads});
     each_thread(b, kThreads, [&](const Expr& t) {
       // Past the end the last element repeats, which changes nothing before it.
+      const Expr last = last_of(tile);
       unrolled(b, run, [&](const Expr& i) {
-        const Expr position = b.let("position", min(tile * size + i * kThreads + t, step.extent - 1));
+        const Expr position = b.let("position", tile * size + b.let("item", min(i * kThreads + t, last)));
         b.add(items->set({i * kThreads + t}, at(line, position)(routine.terms)));
       });
     });
@@ -65,13 +77,14 @@ void scan_by_tiles(Builder& b, const routines::Scan& routine, const std::vector<
   };
   scan.finish = [&](const Expr& line, const Expr& tile, const Exprs& before, const Exprs&) {
     each_thread(b, kThreads, [&](const Expr& t) {
+      const Expr last = last_of(tile);
       Exprs earlier = ops::operands_for(reducer, before);
       for (size_t m = 0; m < earlier.size(); ++m)
         earlier[m] = b.let("earlier", if_else(tile > 0, earlier[m], (*totals)({0})[m]));
       unrolled(b, run, [&](const Expr& i) {
         const Expr item = b.let("item", i * kThreads + t);
         const Expr position = b.let("position", tile * size + item);
-        b.when(position < step.extent, [&] {
+        b.when(item <= last, [&] {
           const Tuples held(b, "held", reducer, {});
           b.add(held.set({}, (*items)({item})));
           b.when(item >= run,

@@ -34,7 +34,8 @@ struct TiledScan {
 };
 
 /// With CUDA it is one launch, in which each block looks back at those before it. OpenCL does not promise that they
-/// run meanwhile, so there the tiles are folded, their results scanned, and the tiles finished, in three.
+/// run meanwhile, so there the tiles are folded, their results scanned, and the tiles finished, in three. Those
+/// are faster on CUDA too if `finish` does not need the fold, since then nothing is read twice.
 void scan_tiles(Builder& b, const TiledScan& scan, const Target& target);
 
 }  // namespace treadle::gpu

@@ -21,6 +21,7 @@ struct EmulatedIndex {
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define __double_as_longlong(x) __builtin_bit_cast(long long, (double)(x))
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
+#define __ldg(place) (*(place))
 #define __popcll __builtin_popcountll
 
 // clang-format off

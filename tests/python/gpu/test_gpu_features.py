@@ -93,7 +93,8 @@ def test_the_generators_have_knobs_whose_options_are_all_right(gpu):
     graph, feeds = with_every_knob()
     bench = Job(graph, Options(gpu), feeds).bench()
     names = {name for knobs in bench.knobs.values() for name in knobs}
-    assert names >= {"tile", "k_slice", "row_lanes", "own_tokens", "scan_run", "sort_tile", "loads_in_flight"}
+    assert names >= {"tile", "k_slice", "k_parts"}
+    assert names >= {"row_lanes", "own_tokens", "scan_run", "sort_tile", "loads_in_flight"}
     for turn in range(2):
         trial = [
             CANDIDATE | {"kernel": key, "picks": {name: options[-turn] for name, options in knobs.items()}}

@@ -48,11 +48,29 @@ def test_oclgrind_does_find_a_race():
 @pytest.mark.parametrize("blocks_at_once", [1, 3, 140])
 def test_a_scan_repeats_its_bits_however_its_blocks_overlap(blocks_at_once, gpu, monkeypatch):
     """The emulated driver overlaps them as it is told to. 140 is more than one block looks back at."""
-    model, x = compiled(td.cumsum, ("float32", ["n"]), target=gpu), normal(600000)
+    model, x = compiled(td.cumsum, ("float32", ["n"]), target=gpu), normal(1_700_000)
     first = model(x)
     assert_close(first, np.cumsum(x, dtype="f8").astype("f4"), 1e-6)
     monkeypatch.setenv("EMULATED_BLOCKS", str(blocks_at_once))
     assert_equal(model(x), first)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("shape", [("n",), (2, 2_100_000)])
+def test_a_scan_of_long_lines(shape, dtype, gpu):
+    """On CUDA, these have the largest tiles."""
+    x = (normal(2, 2_100_000) * 4).round().astype(dtype)
+    x = x[0, :50_000] if len(shape) == 1 else x
+    model = compiled(lambda x: td.cumsum(x, axis=-1), (dtype, shape), target=gpu)
+    assert_equal(model(x), x.cumsum(-1))
+
+
+@pytest.mark.parametrize("shape", gpu_samples.ROW_SHAPES)
+def test_a_kernel_sees_its_own_stores(shape, gpu):
+    model = td.compile(gpu_samples.beside_their_sums(shape), target=gpu)
+    for scale in (100, 1000):
+        x = (normal(*shape) * scale).astype("int64")
+        assert_equal(model(x)[1], np.c_[x, x.sum(1)])
 
 
 @pytest.mark.parametrize("shape", [(700, 40, 1300), (2100, 19, 2100), (3000, 33, 30), (9, 300, 9)])
@@ -60,6 +78,15 @@ def test_each_shape_of_tile(shape, gpu):
     m, k, n = shape
     a, b = normal(m, k), normal(k, n)
     assert_close(td.jit(lambda a, b: a @ b, target=gpu)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+def test_a_long_product_with_few_tiles_is_split(dtype, gpu):
+    a, b = ((normal(*shape) * 0.7).round().astype(dtype) for shape in [(2, 37, 1536), (1536, 45)])
+    x = td.input("x", a.shape, dtype)
+    graph = td.Graph([x], [td.maximum(x @ td.constant(b), 3)])
+    assert "partial" in devices.source_of(graph, gpu)
+    assert_equal(td.compile(graph, target=gpu)(a), np.maximum(a @ b, 3))
 
 
 def test_the_profile_says_what_ran_on_the_cpu(gpu):

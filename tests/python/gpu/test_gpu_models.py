@@ -102,6 +102,7 @@ def any_size():
     )
     w, image = td.sparse.input("w", (64, 32, 3, 3)), td.input("image", ("n", 32, "h", "w"))
     scanned = [td.cumsum(each, axis=1) for each in (x, half, mask)]
+    scanned += [td.cumsum(each.flatten()) for each in (x, half, mask)]
     return td.Graph(
         [x, half, mask, w, image], [*scanned, x @ x.T, td.masked_select(x, mask), td.nn.conv(image, w, padding=1)]
     )
@@ -127,6 +128,15 @@ def test_every_kernel_compiles_to_cubins_with_no_spills(name):
             if re.search("matmul|conv|attention|cumsum|scan|mask|compact|max", kernel)
         }
         assert set(hot.values()) == {0}, hot
+
+
+@pytest.mark.parametrize("shape", gpu_samples.ROW_SHAPES)
+def test_no_load_from_the_read_only_cache_is_merged_with_one_of_a_result(shape):
+    ptx = td.compile(gpu_samples.beside_their_sums(shape), target="cuda+sm_90")._image.to_bytes()
+    read_only = set(re.findall(rb"ld\.global\.nc\S* +\s*%\w+, \[(%\w+)", ptx))
+    chosen = set(re.findall(rb"selp\.b64\s+(%\w+)", ptx))
+    assert read_only
+    assert not read_only & chosen
 
 
 def test_a_toolkit_with_only_a_part_is_completed_or_passed_over(tmp_path, monkeypatch):

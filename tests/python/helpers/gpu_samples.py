@@ -54,6 +54,7 @@ SAMPLES = {
     "softmax": (lambda x: td.nn.softmax(x, axis=1), normal(9, 100)),
     "layer norm": (lambda x, w: td.nn.layer_norm(x, w, w), normal(7, 96), normal(96)),
     "matmul": (lambda a, b: td.maximum(a @ b + 1, 0), normal(37, 21), normal(21, 45)),
+    "matmul, split along k": (lambda a, b: td.maximum(a @ b + 1, 0), normal(2, 9, 256), normal(2, 256, 11)),
     "convolution": (lambda x: td.nn.conv(x, td.constant(normal(9, 3, 3, 3)), padding=1), normal(1, 3, 7, 6)),
     "attention": (attention, normal(1, 20, 16), normal(1, 70, 16), normal(1, 70, 8)),
     "cumsum": (lambda x: td.cumsum(x, axis=1), normal(2, 9000)),
@@ -76,6 +77,17 @@ def graph_of(name):
     function, *arrays = SAMPLES[name]
     inputs = [td.input(f"x{i}", array.shape, array.dtype) for i, array in enumerate(arrays)]
     return td.Graph(inputs, [function(*inputs)])
+
+
+def beside_their_sums(shape):
+    """One kernel stores each row's sum, and loads it again to append it to the row."""
+    x = td.input("x", shape, "int64")
+    sums = td.sum(x, axis=1, keepdims=True)
+    return td.Graph([x], [sums, td.concatenate([x, sums], axis=1)])
+
+
+# For `beside_their_sums`: a row for a whole block, and one for each thread.
+ROW_SHAPES = [(1, 1100), (300, 6)]
 
 
 def check(name, target):
