@@ -6,6 +6,7 @@
 
 #include "arith/estimate.h"
 #include "arith/facts.h"
+#include "arith/long_sums.h"
 #include "kernels/cpu/default_schedule.h"
 #include "kernels/gpu/tile.h"
 #include "kernels/match/strides.h"
@@ -30,6 +31,9 @@ std::vector<int64_t> ways_to_split(const Contraction& c, const TileShape& shape)
   const auto results = as_int(Facts().simplify(count_of(c.batch) * count_of(c.rows) * c.column.extent));
   std::vector<int64_t> ways = {1};
   for (int64_t parts = 2; length > 0 && results > 0 && parts <= kMostParts; ++parts) {
+    // A long sum owes its accuracy to short runs. So each part must be short, or long enough to be cut up in turn.
+    const int64_t steps = *length / parts;
+    if (*length > kTileRuns.longest_uncut && steps > 2 * kTileRuns.length && steps <= kTileRuns.longest_uncut) continue;
     if (*length % (parts * shape.slice) == 0 && *results <= kMostPartialSums / parts) ways.push_back(parts);
   }
   return ways;

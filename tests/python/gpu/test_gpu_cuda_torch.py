@@ -38,7 +38,7 @@ DIFFERING = {
     "rms_norm": lambda x, y: torch.nn.functional.rms_norm(x, (4,), y),
     "rms_norm of two axes": lambda x, y: torch.nn.functional.rms_norm(x + y, (3, 4), eps=0.5),
     "unique rows": lambda x, y: torch.unique(x.sign() * y, dim=0),
-    "counts of unique rows": lambda x, y: torch.unique(x.sign() * y, dim=0, return_counts=True)[1],
+    "counts of unique rows": lambda x, y: torch.unique((x * y > 0).long(), dim=0, return_counts=True)[1],
 }
 
 

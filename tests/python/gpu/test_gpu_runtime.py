@@ -168,7 +168,7 @@ def test_running_out_of_device_memory(gpu):
 
 
 def test_no_device(gpu, tmp_path):
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path)}
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
     message = "the NVIDIA driver finds no GPU" if gpu == "cuda" else "OpenCL, which finds no device"
     assert message in failure_in_new_process(gpu, **hidden)
 
